@@ -1,0 +1,41 @@
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch==2.13.0
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+
+.PHONY: setup demo test test-full test-slow test-gpu lint typecheck
+
+setup: $(READY)
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet "$(TORCH)"
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+demo: setup
+	$(BIN)/autotune profile --nproc-per-node 2 examples/image_classifier.py
+	$(BIN)/autotune search --trials 8
+
+test: setup
+	$(BIN)/pytest -m "not slow"
+
+test-slow: setup
+	$(BIN)/pytest -m slow
+
+test-full: test test-slow
+
+test-gpu: setup
+	$(BIN)/pytest -m gpu
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+
+# mypy does not follow the package-dir mapping, so it checks a copy with the installed shape.
+typecheck: setup
+	@tree=$$(mktemp -d) && trap 'rm -rf "$$tree"' EXIT && \
+	cp -Rp autotune "$$tree" && cp -Rp probes reports "$$tree/autotune" && cd "$$tree" && \
+	$(abspath $(BIN))/mypy --config-file $(CURDIR)/pyproject.toml \
+		--cache-dir $(CURDIR)/.mypy_cache -p autotune

@@ -1,0 +1,1 @@
+"""Find out why distributed PyTorch training is slow, and make it faster."""

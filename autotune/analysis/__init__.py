@@ -1,0 +1,1 @@
+"""Pure functions from records and traces to a step budget and findings."""

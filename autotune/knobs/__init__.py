@@ -1,0 +1,1 @@
+"""The settings that can be changed in an unmodified script."""

@@ -1,0 +1,1 @@
+"""Starts, watches and ends a job's process tree."""

@@ -1,0 +1,1 @@
+"""Keeps a job from changing the user's files."""

@@ -1,0 +1,1 @@
+"""Runs inside the training process and only observes it."""

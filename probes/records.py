@@ -1,0 +1,170 @@
+"""What one rank measured: the only thing that leaves the training process.
+
+Plain dataclasses stored as JSON, importable without torch. `None` means "not observed".
+"""
+
+import dataclasses
+import json
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+SCHEMA = 1
+
+# `inference` is a forward pass without gradients: evaluation, or a frozen part of every step.
+Phase = Literal[
+    "data", "forward", "inference", "backward", "optimizer", "comm", "checkpoint", "gc", "other"
+]
+
+# The label of the span from DDP's last gradient to the end of `backward`.
+GRADIENT_SYNC = "ddp_gradients"
+# Traced steps are annotated with this prefix and the phase, as in `autotune::forward`.
+ANNOTATION = "autotune::"
+# Marks the moment in the trace at which `MemoryRecord.census_bytes` was taken.
+CENSUS_ANNOTATION = ANNOTATION + "census"
+
+
+@dataclass(slots=True)
+class Span:
+    """A stretch of one phase. A step's spans follow each other without gap or overlap."""
+
+    phase: Phase
+    host_ms: float
+    # The gap between two events on the compute stream. Where present, this is the true cost.
+    device_ms: float | None = None
+    # For `comm` the operation, and for `data` the loader's index in `RankRecord.loaders`.
+    label: str = ""
+    # For `comm`, its process group. Spans pair up across ranks by group, label and order.
+    group: str = ""
+
+    @property
+    def ms(self) -> float:
+        return self.host_ms if self.device_ms is None else self.device_ms
+
+
+@dataclass(slots=True)
+class Step:
+    """From the end of one optimizer update to the end of the next."""
+
+    spans: list[Span]
+    samples: int | None = None
+    micro_batches: int = 1
+    # The indexes of the loaders that started a new pass during this step.
+    restarts: list[int] = field(default_factory=list)
+    host_bytes: int | None = None
+    device_bytes: int | None = None
+
+    @property
+    def ms(self) -> float:
+        return sum(span.ms for span in self.spans)
+
+
+@dataclass
+class LoaderRecord:
+    dataset: str
+    iterable: bool = False
+    batch_size: int | None = None
+    batches_per_epoch: int | None = None
+    num_workers: int = 0
+    prefetch_factor: int | None = None
+    persistent_workers: bool = False
+    pin_memory: bool = False
+    # Whether its batches went into a forward pass with gradients.
+    trains: bool = False
+    # Over the timed steps: batches, the time spent fetching them, and the CPU time of loading
+    # (in the training thread without workers, else in the workers).
+    batches: int = 0
+    fetch_ms: float = 0.0
+    cpu_ms: float | None = None
+    # For the first batches: a digest of the indices, and one of each tensor.
+    index_digests: list[int] = field(default_factory=list)
+    content_digests: list[list[int]] = field(default_factory=list)
+    # A shuffling DistributedSampler's epoch in each pass that fed more than one batch.
+    sampler_epochs: list[int] = field(default_factory=list)
+
+
+@dataclass
+class ModelRecord:
+    """How the script trains: what decides which settings can matter."""
+
+    parallelism: Literal["none", "ddp", "fsdp", "tensor"] = "none"
+    # The ranks that hold copies of the same parameters under DDP, this one included.
+    replicas: list[int] = field(default_factory=list)
+    parameters: int = 0
+    # Of each trained parameter, in the model's order.
+    gradient_sizes_bytes: list[int] = field(default_factory=list)
+    parameter_dtype: str | None = None
+    autocast_dtype: str | None = None
+    optimizers: list[str] = field(default_factory=list)
+    bucket_cap_mb: float | None = None
+    bucket_sizes_bytes: list[int] = field(default_factory=list)
+    gradient_as_bucket_view: bool = False
+    static_graph: bool = False
+    find_unused_parameters: bool = False
+    comm_hook: bool = False
+    batch_norm: bool = False
+    compiled: bool = False
+
+
+@dataclass
+class MemoryRecord:
+    parameter_bytes: int | None = None
+    gradient_bytes: int | None = None
+    optimizer_bytes: int | None = None
+    # On CPU: live tensor bytes at `CENSUS_ANNOTATION`, to which the trace's deltas are added.
+    census_bytes: int | None = None
+    # On CUDA: the allocator's peaks, and all that the process holds on the device.
+    peak_bytes: int | None = None
+    reserved_bytes: int | None = None
+    process_bytes: int | None = None
+    allocation_retries: int | None = None
+    # Of the device; on CPU, of the machine or the container.
+    capacity_bytes: int | None = None
+    host_peak_bytes: int | None = None
+
+
+@dataclass
+class RankRecord:
+    rank: int
+    world_size: int
+    host: str
+    device: str
+    schema: int = SCHEMA
+    device_name: str | None = None
+    torch: str | None = None
+    backend: str | None = None
+    threads: int | None = None
+    # The cores that this rank's node gives to the job.
+    cpus: float | None = None
+    updates: int = 0
+    warmup_steps: int = 0
+    # The timed steps. Neither warm-up nor traced steps are among them.
+    steps: list[Step] = field(default_factory=list)
+    # True if the script ended before the measurement did.
+    cut_short: bool = False
+    # The members of each process group that `Span.group` names.
+    groups: dict[str, list[int]] = field(default_factory=dict)
+    loaders: list[LoaderRecord] = field(default_factory=list)
+    model: ModelRecord | None = None
+    memory: MemoryRecord | None = None
+    # Where the training thread was during `other`: "file:line code" and its share of that time.
+    other_lines: dict[str, float] = field(default_factory=dict)
+    # Graphs that torch.compile built during the timed steps, and the time that took.
+    compilations: int | None = None
+    compile_ms: float | None = None
+    # Relative to the job's folder.
+    trace: str | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+def record_path(folder: Path, rank: int) -> Path:
+    return folder / "records" / f"rank-{rank}.json"
+
+
+def write_json(path: Path, document: Any) -> None:
+    """Write a dataclass so that a reader in another process never sees half of it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    partial.write_text(json.dumps(dataclasses.asdict(document)))
+    partial.replace(path)

@@ -1,0 +1,1 @@
+"""Patching, and the step and phase events that probes and knobs build on."""

@@ -1,0 +1,78 @@
+"""`search.json`: the result of `search`."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from .verification import Effect, Verification
+
+SCHEMA = 1
+
+State = Literal["complete", "pruned", "out_of_memory", "failed", "rejected"]
+
+
+class Baseline(Struct, kw_only=True):
+    step_ms: float | None
+    peak_bytes: int | None = None
+    samples_per_s: float | None = None
+
+
+class Trial(Struct, kw_only=True):
+    number: int
+    config: dict[str, Any]
+    state: State
+    step_ms: float | None = None
+    peak_bytes: int | None = None
+    samples_per_s: float | None = None
+    wall_s: float = 0.0
+    # Why it is not `complete`.
+    reason: str | None = None
+
+
+class Change(Struct, kw_only=True):
+    """One key of a recommended config."""
+
+    key: str
+    value: Any
+    effect: Effect
+    # The edit to the script that does the same.
+    hand_edit: str
+    # The step time without this key, divided by the step time with it.
+    worth: float | None = None
+    # What may stop a long run that a short trial could not see.
+    warning: str | None = None
+
+
+class Recommendation(Struct, kw_only=True):
+    # Empty when nothing wins.
+    config: dict[str, Any]
+    step_ms: float | None
+    peak_bytes: int | None = None
+    # From fresh runs that alternate with the baseline, with a 95% interval.
+    speedup: float | None = None
+    speedup_interval: tuple[float, float] | None = None
+    effect: Effect = "exact"
+    verification: Verification | None = None
+    changes: list[Change] = []
+
+
+class DeclinedValue(Struct, kw_only=True):
+    key: str
+    value: Any
+    reason: str
+
+
+class SearchResult(Struct, kw_only=True):
+    schema: int = SCHEMA
+    verdict: str
+    command: list[str]
+    world_size: int
+    baseline: Baseline
+    recommended: Recommendation
+    # When `recommended` is lossy, the best config that is not.
+    best_exact: Recommendation | None = None
+    trials: list[Trial]
+    declined: list[DeclinedValue] = []
+    wall_s: float = 0.0
+    interrupted: bool = False
+    notes: list[str] = []

@@ -1,0 +1,34 @@
+"""Reads and writes the result documents."""
+
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+Document = TypeVar("Document")
+
+
+class _Versioned(msgspec.Struct):
+    schema: int
+
+
+def to_json(document: object) -> str:
+    return msgspec.json.format(msgspec.json.encode(document)).decode()
+
+
+def write(path: Path, document: object) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(to_json(document) + "\n", encoding="utf-8")
+    partial.replace(path)
+
+
+def read(path: Path, kind: type[Document], schema: int) -> Document:
+    """Raise ValueError, naming the file, unless it is a `kind` of version `schema`."""
+    try:
+        content = path.read_bytes()
+        found = msgspec.json.decode(content, type=_Versioned).schema
+        if found != schema:
+            raise ValueError(f"it has schema {found}, and this autotune reads schema {schema}")
+        return msgspec.json.decode(content, type=kind)
+    except (OSError, ValueError, msgspec.MsgspecError) as error:
+        raise ValueError(f"cannot read {path}: {error}") from error

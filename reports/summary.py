@@ -1,0 +1,222 @@
+"""`summary.json`: the result of `profile` and `analyze`.
+
+A step is one optimizer update, and times are means per step unless named otherwise. What was not
+observed is `None`, never 0.
+"""
+
+from typing import Any, Literal, get_args
+
+from msgspec import Struct
+
+SCHEMA = 1
+
+Part = Literal[
+    "data",
+    "forward",
+    "backward",
+    "optimizer",
+    "comm_transfer",
+    "comm_wait",
+    "checkpoint",
+    "gc",
+    "other",
+]
+PARTS: tuple[Part, ...] = get_args(Part)
+
+Kind = Literal[
+    "dataloader_stall",
+    "communication_bound",
+    "redundant_gradient_sync",
+    "straggler",
+    "memory_pressure",
+    "memory_growth",
+    "checkpoint_stall",
+    "gc_pause",
+    "duplicate_data",
+    "missing_set_epoch",
+    "host_sync",
+    "launch_bound",
+    "slow_host_to_device",
+    "recompilation",
+]
+
+
+class Environment(Struct, kw_only=True):
+    command: list[str] = []
+    torch: str | None = None
+    backend: str | None = None
+    device_name: str | None = None
+    # Cores per node and torch threads per rank.
+    cpus: float | None = None
+    threads: int | None = None
+    # The config that was applied while measuring.
+    config: dict[str, Any] = {}
+
+
+class Setup(Struct, kw_only=True):
+    """The script's own choices."""
+
+    parallelism: Literal["none", "ddp", "fsdp", "tensor"] = "none"
+    parameters: int = 0
+    gradient_sizes_bytes: list[int] = []
+    parameter_dtype: str | None = None
+    autocast_dtype: str | None = None
+    optimizers: list[str] = []
+    micro_batches: int = 1
+    gradient_syncs: int = 0
+    bucket_cap_mb: float | None = None
+    bucket_sizes_bytes: list[int] = []
+    gradient_as_bucket_view: bool = False
+    static_graph: bool = False
+    find_unused_parameters: bool = False
+    comm_hook: bool = False
+    batch_norm: bool = False
+    compiled: bool = False
+
+
+class Memory(Struct, kw_only=True):
+    """Tensor memory on the training device. The five parts add up to `peak_bytes`."""
+
+    peak_bytes: int | None = None
+    parameter_bytes: int | None = None
+    gradient_bytes: int | None = None
+    optimizer_bytes: int | None = None
+    activation_bytes: int | None = None
+    other_bytes: int | None = None
+    peak_phase: str | None = None
+    reserved_bytes: int | None = None
+    # On CUDA, all that the process holds on the device.
+    process_bytes: int | None = None
+    capacity_bytes: int | None = None
+    # The rank's process with its loader workers.
+    host_peak_bytes: int | None = None
+    growth_bytes_per_step: float | None = None
+
+
+class Loader(Struct, kw_only=True):
+    dataset: str
+    trains: bool
+    iterable: bool = False
+    batch_size: int | None = None
+    batches_per_epoch: int | None = None
+    num_workers: int = 0
+    prefetch_factor: int | None = None
+    persistent_workers: bool = False
+    pin_memory: bool = False
+    stall_ms: float = 0.0
+    # The time one process takes to load one batch, and the share of it that is spent on the CPU.
+    batch_ms: float | None = None
+    cpu_share: float | None = None
+    workers_needed: int | None = None
+
+
+class Collective(Struct, kw_only=True):
+    """One operation on one process group, per traced step."""
+
+    name: str
+    group: str
+    group_size: int | None = None
+    count: float
+    bytes: float | None = None
+    bus_gb_per_s: float | None = None
+    total_ms: float
+    hidden_ms: float | None = None
+    # The exposed rest. The split needs every rank of the group.
+    exposed_ms: float | None = None
+    transfer_ms: float | None = None
+    wait_ms: float | None = None
+
+
+class TraceTotals(Struct, kw_only=True):
+    """Totals over the whole trace, not per step."""
+
+    compute_ms: float | None = None
+    comm_ms: float | None = None
+    comm_exposed_ms: float | None = None
+    steps: int | None = None
+    file: str | None = None
+    # The share of the traced steps in which the GPU ran nothing.
+    device_idle_share: float | None = None
+
+
+class Spread(Struct, kw_only=True):
+    median: float
+    p95: float
+
+
+class RankSummary(Struct, kw_only=True):
+    rank: int
+    host: str | None
+    device: str
+    step_ms: float
+    # Disjoint parts that add up to `step_ms`. The two `comm_` parts are the exposed time.
+    budget_ms: dict[Part, float | None]
+    # These two are keyed by "step" and by each observed part.
+    spread_ms: dict[str, Spread] = {}
+    series_ms: dict[str, list[float]] = {}
+    # On CUDA `budget_ms` follows the device. This is where the host spent the same steps.
+    host_ms: dict[str, float] | None = None
+    # Hidden behind compute or not.
+    comm_total_ms: float | None = None
+    collectives: list[Collective] = []
+    loaders: list[Loader] = []
+    memory: Memory | None = None
+    trace: TraceTotals | None = None
+    # The script's lines that make up `other`, with their time.
+    other_ms: dict[str, float] = {}
+
+
+class Interruption(Struct, kw_only=True):
+    """Steps that are kept out of the budget, because they hold more than a step."""
+
+    kind: Literal["evaluation", "epoch_restart"]
+    count: int
+    # What each one adds to an ordinary step.
+    mean_ms: float
+    ranks: list[int]
+
+
+class Imbalance(Struct, kw_only=True):
+    # What a step loses because the ranks do not arrive together.
+    cost_ms: float
+    # For each rank in `Summary.ranks`, the share of the steps in which the others waited for it.
+    late_share: list[float]
+    pattern: Literal["none", "persistent", "rotating"]
+    cause: Part | None = None
+
+
+class Finding(Struct, kw_only=True):
+    kind: Kind
+    severity: Literal["error", "warning"]
+    ranks: list[int]
+    cause: Part | None = None
+    cost_ms: float | None = None
+    # Of applying `config` or, where that is empty, of removing the cause.
+    predicted_speedup: float | None = None
+    message: str
+    # What to do about it, in a sentence.
+    advice: str = ""
+    config: dict[str, Any] = {}
+    evidence: dict[str, float | str | None] = {}
+
+
+class Summary(Struct, kw_only=True):
+    schema: int = SCHEMA
+    verdict: str
+    world_size: int
+    steps: int
+    warmup_steps: int | None = None
+    step_ms: float
+    # With the interruptions spread over all steps.
+    end_to_end_step_ms: float | None = None
+    global_batch: int | None = None
+    samples_per_s: float | None = None
+    environment: Environment
+    setup: Setup | None = None
+    ranks: list[RankSummary]
+    imbalance: Imbalance | None = None
+    interruptions: list[Interruption] = []
+    # Errors first, then the costliest. Empty for a healthy job.
+    findings: list[Finding] = []
+    # What could not be observed, and where a figure comes from if not from the timers.
+    notes: list[str] = []
