@@ -1,0 +1,39 @@
+"""Draws an outline as Markdown."""
+
+import re
+
+from .outline import Bars, Block, Grid, Item, Line, Section
+from .units import one_line
+
+
+def to_markdown(sections: list[Section]) -> str:
+    pieces = []
+    for section in sections:
+        if section.title:
+            subtitle = f" ({section.subtitle})" if section.subtitle else ""
+            pieces.append(f"### {escape(section.title + subtitle)}")
+        pieces += [piece for block in section.blocks for piece in _draw(block)]
+    return "\n\n".join(pieces) + "\n"
+
+
+def escape(text: str) -> str:
+    """Make `text` inert. Backslashes would not do: they leave HTML as it is."""
+    return re.sub(r"[\\`*_\[\]<>&|#!~+=.-]", lambda found: f"&#{ord(found[0])};", one_line(text))
+
+
+def _draw(block: Block) -> list[str]:
+    match block:
+        case Line():
+            text = escape(block.text)
+            return [text if block.tone in ("plain", "quiet") else f"**{text}**"]
+        case Item():
+            details = [f"- *{escape(label)}:* {escape(text)}" for label, text in block.details]
+            return [*_draw(block.head), "\n".join(details)]
+        case Grid():
+            header, *rows = (" | ".join(map(escape, row)) for row in (block.header, *block.rows))
+            rule = " | ".join("---" for _ in block.header)
+            table = "\n".join(f"| {line} |" for line in (header, rule, *rows))
+            return [table, *([block.footnote] if block.footnote else [])]
+        case Bars():
+            # The table beside them holds the same figures.
+            return []

@@ -1,0 +1,167 @@
+"""Puts a search result into words."""
+
+from collections import defaultdict
+
+from .outline import MISSING, Block, Grid, Item, Line, Section
+from .search import Change, Recommendation, SearchResult, Trial
+from .units import (
+    format_bytes,
+    format_config,
+    format_count,
+    format_ms,
+    format_speedup,
+    format_value,
+)
+from .verification import Effect
+
+EFFECTS: dict[Effect, str] = {
+    "exact": "the same gradients, up to rounding",
+    "resampled": "the same data distribution, with other random draws",
+    "lossy": "less precise arithmetic, which can change the trained model",
+}
+LOSSY_WARNING = (
+    "This config is lossy: its less precise arithmetic can change the trained model. "
+    "Check the final quality, or search again with --exact."
+)
+MAX_REASON_CHARACTERS = 240
+
+
+def search_outline(result: SearchResult, max_trials: int | None = None) -> list[Section]:
+    recommended = result.recommended
+    opening: list[Block] = [Line(result.verdict, "strong")]
+    if recommended.effect == "lossy":
+        opening.append(Line(LOSSY_WARNING, "warning"))
+    if result.interrupted:
+        opening.append(Line("The search was interrupted: this is what it had found.", "warning"))
+    sections = [
+        Section(None, opening),
+        Section("Recommended", _recommendation(result, recommended)),
+        Section("Best without loss of precision", _best_exact(result.best_exact)),
+        _trials(result, max_trials),
+        Section("Declined", _declined(result), "not tried on this script"),
+        Section("Notes", [Line(note) for note in result.notes]),
+    ]
+    return [section for section in sections if section.blocks]
+
+
+def describe_speedup(recommendation: Recommendation) -> str:
+    if recommendation.speedup is None:
+        return "not confirmed by fresh runs"
+    text = format_speedup(recommendation.speedup)
+    if recommendation.speedup_interval:
+        low, high = map(format_speedup, recommendation.speedup_interval)
+        text += f" (95% interval {low} to {high})"
+    return text
+
+
+def describe_verification(recommendation: Recommendation) -> str:
+    verification = recommendation.verification
+    if verification is None:
+        return "not run"
+    outcome = "passed" if verification.passed else "FAILED"
+    return f"{outcome} on {format_count(verification.updates, 'update')}. {verification.verdict}"
+
+
+def describe_change(change: Change) -> list[tuple[str, str]]:
+    details = [("effect", f"{change.effect}: {EFFECTS[change.effect]}")]
+    if change.worth is not None:
+        details.append(("worth", f"{format_speedup(change.worth)} over the same config without it"))
+    if change.hand_edit:
+        details.append(("by hand", change.hand_edit))
+    if change.warning:
+        details.append(("warning", change.warning))
+    return details
+
+
+def describe_outcome(result: SearchResult, chosen: Recommendation) -> list[tuple[str, str]]:
+    baseline = result.baseline
+    details = [
+        ("speed-up", describe_speedup(chosen)),
+        ("step", f"{format_ms(baseline.step_ms)} -> {format_ms(chosen.step_ms)}"),
+    ]
+    if baseline.peak_bytes is not None or chosen.peak_bytes is not None:
+        peaks = f"{format_bytes(baseline.peak_bytes)} -> {format_bytes(chosen.peak_bytes)}"
+        details.append(("peak memory", peaks))
+    return [*details, ("verification", describe_verification(chosen))]
+
+
+def _recommendation(result: SearchResult, chosen: Recommendation) -> list[Block]:
+    if not chosen.config:
+        return []
+    details = {change.key: describe_change(change) for change in chosen.changes}
+    changes = [
+        Item(Line(format_config({key: value}), "strong"), details.get(key, []))
+        for key, value in chosen.config.items()
+    ]
+    outcome = Item(Line("Against the script's own settings"), describe_outcome(result, chosen))
+    return [*changes, outcome]
+
+
+def _best_exact(best: Recommendation | None) -> list[Block]:
+    if best is None:
+        return []
+    details = [("speed-up", describe_speedup(best)), ("verification", describe_verification(best))]
+    return [Item(Line(format_config(best.config), "strong"), details if best.config else [])]
+
+
+def _trials(result: SearchResult, limit: int | None) -> Section:
+    def role(trial: Trial) -> str:
+        if not trial.config:
+            return "baseline"
+        return "recommended" if trial.config == result.recommended.config else ""
+
+    def by_speed(trial: Trial) -> tuple[bool, float]:
+        return trial.state != "complete", trial.step_ms or float("inf")
+
+    def state(trial: Trial) -> str:
+        return (trial.state == "complete" and role(trial)) or trial.state.replace("_", " ")
+
+    kept = sorted(result.trials, key=lambda trial: (not role(trial), by_speed(trial)))[:limit]
+    shown = sorted(kept, key=by_speed)
+    rows = [
+        [
+            str(trial.number),
+            MISSING if trial.step_ms is None else format_ms(trial.step_ms),
+            MISSING if trial.peak_bytes is None else format_bytes(trial.peak_bytes),
+            state(trial),
+            format_config(trial.config),
+        ]
+        for trial in shown
+    ]
+    blocks: list[Block] = []
+    if rows:
+        blocks.append(Grid(["#", "step", "peak", "result", "config"], rows, ("result", "config")))
+    reasons = defaultdict(list)
+    for trial in result.trials:
+        # A pruned trial was only slow, which its row already says.
+        if trial.reason and trial.state != "pruned":
+            reasons[trial.state.replace("_", " "), trial.reason].append(f"#{trial.number}")
+    blocks += [
+        Line(f"{', '.join(numbers)} {outcome}: {_shorten(reason)}")
+        for (outcome, reason), numbers in reasons.items()
+    ]
+    subtitle = f"{len(result.trials)} in {format_ms(result.wall_s * 1000)}, fastest first"
+    if len(shown) < len(result.trials):
+        subtitle += f"; {len(result.trials) - len(shown)} more in search.json"
+    return Section("Trials", blocks, subtitle)
+
+
+def _shorten(reason: str) -> str:
+    """Keep both ends: a traceback names its error last."""
+    if len(reason) <= MAX_REASON_CHARACTERS:
+        return reason
+    half = MAX_REASON_CHARACTERS // 2
+    return f"{reason[:half]} ... {reason[-half:]}"
+
+
+def _declined(result: SearchResult) -> list[Block]:
+    by_reason: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for declined in result.declined:
+        by_reason[declined.reason][declined.key].append(format_value(declined.value))
+    return [
+        Item(
+            Line("; ".join(f"{key}: {', '.join(values)}" for key, values in keys.items())),
+            [("why", reason)],
+        )
+        for reason, keys in by_reason.items()
+    ]

@@ -1,0 +1,114 @@
+"""Draws reports in the terminal.
+
+Every string reaches rich as a `Text` made by `_text`, so that none is read as markup, as an emoji
+code or as an escape sequence.
+"""
+
+from pathlib import Path
+
+from rich.cells import cell_len
+from rich.console import Console, RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from .outline import Bars, Block, Grid, Item, Line, Section, Tone
+from .search import SearchResult
+from .search_outline import search_outline
+from .summary import Summary
+from .summary_outline import summary_outline
+from .terminal_bars import draw_bars
+from .units import one_line, printable
+
+MAX_RANKS = 6
+MAX_TRIALS = 10
+INDENT = 2
+STYLES: dict[Tone, str] = {
+    "plain": "",
+    "strong": "bold",
+    "quiet": "dim",
+    "warning": "bold yellow",
+    "error": "bold red",
+}
+
+
+def show_summary(
+    console: Console, summary: Summary, folder: Path | None, next_command: str | None
+) -> None:
+    _show(console, summary_outline(summary, MAX_RANKS), folder, next_command)
+
+
+def show_search(
+    console: Console, result: SearchResult, folder: Path, next_command: str | None
+) -> None:
+    _show(console, search_outline(result, MAX_TRIALS), folder, next_command)
+
+
+def _show(
+    console: Console, sections: list[Section], folder: Path | None, next_command: str | None
+) -> None:
+    for section in sections:
+        if section.title:
+            title = _text(section.title, "bold")
+            if section.subtitle:
+                title.append(f" ({one_line(section.subtitle)})", "not bold dim")
+            console.print()
+            console.print(title)
+        margin = (0, 0, 0, INDENT if section.title else 0)
+        for block in section.blocks:
+            for drawing in _draw(console, block):
+                console.print(Padding(drawing, margin, expand=False))
+    if folder or next_command:
+        console.print()
+    # Left to the terminal to wrap, so that each can be copied whole.
+    if folder:
+        console.print(Text(f"Saved in {printable(str(folder))}"), soft_wrap=True)
+    if next_command:
+        console.print(Text.assemble("Next: ", (printable(next_command), "bold")), soft_wrap=True)
+
+
+def _draw(console: Console, block: Block) -> list[RenderableType]:
+    width = console.width - INDENT
+    match block:
+        case Line():
+            return [_text(block.text, STYLES[block.tone])]
+        case Item():
+            return [*_draw(console, block.head), *_details(block)]
+        case Grid():
+            return [
+                _grid(block, width),
+                *([_text(block.footnote, "dim")] if block.footnote else []),
+            ]
+        case Bars():
+            return [*draw_bars(console, block, width)]
+
+
+def _text(text: str, style: str = "") -> Text:
+    return Text(one_line(text), style)
+
+
+def _details(item: Item) -> list[RenderableType]:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(no_wrap=True)
+    table.add_column(overflow="fold")
+    for label, text in item.details:
+        table.add_row(
+            _text(label, STYLES["warning" if label == "warning" else "quiet"]), _text(text)
+        )
+    return [Padding(table, (0, 0, 0, INDENT), expand=False)] if item.details else []
+
+
+def _grid(grid: Grid, width: int) -> Table:
+    needed = sum(max(map(cell_len, column)) for column in zip(grid.header, *grid.rows, strict=True))
+    roomy = bool(grid.words) or needed + 2 * (len(grid.header) - 1) <= width
+    table = Table(
+        box=None, padding=(0, 2 if roomy else 1, 0, 0), pad_edge=False, header_style="dim"
+    )
+    for name in grid.header:
+        # A figure is folded, never cut: half a number reads as another number.
+        table.add_column(
+            _text(name), justify="left" if name in grid.words else "right", overflow="fold"
+        )
+    for row in grid.rows:
+        table.add_row(*map(_text, row))
+    return table

@@ -1,0 +1,174 @@
+"""Made-up result documents, for tests of what reads them."""
+
+from msgspec.structs import replace
+
+from autotune.reports.search import (
+    Baseline,
+    Change,
+    DeclinedValue,
+    Recommendation,
+    SearchResult,
+    Trial,
+)
+from autotune.reports.summary import (
+    PARTS,
+    Collective,
+    Environment,
+    Finding,
+    Imbalance,
+    Interruption,
+    Memory,
+    RankSummary,
+    Summary,
+)
+from autotune.reports.verification import Verification
+
+MIB = 2**20
+STEPS = 20
+COMMAND = ["train.py", "--epochs", "3"]
+# Text that means something to rich, a terminal, Markdown, HTML or YAML.
+MARKUP = "[bold]a[/x] :smile: <b>b</b> <img src=x> ![c](d) **e** `f` | &amp; \x1b[2J\r\n# g: h"
+
+
+def rank_summary(rank, late=False, **changes):
+    budget = dict.fromkeys(PARTS, 0.0) | {
+        "data": 48.5 if late else 0.5,
+        "forward": 14.0,
+        "backward": 24.0,
+        "optimizer": 3.0,
+        "comm_transfer": 4.0,
+        "comm_wait": 0.0 if late else 48.0,
+        "other": 1.5,
+    }
+    means = {"step": sum(budget.values()), **budget}
+    all_reduce = Collective(
+        name="all_reduce",
+        group="default",
+        count=2,
+        bytes=8 * MIB,
+        bus_gb_per_s=1.2,
+        total_ms=7.0 if late else 55.0,
+        exposed_ms=4.0 if late else 52.0,
+    )
+    summary = RankSummary(
+        rank=rank,
+        host="node1",
+        device="cpu",
+        step_ms=means["step"],
+        budget_ms=budget,
+        series_ms={
+            part: [ms * (1.02 if step % 2 else 0.98) for step in range(STEPS)]
+            for part, ms in means.items()
+        },
+        comm_total_ms=all_reduce.total_ms,
+        collectives=[all_reduce],
+        memory=Memory(
+            peak_bytes=45 * MIB,
+            parameter_bytes=8 * MIB,
+            gradient_bytes=8 * MIB,
+            optimizer_bytes=16 * MIB,
+            activation_bytes=12 * MIB,
+            other_bytes=MIB,
+            peak_phase="backward",
+            host_peak_bytes=410 * MIB,
+        ),
+    )
+    return replace(summary, **changes)
+
+
+def straggler_summary(world_size=2, late=1, **changes):
+    """A job in which one rank loads slowly and the others wait for it."""
+    finding = Finding(
+        kind="straggler",
+        severity="warning",
+        ranks=[late],
+        cause="data",
+        cost_ms=48.0,
+        predicted_speedup=2.02,
+        message=f"Rank {late} loads its data 48 ms slower than the others, which wait for it.",
+        advice="Load in worker processes, so that the next batch is ready when the step ends.",
+        config={"num_workers": 4, "persistent_workers": True},
+    )
+    summary = Summary(
+        verdict=finding.message,
+        world_size=world_size,
+        steps=STEPS,
+        step_ms=95.0,
+        end_to_end_step_ms=107.0,
+        samples_per_s=336.8,
+        environment=Environment(command=COMMAND, backend="gloo"),
+        ranks=[rank_summary(rank, rank == late) for rank in range(world_size)],
+        imbalance=Imbalance(
+            cost_ms=48.0,
+            late_share=[float(rank == late) for rank in range(world_size)],
+            pattern="persistent",
+            cause="data",
+        ),
+        interruptions=[Interruption(kind="evaluation", count=2, mean_ms=120.0, ranks=[0])],
+        findings=[finding],
+    )
+    return replace(summary, **changes)
+
+
+def recommendation(**changes):
+    chosen = Recommendation(
+        config={"num_workers": 4, "defer_gradient_sync": True},
+        step_ms=125.0,
+        peak_bytes=46 * MIB,
+        speedup=4.0,
+        speedup_interval=(3.8, 4.1),
+        effect="resampled",
+        verification=Verification(passed=True, updates=5, verdict="The gradients match."),
+        changes=[
+            Change(
+                key="num_workers",
+                value=4,
+                effect="resampled",
+                hand_edit="DataLoader(..., num_workers=4)",
+                worth=2.9,
+                warning="Each worker holds its own copy of the dataset.",
+            ),
+            Change(
+                key="defer_gradient_sync",
+                value=True,
+                effect="exact",
+                hand_edit="Run all micro-batches but the last under model.no_sync().",
+                worth=1.4,
+            ),
+        ],
+    )
+    return replace(chosen, **changes)
+
+
+def search_result(**changes):
+    """A search with a winner, and a trial in each state."""
+    chosen = recommendation()
+    reason = "the script saves on rank 0 alone"
+    result = SearchResult(
+        verdict="Two changes make a step 4.0 times faster.",
+        command=COMMAND,
+        world_size=2,
+        baseline=Baseline(step_ms=500.0, peak_bytes=45 * MIB),
+        recommended=chosen,
+        trials=[
+            Trial(number=0, config={}, state="complete", step_ms=500.0, peak_bytes=45 * MIB),
+            Trial(number=1, config=chosen.config, state="complete", step_ms=123.0, peak_bytes=MIB),
+            Trial(number=2, config={"precision": "bf16"}, state="pruned", step_ms=900.0),
+            Trial(number=3, config={"num_workers": 16}, state="out_of_memory", reason="no memory"),
+            Trial(number=4, config={"static_graph": True}, state="failed", reason="RuntimeError"),
+            Trial(
+                number=5,
+                config={"bucket_cap_mb": 5, "accumulation_steps": 1, "sharding": "zero1"},
+                state="rejected",
+                step_ms=100.0,
+                reason="its gradients differ from the baseline's",
+            ),
+        ],
+        declined=[
+            DeclinedValue(key="sharding", value="zero2", reason=reason),
+            DeclinedValue(key="sharding", value="zero3", reason=reason),
+            DeclinedValue(key="pin_memory", value=True, reason="there is no GPU"),
+        ],
+        wall_s=48.0,
+    )
+    return replace(result, **changes)
