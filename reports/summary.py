@@ -72,6 +72,8 @@ class Setup(Struct, kw_only=True):
     comm_hook: bool = False
     batch_norm: bool = False
     compiled: bool = False
+    # The script's whole-number argparse values, by `dest`.
+    flags: dict[str, int] = {}
 
 
 class Memory(Struct, kw_only=True):
@@ -125,6 +127,9 @@ class Collective(Struct, kw_only=True):
     exposed_ms: float | None = None
     transfer_ms: float | None = None
     wait_ms: float | None = None
+    # The transfer, hidden or not, and in how many of `count` this rank was the last to arrive.
+    total_transfer_ms: float | None = None
+    arrived_last: float | None = None
 
 
 class TraceTotals(Struct, kw_only=True):

@@ -1,0 +1,216 @@
+"""Decodes a Chrome trace in pieces, so that memory does not grow with the file."""
+
+import gzip
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Raw, Struct, field
+
+from autotune.errors import AutotuneError
+
+MAX_TRACE_BYTES = 16 << 30
+# Of one event, and of what comes before or after the events.
+MAX_VALUE_BYTES = 32 << 20
+# Real traces compress 10 to 50 times.
+MAX_COMPRESSION = 500
+PIECE_BYTES = 1 << 20
+
+_EVENTS = re.compile(rb'"traceEvents"\s*:\s*\[')
+_BETWEEN_EVENTS = re.compile(rb'\}\s*,\s*(?=\{\s*"(?:ph|name|cat|args|pid|tid|ts|dur|id|bp|s)")')
+_BAD_VALUE = re.compile(rb'(?<!\\)":\s*(?:-?(?:inf|nan|Infinity|NaN)\s*)?(?=[,}])')
+_CONTROLS_TO_SPACES = bytes.maketrans(bytes(range(32)), b" " * 32)
+_CUTS_TO_TRY = 4
+
+T = TypeVar("T")
+
+
+class TraceError(AutotuneError):
+    """A file that cannot be read as a torch.profiler trace."""
+
+    def __init__(self, path: Path, cause: str) -> None:
+        super().__init__(f"{path}: {cause}")
+
+
+class Args(Struct, gc=False):
+    correlation: int = -1
+    device: Any = 0
+    bytes: Any = None
+    sequence: int = field(default=-1, name="Sequence number")
+    # Raw, since only those of collectives are ever looked at.
+    dims: Raw = field(default=Raw(b"[]"), name="Input Dims")
+    types: Raw = field(default=Raw(b"[]"), name="Input type")
+    collective: Any = field(default=None, name="Collective name")
+    group: Any = field(default=None, name="Process Group Name")
+    group_ranks: Any = field(default=None, name="Process Group Ranks")
+    elements_in: Any = field(default=None, name="In msg nelems")
+    elements_out: Any = field(default=None, name="Out msg nelems")
+    dtype: Any = None
+    device_type: int = field(default=0, name="Device Type")
+    delta: float = field(default=0.0, name="Bytes")
+    allocated: float = field(default=-1.0, name="Total Allocated")
+    reserved: float = field(default=-1.0, name="Total Reserved")
+
+
+class Event(Struct, gc=False):
+    cat: str = ""
+    name: str = ""
+    tid: int | str = 0
+    ts: float = 0.0
+    dur: float = -1.0
+    args: Args = field(default_factory=Args)
+
+
+class Group(Struct):
+    pg_name: str | int = ""
+    pg_size: int | None = None
+    ranks: list[int] | None = None
+
+
+class Distributed(Struct):
+    backend: str | None = None
+    rank: int | None = None
+    world_size: int | None = None
+    pg_config: list[Group] | dict[str, Any] = []
+
+
+class Device(Struct):
+    id: int = 0
+    name: str | None = None
+    memory_bytes: int | None = field(default=None, name="totalGlobalMem")
+
+
+class Header(Struct):
+    distributed: Distributed = field(default_factory=Distributed, name="distributedInfo")
+    devices: list[Device] = field(default_factory=list, name="deviceProperties")
+    host_name: str | None = None
+    events: list[Event] = field(default_factory=list, name="traceEvents")
+
+
+_PIECE = msgspec.json.Decoder(list[Event], strict=False)
+_DOCUMENT = msgspec.json.Decoder(Header, strict=False)
+
+
+class _Refused(Exception):
+    pass
+
+
+def decode(path: Path, consume: Callable[[list[Event]], None]) -> Header:
+    """Hand the events to `consume` piece by piece, and return what surrounds them."""
+    try:
+        with closing(_blocks(path)) as blocks:  # type: ignore[type-var]
+            return _decode(blocks, consume)
+    except _Refused as error:
+        cause = str(error)
+    except RecursionError:
+        cause = "nested deeper than the limit of about 1,000 levels"
+    except msgspec.ValidationError as error:
+        cause = f"not a torch.profiler trace ({error})"
+    except EOFError:
+        cause = "truncated: the compressed data ends early"
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        truncated = "truncated" in str(error)
+        cause = "truncated: the JSON ends early" if truncated else "damaged: not valid JSON"
+    except (zlib.error, gzip.BadGzipFile) as error:
+        cause = f"damaged: cannot be decompressed ({error})"
+    except OSError as error:
+        cause = f"cannot be read ({error.strerror})"
+    raise TraceError(path, cause)
+
+
+def _blocks(path: Path) -> Iterator[bytes]:
+    too_large = _Refused(f"larger than the limit of {MAX_TRACE_BYTES >> 30} GiB")
+    if path.exists() and not path.is_file():
+        raise _Refused("not a regular file")
+    stored = path.stat().st_size
+    if stored > MAX_TRACE_BYTES:
+        raise too_large
+    # zlib releases the GIL, so the next block is inflated while this one is decoded.
+    with path.open("rb") as file, ThreadPoolExecutor(1) as pool:
+        source = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+        total = 0
+        block = source.read(PIECE_BYTES)
+        while block:
+            total += len(block)
+            if total > MAX_TRACE_BYTES:
+                raise too_large
+            if total > max(MAX_VALUE_BYTES, MAX_COMPRESSION * file.tell()):
+                raise _Refused(f"expands past the limit of {MAX_COMPRESSION} times its size")
+            ahead = pool.submit(source.read, PIECE_BYTES)
+            yield block
+            block = ahead.result()
+
+
+def _decode(blocks: Iterator[bytes], consume: Callable[[list[Event]], None]) -> Header:
+    head, pending = _opening(blocks)
+    retry_at = 0
+    for block in blocks:
+        if len(pending) >= retry_at:
+            events, pending = _whole_events(pending)
+            consume(events)
+            # Doubling keeps the work linear when no cut is found.
+            retry_at = 0 if events else 2 * len(pending)
+        if len(pending) > MAX_VALUE_BYTES:
+            raise _Refused(f"damaged, or holds an event past the limit of {_value_limit()}")
+        pending += block
+    if head:
+        header = _leniently(_DOCUMENT, head + pending)
+    else:
+        header = Header(events=_leniently(_PIECE, b"[" + pending))
+    consume(header.events)
+    header.events = []
+    return header
+
+
+def _value_limit() -> str:
+    return f"{MAX_VALUE_BYTES >> 20} MiB"
+
+
+def _opening(blocks: Iterator[bytes]) -> tuple[bytes, bytes]:
+    """The text up to the list of events (none if the file is a bare list), and what follows."""
+    text = b""
+    for block in blocks:
+        searched = max(0, len(text) - 256)
+        text = text + block if text else block.removeprefix(b"\xef\xbb\xbf").lstrip()
+        if text.startswith(b"["):
+            return b"", text[1:]
+        if text and not text.startswith(b"{"):
+            raise _Refused("not a torch.profiler trace (not JSON)")
+        if match := _EVENTS.search(text, searched):
+            return text[: match.end()], text[match.end() :]
+        if len(text) > MAX_VALUE_BYTES:
+            raise _Refused(f"not a torch.profiler trace (no events in its first {_value_limit()})")
+    if not text:
+        raise _Refused("empty")
+    msgspec.json.decode(text, type=Raw)
+    raise _Refused("not a torch.profiler trace (it has no `traceEvents`)")
+
+
+def _whole_events(text: bytes) -> tuple[list[Event], bytes]:
+    """Split off the complete events. A cut inside an event cannot decode, so none goes unseen."""
+    cuts = list(_BETWEEN_EVENTS.finditer(text, max(0, len(text) - 8192)))
+    for cut in reversed((cuts or list(_BETWEEN_EVENTS.finditer(text)))[-_CUTS_TO_TRY:]):
+        piece = b"".join((b"[", memoryview(text)[: cut.start() + 1], b"]"))
+        try:
+            return _leniently(_PIECE, piece), text[cut.end() :]
+        except msgspec.ValidationError:
+            raise
+        except msgspec.DecodeError:
+            continue
+    return [], text
+
+
+def _leniently(decoder: "msgspec.json.Decoder[T]", text: bytes) -> T:
+    """Kineto writes names unescaped, and `inf` or nothing at all for some values."""
+    try:
+        return decoder.decode(text)
+    except msgspec.ValidationError:
+        raise
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        text = text.decode(errors="replace").encode().translate(_CONTROLS_TO_SPACES)
+        return decoder.decode(_BAD_VALUE.sub(b'":null', text))

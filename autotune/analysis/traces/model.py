@@ -1,0 +1,67 @@
+"""What is kept of a trace. It is small: hundreds of ranks fit in memory at once."""
+
+from dataclasses import dataclass, field
+
+from autotune.probes.records import RankRecord
+from autotune.reports.summary import TraceTotals
+
+# The group of a collective for which the trace gives none. It has no members, so it never pairs.
+UNKNOWN_GROUP = "unknown"
+
+
+@dataclass(slots=True)
+class Call:
+    """One collective on one rank. Times are on that rank's clock."""
+
+    name: str
+    group: str
+    bytes: int | None
+    launch_ms: float
+    start_ms: float
+    end_ms: float
+    # Time in which several collectives run belongs to the one that started first.
+    own_ms: float = 0.0
+    exposed_ms: float = 0.0
+
+
+@dataclass(slots=True)
+class DeviceUse:
+    """What the GPU did, and why it did nothing, as means per traced step."""
+
+    kernels: float
+    median_kernel_us: float
+    # Kernels and copies in the model's phases: all but loading, saving and garbage collection.
+    work_ms: float
+    # Idle time in those phases. The next two are parts of it.
+    idle_ms: float
+    compile_idle_ms: float
+    # Long gaps outside the model that end in a copy to the device: loading without a DataLoader.
+    feed_idle_ms: float
+    idle_by_phase_ms: dict[str, float]
+    # The host's waits for the device, and the operation that waited longest.
+    syncs: float
+    sync_ms: float
+    sync_operation: str | None
+    # Host-to-device copies. The times are those during which no kernel ran.
+    upload_bytes: float
+    upload_ms: float
+    pageable_upload_ms: float
+
+
+@dataclass(slots=True)
+class Trace:
+    record: RankRecord
+    totals: TraceTotals
+    # For each of `record.steps`: its number in the profiler's count, and its collectives in the
+    # order of their launch.
+    step_numbers: list[int] = field(default_factory=list)
+    calls: list[list[Call]] = field(default_factory=list)
+    # False if the trace names no rank, so that `record.rank` is only a default.
+    ranked: bool = True
+    device_use: DeviceUse | None = None
+    # The phase in which `record.memory.peak_bytes` was reached.
+    peak_phase: str | None = None
+    # The CPU allocator's events after the census marker, as (signed bytes, phase), and for each
+    # traced step that ends after the marker, how many of them lie before its end.
+    memory_deltas: list[tuple[int, str]] = field(default_factory=list)
+    memory_step_ends: list[int] = field(default_factory=list)
