@@ -1,0 +1,60 @@
+"""Where one job's scratch files lie, as handed to its processes through the environment."""
+
+import json
+import os
+from typing import NamedTuple
+
+VARIABLE = "AUTOTUNE_SCRATCH_LAYOUT"
+SYSTEM_FOLDERS = ("/dev", "/proc", "/sys")
+
+
+class Layout(NamedTuple):
+    """All paths are absolute and free of symbolic links."""
+
+    home: str
+    """The root that also holds the job's temporary folder and its bookkeeping."""
+    mounts: dict[str, str]
+    """Mount point -> the root that takes the writes below it. Always has "/"."""
+    allowed: list[str]
+    """Paths that are really written."""
+    user_temp: str
+    use_kernel: bool
+
+    @property
+    def roots(self) -> list[str]:
+        return list(dict.fromkeys([self.home, *self.mounts.values()]))
+
+    @property
+    def temp(self) -> str:
+        return f"{self.home}/tmp"
+
+    @property
+    def state(self) -> str:
+        return f"{self.home}/state"
+
+    def encode(self) -> str:
+        return json.dumps(self._asdict())
+
+    @classmethod
+    def from_environment(cls) -> "Layout | None":
+        text = os.environ.get(VARIABLE)
+        return cls(**json.loads(text)) if text else None
+
+
+def files_of(root: str) -> str:
+    """The tree that mirrors "/" and holds what the job has changed."""
+    return f"{root}/files"
+
+
+def staging_of(root: str) -> str:
+    """Where a file is built before it appears, whole, in the tree."""
+    return f"{root}/staging"
+
+
+def owner_of(root: str) -> str:
+    """A file that is locked for as long as anybody uses the root."""
+    return f"{root}/owner"
+
+
+def is_within(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(folder.rstrip("/") + "/")
