@@ -105,6 +105,8 @@ class ModelRecord:
     comm_hook: bool = False
     batch_norm: bool = False
     compiled: bool = False
+    # The script's whole-number argparse values, by `dest`.
+    flags: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass

@@ -1,1 +1,34 @@
 """The settings that can be changed in an unmodified script."""
+
+from typing import TYPE_CHECKING, get_args
+
+from .base import Config, Effect, Knob
+
+if TYPE_CHECKING:
+    from ..probes.runtime.events import Runtime
+    from ..probes.runtime.patching import Patcher
+
+# In the order of installation: a later knob's patches wrap an earlier one's.
+_KNOBS: tuple[Knob, ...] = ()
+
+KNOBS: dict[str, Knob] = {knob.key: knob for knob in _KNOBS}
+
+
+def prepare(config: Config, patcher: "Patcher") -> None:
+    for knob in used_by(config):
+        knob.prepare(config[knob.key], config, patcher)
+
+
+def install(config: Config, runtime: "Runtime") -> None:
+    for knob in used_by(config):
+        knob.install(config[knob.key], config, runtime)
+
+
+def used_by(config: Config) -> list[Knob]:
+    return [knob for knob in _KNOBS if knob.key in config]
+
+
+def effect_of(config: Config) -> Effect:
+    """The strongest effect that any of the config's keys has on the maths."""
+    effects: list[Effect] = [knob.effect(config[knob.key], config) for knob in used_by(config)]
+    return max(effects, key=get_args(Effect).index, default="exact")

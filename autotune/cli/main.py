@@ -1,0 +1,41 @@
+"""The `autotune` command. Each subcommand imports what it needs only when it runs."""
+
+import signal
+import sys
+
+import typer
+
+from ..errors import AutotuneError
+from .options import TargetCommand
+from .output import say
+from .run import run
+from .view import view
+
+INTERRUPTED = 130
+
+app = typer.Typer(
+    help="Find out why PyTorch training is slow, and make it faster, with no edit to the script.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode="markdown",
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (run,):
+    app.command(cls=TargetCommand)(command)
+for other in (view,):
+    app.command()(other)
+
+
+def main() -> None:
+    # Being told to stop must clean up after a job just as Ctrl-C does.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is signal.SIG_DFL:
+            signal.signal(number, signal.default_int_handler)
+    try:
+        app(prog_name="autotune")
+    except AutotuneError as error:
+        say(f"autotune: {error}")
+        sys.exit(error.exit_code)
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)

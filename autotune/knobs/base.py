@@ -1,0 +1,72 @@
+"""What a knob is. Its module is importable without torch: only `install` may need that."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NoReturn
+
+from ..errors import Declined
+
+if TYPE_CHECKING:
+    from ..probes.runtime.events import Runtime
+    from ..probes.runtime.patching import Patcher
+    from ..reports.summary import Summary
+
+Config = Mapping[str, Any]
+Effect = Literal["exact", "resampled", "lossy"]
+
+
+class Knob(ABC):
+    """All about one config key. A knob keeps no state of its own between calls."""
+
+    key: ClassVar[str]
+    # The parts of the step budget that it can shrink, and "memory" if it can save some.
+    relieves: ClassVar[tuple[str, ...]] = ()
+
+    @abstractmethod
+    def check(self, value: Any) -> None:
+        """Raise ValueError, with "must be ...", unless this is a value of the key."""
+
+    def conflict(self, value: Any, config: Config) -> str | None:
+        """Why this cannot go with the rest of the config, whatever the script."""
+        return None
+
+    def effect(self, value: Any, config: Config) -> Effect:
+        """The most that this may do to the maths. `verify` holds it to that."""
+        return "exact"
+
+    @abstractmethod
+    def hand_edit(self, value: Any, config: Config) -> str:
+        """The change to the script that does the same, on one line."""
+
+    def warning(self, value: Any, config: Config) -> str | None:
+        """What may stop a long run, that a short trial cannot see."""
+        return None
+
+    def candidates(self, baseline: "Summary") -> Sequence[Any]:
+        """The values worth trying on this script, the likeliest first, without its own.
+
+        Raise `Declined` where the baseline already shows that the key does not apply.
+        """
+        return ()
+
+    def normalise(self, config: dict[str, Any], baseline: "Summary") -> None:
+        """Rewrite a config that the search made up, so that two that come to the same are equal.
+
+        Drop this key where the others leave it no meaning, and add any key that it needs.
+        """
+        return
+
+    def prepare(self, value: Any, config: Config, patcher: "Patcher") -> None:
+        """Runs in every Python process of the job as it starts, perhaps before torch is there."""
+        return
+
+    @abstractmethod
+    def install(self, value: Any, config: Config, runtime: "Runtime") -> None:
+        """Patch torch, which has just been imported. The script has built nothing yet.
+
+        Launchers and loader workers come through here too. A key that is never honoured must
+        decline by the first update.
+        """
+
+    def decline(self, reason: str) -> NoReturn:
+        raise Declined(self.key, reason)

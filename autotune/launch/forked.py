@@ -1,0 +1,60 @@
+"""Runs a script in a forked process as `python` would run it in a new one."""
+
+import atexit
+import os
+import runpy
+import sys
+import threading
+from importlib.machinery import SourceFileLoader
+from types import ModuleType
+from typing import NoReturn
+
+import torch
+
+from ..probes.runtime.ranks import flush_output
+from . import inside
+
+
+def run_as_main(argv: list[str]) -> NoReturn:
+    """`argv` is the interpreter, its `-u`, and then `script ARGS...` or `-m module ARGS...`."""
+    # Forked ranks would otherwise all draw the same random numbers.
+    torch.default_generator.seed()
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    if threads := os.environ.get("OMP_NUM_THREADS"):
+        torch.set_num_threads(int(threads))
+    sys.orig_argv = argv
+    # Ranks hang at teardown unless the script's globals live until `os._exit`.
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    code = 0
+    try:
+        _execute(argv[2:], main)
+    except SystemExit as stop:
+        if isinstance(stop.code, int | None):
+            code = stop.code or 0
+        else:
+            print(stop.code, file=sys.stderr)
+            code = 1
+    except BaseException as error:
+        sys.excepthook(type(error), error, error.__traceback__)
+        code = 1
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    flush_output()
+    os._exit(code)
+
+
+def _execute(words: list[str], main: ModuleType) -> None:
+    if words[0] == "-m":
+        sys.argv = ["-m", *words[2:]]
+        sys.path.insert(0, os.getcwd())
+        inside.start()
+        runpy._run_module_as_main(words[1])  # type: ignore[attr-defined]
+        return
+    path = os.path.join(os.getcwd(), words[0])
+    sys.argv = list(words)
+    sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
+    inside.start()
+    loader = SourceFileLoader("__main__", path)
+    vars(main).update(__file__=path, __loader__=loader, __cached__=None)
+    exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))

@@ -1,0 +1,50 @@
+"""Python imports this as it starts, which is how we reach every rank under any launcher."""
+
+import importlib
+import os
+import sys
+
+
+def _run_shadowed() -> None:
+    here = os.path.dirname(os.path.abspath(__file__))
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
+    ours = sys.modules.pop(__name__)
+    try:
+        importlib.import_module(__name__)
+    except ModuleNotFoundError as error:
+        if error.name != __name__:
+            raise
+    finally:
+        sys.modules.setdefault(__name__, ours)
+
+
+class _RefuseTorch:
+    """Training that we cannot reach would ignore the config, or write over the user's files."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name == "torch":
+            raise SystemExit(
+                f"autotune cannot start in {sys.executable} ({self.error!r}). "
+                "Install it in the environment that runs the training."
+            )
+
+
+def _start() -> None:
+    try:
+        from autotune.launch import inside
+
+        inside.start()
+    except Exception as error:
+        # Other Python programs in the job, such as a wrapper script, are none of our business.
+        sys.meta_path.insert(0, _RefuseTorch(error))
+
+
+if __name__ == "sitecustomize":
+    try:
+        _run_shadowed()
+    finally:
+        if "AUTOTUNE_PLAN" in os.environ:
+            _start()

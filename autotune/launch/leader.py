@@ -1,0 +1,143 @@
+"""The root of one job's process tree. It starts the ranks, and sees that nothing outlives the job.
+
+It talks to its supervisor over a socket, in lines of JSON. When the supervisor shuts its side, or
+dies, the job is ended.
+"""
+
+import contextlib
+import ctypes
+import json
+import os
+import select
+import signal
+import socket
+import sys
+import time
+from dataclasses import dataclass
+from typing import NoReturn
+
+import psutil
+
+from . import scratch
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_POLL_S = 0.01
+# How long the other ranks get to report their own errors, once one has failed.
+_AFTER_FAILURE_S = 0.5
+# How long a launcher gets to withdraw its work from other nodes.
+_LAUNCHER_GRACE_S = 5.0
+
+
+@dataclass
+class Child:
+    argv: list[str]
+    environment: dict[str, str]
+    log: str
+
+
+@dataclass
+class Tree:
+    children: list[Child]
+    environment: dict[str, str]
+    cwd: str
+    # Whether the one child is a launcher, rather than the children being ranks.
+    launcher: bool
+
+    @classmethod
+    def decode(cls, line: bytes) -> "Tree":
+        fields = json.loads(line)
+        return cls(**{**fields, "children": [Child(**child) for child in fields["children"]]})
+
+
+def lead(channel: socket.socket, warm: bool) -> NoReturn:
+    """Run the tree that the supervisor sends, and answer with the first child that failed."""
+    os.setsid()
+    channel.set_inheritable(False)
+    with channel.makefile("rb") as lines:
+        tree = Tree.decode(lines.readline())
+    channel.sendall(f"{os.getpid()}\n".encode())
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    os.chdir(tree.cwd)
+    os.environ.clear()
+    os.environ.update(tree.environment)
+    scratch.confine()
+    running = {_fork(child, channel, warm): index for index, child in enumerate(tree.children)}
+    failed = _watch(running, channel)
+    if tree.launcher and running:
+        _ask_to_stop(running)
+    _kill_descendants()
+    with contextlib.suppress(OSError):
+        channel.sendall(json.dumps(failed).encode())
+    os._exit(0)
+
+
+def _fork(child: Child, channel: socket.socket, warm: bool) -> int:
+    if pid := os.fork():
+        return pid
+    try:
+        channel.close()
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        with open(os.devnull, "rb") as nothing, open(child.log, "ab") as log:
+            for source, number in ((nothing, 0), (log, 1), (log, 2)):
+                os.dup2(source.fileno(), number)
+        os.environ.update(child.environment)
+        if warm:
+            from .forked import run_as_main
+
+            run_as_main(child.argv)
+        for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+            signal.signal(ignored_by_python, signal.SIG_DFL)
+        os.execvp(child.argv[0], child.argv)
+    except BaseException as error:
+        print(f"cannot start {child.argv[0]}: {error}", file=sys.stderr, flush=True)
+    finally:
+        os._exit(127)
+
+
+def _watch(running: dict[int, int], channel: socket.socket) -> tuple[int, int] | None:
+    """Return the index and exit code of the first child that fails."""
+    failed, deadline = None, float("inf")
+    while running and time.monotonic() < deadline:
+        if select.select([channel], [], [], _POLL_S)[0]:
+            break
+        for index, code in _reap(running):
+            if code and failed is None:
+                failed, deadline = (index, code), time.monotonic() + _AFTER_FAILURE_S
+    return failed
+
+
+def _reap(running: dict[int, int]) -> list[tuple[int, int]]:
+    ended = []
+    with contextlib.suppress(ChildProcessError):
+        while (waited := os.waitpid(-1, os.WNOHANG))[0]:
+            if waited[0] in running:
+                ended.append((running.pop(waited[0]), os.waitstatus_to_exitcode(waited[1])))
+    return ended
+
+
+def _ask_to_stop(running: dict[int, int]) -> None:
+    for pid in running:
+        os.kill(pid, signal.SIGTERM)
+    deadline = time.monotonic() + _LAUNCHER_GRACE_S
+    while running and time.monotonic() < deadline:
+        time.sleep(_POLL_S)
+        _reap(running)
+
+
+def _kill_descendants() -> None:
+    """Not with SIGTERM: many scripts take that for pre-emption, and requeue their job."""
+    while descendants := psutil.Process().children(recursive=True):
+        for process in descendants:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        time.sleep(_POLL_S)
+        _reap({})
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
+
+
+if __name__ == "__main__":
+    lead(socket.socket(fileno=int(sys.argv[1])), warm=False)

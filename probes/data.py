@@ -1,0 +1,215 @@
+"""What each DataLoader is, what it costs, and which samples it hands out."""
+
+import contextlib
+import math
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from time import perf_counter, thread_time
+from typing import Any
+
+import psutil
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+
+from .observer import Observer
+from .records import LoaderRecord, RankRecord, Step
+from .runtime import private
+from .runtime.events import Call
+from .runtime.tensors import leading_size, tensors_in
+
+_BATCHES_DIGESTED = 3
+_ELEMENTS_DIGESTED = 4096
+
+
+def loader_label(loader: object) -> str:
+    """The same for a loader that is built again for every epoch."""
+    return str(id(getattr(loader, "dataset", loader)))
+
+
+@dataclass
+class _Loader:
+    index: int
+    record: LoaderRecord
+    # Held so that its id, and so the label, is not used again.
+    dataset: object
+    backwards_fed: int = 0
+    position: int = 0
+    sampler_epoch: int | None = None
+    workers: list[int] = field(default_factory=list)
+    worker_cpu_s: dict[int, float] = field(default_factory=dict)
+    cpu_s: float = 0.0
+
+
+class Data(Observer):
+    def attach(self) -> None:
+        self._loaders: dict[str, _Loader] = {}
+        self._current: _Loader | None = None
+        # The batches fetched since the last backward pass.
+        self._pending: list[tuple[_Loader, int | None]] = []
+        self._evaluated = False
+        self._input_size: int | None = None
+        self._samples = 0
+        self._restarts: list[int] = []
+        self._timing = False
+        self._batches_per_step = 1
+        self._batches = 0
+        self.subscribe(["data"], self._fetching, self._fetched)
+        self.subscribe(["forward"], self._forward)
+        self.subscribe(["inference"], self._inference)
+        self.subscribe(["backward"], self._backward)
+        self.runtime.patcher.wrap(private.LoaderIterator, private.NEXT_INDEX, self._next_index)
+
+    def prefetching(self) -> tuple[int, int]:
+        """How many steps a full queue can feed, and after how many the workers' turns repeat."""
+        records = [each.record for each in self._loaders.values() if each.backwards_fed]
+        workers = max((record.num_workers for record in records), default=0)
+        queued = max((r.num_workers * (r.prefetch_factor or 0) for r in records), default=0)
+        period = workers // math.gcd(workers, self._batches_per_step)
+        return queued // self._batches_per_step, max(period, 1)
+
+    def start(self) -> None:
+        self._timing = True
+        for loader in self._loaders.values():
+            loader.record.batches, loader.record.fetch_ms = 0, 0.0
+            self._read_workers(loader)
+            loader.cpu_s = 0.0
+
+    def step(self, step: Step) -> None:
+        step.samples, self._samples = self._samples or None, 0
+        step.restarts, self._restarts = self._restarts, []
+        self._batches_per_step, self._batches = max(self._batches, 1), 0
+
+    def stop(self) -> None:
+        self._records = []
+        for loader in self._loaders.values():
+            self._read_workers(loader)
+            record = LoaderRecord(**vars(loader.record))
+            record.trains = loader.backwards_fed > 1
+            record.cpu_ms = loader.cpu_s * 1e3
+            self._records.append(record)
+
+    def report(self, record: RankRecord) -> None:
+        record.loaders = self._records
+        for step in record.steps:
+            for span in step.spans:
+                if span.phase == "data":
+                    span.label = str(self._loaders[span.label].index)
+
+    def _fetching(self, call: Call) -> None:
+        label = loader_label(call.subject)
+        if label not in self._loaders:
+            dataset = getattr(call.subject, "dataset", call.subject)
+            self._loaders[label] = _Loader(len(self._loaders), _describe(call.subject), dataset)
+        self._current = loader = self._loaders[label]
+        if self._evaluated:
+            self._pending.clear()
+            self._evaluated = False
+        if loader.workers and loader.position == loader.record.batches_per_epoch:
+            self._read_workers(loader)  # This fetch ends them.
+        self._fetch_began = perf_counter(), thread_time()
+
+    def _fetched(self, call: Call) -> None:
+        loader, self._current = self._current, None
+        assert loader is not None
+        record = loader.record
+        if call.label == "iter":
+            if call.returned:
+                self._restarted(loader, call)
+            return
+        record.fetch_ms += (perf_counter() - self._fetch_began[0]) * 1e3
+        if not record.num_workers:
+            loader.cpu_s += thread_time() - self._fetch_began[1]
+        if not call.returned:
+            return
+        record.batches += 1
+        loader.position += 1
+        # A pass of one batch is a peek at the data, not an epoch.
+        if loader.position == 2 and loader.sampler_epoch is not None:
+            record.sampler_epochs.append(loader.sampler_epoch)
+        size = record.batch_size
+        if size is None or loader.position == record.batches_per_epoch:
+            size = min(filter(None, (size, leading_size(call.result))), default=None)
+        self._pending.append((loader, size))
+        if not self._timing and len(record.content_digests) < _BATCHES_DIGESTED:
+            record.content_digests.append([_digest(t) for t in tensors_in(call.result)])
+
+    def _restarted(self, loader: _Loader, call: Call) -> None:
+        self._restarts.append(loader.index)
+        loader.position = 0
+        # A knob, or the script, may have changed these since the loader was first seen.
+        described = _describe(call.subject)
+        for name in ("num_workers", "prefetch_factor", "persistent_workers", "pin_memory"):
+            setattr(loader.record, name, getattr(described, name))
+        self.training.workers.difference_update(loader.workers)
+        loader.workers = private.workers_of(call.result)
+        self.training.workers.update(loader.workers)
+        sampler = getattr(call.subject.batch_sampler, "sampler", call.subject.sampler)
+        # A subclass may advance by itself, so only the stock iteration is judged.
+        stock = getattr(type(sampler), "__iter__", None) is DistributedSampler.__iter__
+        loader.sampler_epoch = sampler.epoch + sampler.seed if stock and sampler.shuffle else None
+
+    def _next_index(self, original: Callable[..., Any], iterator: object) -> Any:
+        indices = original(iterator)
+        if self._current and not self._timing:
+            self.attempt(self._digest_indices, self._current.record, indices)
+        return indices
+
+    def _digest_indices(self, record: LoaderRecord, indices: object) -> None:
+        if not record.iterable and len(record.index_digests) < _BATCHES_DIGESTED:
+            record.index_digests.append(zlib.crc32(repr(indices).encode()))
+
+    def _forward(self, call: Call) -> None:
+        self._evaluated = False
+        if self._input_size is None and not self._loaders:
+            self._input_size = leading_size((call.args[1:], call.kwargs))
+
+    def _inference(self, call: Call) -> None:
+        self._evaluated = True
+
+    def _backward(self, call: Call) -> None:
+        for loader, size in self._pending:
+            loader.backwards_fed += 1
+            self._samples += size or 0
+        self._batches += len(self._pending)
+        self._pending.clear()
+        self._evaluated = False
+        self._samples += self._input_size or 0
+        self._input_size = None
+
+    def _read_workers(self, loader: _Loader) -> None:
+        for pid in loader.workers:
+            with contextlib.suppress(psutil.Error):
+                total = sum(psutil.Process(pid).cpu_times()[:2])
+                loader.cpu_s += total - loader.worker_cpu_s.get(pid, 0.0)
+                loader.worker_cpu_s[pid] = total
+
+
+def _describe(loader: object) -> LoaderRecord:
+    if not isinstance(loader, DataLoader):
+        return LoaderRecord("unknown", num_workers=len(private.workers_of(loader)))
+    iterable = isinstance(loader.dataset, IterableDataset)
+    batches = None
+    # Asking for an iterable loader's length changes what it warns about.
+    if not iterable:
+        with contextlib.suppress(TypeError, NotImplementedError):
+            batches = len(loader)
+    size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
+    return LoaderRecord(
+        dataset=type(loader.dataset).__name__,
+        iterable=iterable,
+        batch_size=size if isinstance(size, int) else None,
+        batches_per_epoch=batches,
+        num_workers=loader.num_workers,
+        prefetch_factor=loader.prefetch_factor,
+        persistent_workers=loader.persistent_workers,
+        pin_memory=loader.pin_memory,
+    )
+
+
+def _digest(tensor: torch.Tensor) -> int:
+    if tensor.layout != torch.strided or tensor.is_nested:
+        return 0
+    flat = tensor.detach().reshape(-1)
+    spread = flat[:: max(1, len(flat) // _ELEMENTS_DIGESTED)]
+    return zlib.crc32(repr((tensor.shape, spread.tolist())).encode())

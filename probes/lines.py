@@ -1,0 +1,68 @@
+"""Finds the script's lines on which the training thread spends the time between phases."""
+
+import linecache
+import os
+import sys
+import sysconfig
+import threading
+from collections import Counter
+from time import perf_counter
+from types import FrameType
+
+from .runtime.events import Call, Runtime
+
+_INTERVAL_S = 0.002
+_LINES_KEPT = 5
+_LIBRARIES = ("<", *{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+
+
+class LineSampler:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._seconds: Counter[tuple[str, int]] = Counter()
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._sample, name="autotune-lines", daemon=True)
+        self._computing_loss = False
+
+    def start(self) -> None:
+        self._runtime.subscribe(["data", "forward", "backward", "optimizer"], ended=self._ended)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def shares(self) -> dict[str, float]:
+        if self._thread.is_alive():
+            self._thread.join()
+        total = self._seconds.total()
+        return {
+            f"{os.path.basename(file)}:{line} {linecache.getline(file, line).strip()}": spent
+            / total
+            for (file, line), spent in self._seconds.most_common(_LINES_KEPT)
+        }
+
+    def _ended(self, call: Call) -> None:
+        self._computing_loss = call.phase == "forward"
+
+    def _sample(self) -> None:
+        last = perf_counter()
+        while not self._stopped.wait(_INTERVAL_S):
+            frame = sys._current_frames().get(self._runtime.thread)
+            now = perf_counter()
+            if not self._runtime.stack and not self._computing_loss and (line := _line(frame)):
+                self._seconds[line] += now - last  # type: ignore[assignment]
+            last = now
+
+
+def _line(frame: FrameType | None) -> tuple[str, int] | None:
+    """The innermost line of the user's own code, or none while the probes are at work."""
+    innermost = None
+    while frame is not None:
+        file, module = frame.f_code.co_filename, frame.f_globals.get("__name__", "")
+        if module == f"{__package__}.session":
+            return None
+        if not file.startswith(_LIBRARIES) and not module.startswith("autotune."):
+            return file, frame.f_lineno
+        innermost = innermost or (file, frame.f_lineno)
+        frame = frame.f_back
+    return innermost

@@ -1,0 +1,105 @@
+"""Memory per rank: tensors on the training device, and the process with its workers."""
+
+import contextlib
+import gc
+from typing import Any
+
+import psutil
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from . import machine
+from .model import all_modules, trained_parameters
+from .observer import Observer, Training
+from .records import MemoryRecord, RankRecord, Step
+from .runtime import private
+from .runtime.events import Call
+from .runtime.tensors import storages, tensors_in
+
+
+def census(training: Training) -> int:
+    """The bytes of all live tensors on the device. The CPU allocator keeps no such count."""
+    objects = gc.get_objects()
+    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, torch.Tensor)}
+    tensors = [each for each in objects if type(each) in kinds]
+    # Gradients and DDP's buckets are owned by C++, and may have no Python object.
+    buckets = 0
+    gradients = [p.grad for p in trained_parameters(training) if p.grad is not None]
+    found = storages([*tensors, *gradients], training.device)
+    for model in all_modules(training):
+        if isinstance(model, DistributedDataParallel):
+            buckets += private.bucket_buffers_bytes(model)
+            if model.gradient_as_bucket_view:
+                views = (p.grad for p in model.parameters() if p.grad is not None)
+                for address in storages(views, training.device):
+                    found.pop(address, None)
+    return sum(found.values()) + buckets
+
+
+class Memory(Observer):
+    def attach(self) -> None:
+        self._record = MemoryRecord()
+        self._process: psutil.Process | None = None
+        self._host_peak = 0
+        self._timing = False
+        self._retries_before = 0
+        self.subscribe(["optimizer"], ended=self._stepped)
+
+    def start(self) -> None:
+        self._timing = True
+        self._retries_before = self._allocator().get("num_alloc_retries", 0)
+
+    def step(self, step: Step) -> None:
+        self._process = self._process or psutil.Process()
+        step.host_bytes = self._process.memory_info().rss
+        self._host_peak = max(self._host_peak, step.host_bytes)
+        if allocator := self._allocator():
+            step.device_bytes = allocator["allocated_bytes"]["all"]["current"]
+
+    def stop(self) -> None:
+        record, device = self._record, self.training.device
+        in_models = (p for root in self.training.modules.values() for p in root.parameters())
+        record.parameter_bytes = self._bytes([*in_models, *trained_parameters(self.training)])
+        # ZeRO keeps its state in the optimizer that it wraps.
+        optimizers = [getattr(each, "optim", each) for each in self.training.optimizers.values()]
+        states = [list(getattr(each, "state", {}).values()) for each in optimizers]
+        record.optimizer_bytes = self._bytes(list(tensors_in(states)))
+        own_peak = max(self._host_peak, machine.peak_resident_bytes())
+        record.host_peak_bytes = own_peak + self._workers_bytes()
+        if allocator := self._allocator():
+            record.peak_bytes = allocator["allocated_bytes"]["all"]["peak"]
+            record.reserved_bytes = reserved = allocator["reserved_bytes"]["all"]["peak"]
+            record.allocation_retries = allocator["num_alloc_retries"] - self._retries_before
+            free, record.capacity_bytes = torch.cuda.mem_get_info(device)
+            # The CUDA context and NCCL's buffers lie outside the allocator. So do other
+            # processes on the same device, which take from the same capacity.
+            outside = record.capacity_bytes - free - allocator["reserved_bytes"]["all"]["current"]
+            record.process_bytes = reserved + max(outside, 0)
+        elif device.type == "cpu":
+            record.capacity_bytes = machine.memory_bytes()
+
+    def report(self, record: RankRecord) -> None:
+        record.memory = self._record
+
+    def _stepped(self, call: Call) -> None:
+        # Here, because the script may drop its gradients right after the update.
+        if call.label == "step" and not self._timing:
+            gradients = [p.grad for p in trained_parameters(self.training) if p.grad is not None]
+            if gradients:
+                self._record.gradient_bytes = sum(storages(gradients, gradients[0].device).values())
+
+    def _bytes(self, tensors: list[torch.Tensor]) -> int:
+        return sum(storages(tensors, self.training.device).values())
+
+    def _allocator(self) -> dict[str, Any]:
+        if self.training.device.type != "cuda":
+            return {}
+        return torch.cuda.memory_stats_as_nested_dict(self.training.device)
+
+    def _workers_bytes(self) -> int:
+        total = 0
+        for pid in self.training.workers:
+            with contextlib.suppress(psutil.Error):
+                # A forked worker shares most of its pages with us, so count only its own.
+                total += psutil.Process(pid).memory_full_info().uss
+        return total

@@ -1,0 +1,111 @@
+"""How the script trains: its parallelism, precision and DDP settings."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from .observer import Observer, Training
+from .records import ModelRecord, RankRecord
+from .runtime import private
+from .runtime.events import Call
+from .runtime.tensors import parameters_of
+
+
+def all_modules(training: Training) -> list[nn.Module]:
+    modules = {id(m): m for root in training.modules.values() for m in root.modules()}
+    return list(modules.values())
+
+
+def trained_parameters(training: Training) -> list[torch.Tensor]:
+    in_models = (p for root in training.modules.values() for p in root.parameters())
+    in_optimizers = (p for each in training.optimizers.values() for p in parameters_of(each))
+    return list({id(p): p for p in (*in_models, *in_optimizers) if p.requires_grad}.values())
+
+
+class Model(Observer):
+    def attach(self) -> None:
+        self._record = ModelRecord()
+        self._bucket_caps: dict[int, float | None] = {}
+        self._compiled_before = self._compiled_during = (0, 0.0)
+        self._timing = False
+        self.subscribe(["forward"], self._forward)
+        self.subscribe(["optimizer"], self._optimizer)
+        self.runtime.patcher.wrap(DistributedDataParallel, "__init__", self._wrapping)
+        self.runtime.patcher.wrap(torch.autocast, "__enter__", self._autocasting)
+
+    def start(self) -> None:
+        self._timing = True
+        self._compiled_before = private.compilations()
+
+    def step(self, step: object) -> None:
+        # The process group may be gone by the time a short script ends.
+        if not self._timing and not self._record.replicas:
+            for model in self._ddp(all_modules(self.training))[:1]:
+                self._record.replicas = dist.get_process_group_ranks(model.process_group)
+
+    def stop(self) -> None:
+        graphs, seconds = private.compilations()
+        if self._timing:
+            before = self._compiled_before
+            self._compiled_during = graphs - before[0], seconds - before[1]
+        record, modules = self._record, all_modules(self.training)
+        parameters = trained_parameters(self.training)
+        record.parameters = sum(p.numel() for p in parameters)
+        record.gradient_sizes_bytes = [p.numel() * p.element_size() for p in parameters]
+        if parameters:
+            record.parameter_dtype = _name(max(parameters, key=torch.Tensor.numel).dtype)
+        record.optimizers = [type(each).__name__ for each in self.training.optimizers.values()]
+        record.batch_norm = any("BatchNorm" in type(m).__name__ and m.training for m in modules)
+        record.compiled = graphs > 0 or any(map(private.is_compiled, modules))
+        bases = {base.__name__ for module in modules for base in type(module).__mro__}
+        if bases & {"FSDPModule", "FullyShardedDataParallel"}:
+            record.parallelism = "fsdp"
+        elif any(type(p).__name__ == "DTensor" for p in parameters):
+            record.parallelism = "tensor"
+        elif models := self._ddp(modules):
+            record.parallelism = "ddp"
+            record.bucket_cap_mb = self._bucket_caps.get(id(models[0]))
+            record.bucket_sizes_bytes = [size for m in models for size in private.bucket_sizes(m)]
+            record.gradient_as_bucket_view = models[0].gradient_as_bucket_view
+            record.static_graph = models[0].static_graph
+            record.find_unused_parameters = models[0].find_unused_parameters
+            record.comm_hook = any(map(private.has_comm_hook, models))
+
+    def report(self, record: RankRecord) -> None:
+        record.model = self._record
+        if self._timing:
+            record.compilations = self._compiled_during[0]
+            record.compile_ms = self._compiled_during[1] * 1e3
+
+    @staticmethod
+    def _ddp(modules: Iterable[nn.Module]) -> list[DistributedDataParallel]:
+        return [module for module in modules if isinstance(module, DistributedDataParallel)]
+
+    def _forward(self, call: Call) -> None:
+        # A loss module that is built anew at every step must not pile up here.
+        known = self.training.modules
+        if id(call.subject) not in known and next(call.subject.parameters(), None) is not None:
+            known[id(call.subject)] = call.subject
+
+    def _optimizer(self, call: Call) -> None:
+        if call.label == "step":
+            self.training.optimizers[id(call.subject)] = call.subject
+
+    def _wrapping(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        if kwargs.get("bucket_cap_mb") is not None:
+            self._bucket_caps[id(args[0])] = kwargs["bucket_cap_mb"]
+
+    def _autocasting(self, original: Callable[..., Any], autocast: Any) -> Any:
+        entered = original(autocast)
+        if not torch.compiler.is_compiling() and torch.is_autocast_enabled(autocast.device):
+            self._record.autocast_dtype = _name(torch.get_autocast_dtype(autocast.device))
+        return entered
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -1,0 +1,70 @@
+"""What every probe has in common."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from .records import Phase, RankRecord, Step
+from .runtime.events import Runtime, Subscriber
+
+
+@dataclass
+class Training:
+    """The script's objects, as far as they have shown themselves."""
+
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    # By id. The modules are the outermost ones that have run a forward pass with gradients.
+    modules: dict[int, torch.nn.Module] = field(default_factory=dict)
+    optimizers: dict[int, Any] = field(default_factory=dict)
+    # The process ids of the loader workers.
+    workers: set[int] = field(default_factory=set)
+
+
+class Observer:
+    """A probe. One that raises is switched off with a warning, and its figures stay null."""
+
+    def __init__(self, runtime: Runtime, training: Training) -> None:
+        self.runtime = runtime
+        self.training = training
+        self.failure: str | None = None
+
+    def attach(self) -> None:
+        """Subscribe to events."""
+
+    def start(self) -> None:
+        """The timed steps begin."""
+
+    def step(self, step: Step) -> None:
+        """A step has ended, timed or not. Keep this cheap."""
+
+    def stop(self) -> None:
+        """The timed steps have ended, or the script has. Slow work belongs here."""
+
+    def report(self, record: RankRecord) -> None:
+        """Fill in this probe's part of the record."""
+
+    def subscribe(
+        self,
+        phases: Iterable[Phase],
+        began: Subscriber | None = None,
+        ended: Subscriber | None = None,
+    ) -> None:
+        self.runtime.subscribe(phases, began and self.guard(began), ended and self.guard(ended))
+
+    def guard(self, function: Callable[..., object]) -> Callable[..., None]:
+        return functools.partial(self.attempt, function)
+
+    def attempt(self, function: Callable[..., object], *args: object) -> None:
+        if self.failure is None:
+            try:
+                function(*args)
+            except Exception as error:
+                self.failure = (
+                    f"{type(self).__name__} failed, so its figures are missing: "
+                    f"{type(error).__name__}: {error}"
+                )
+                print(f"autotune: warning: {self.failure}", file=sys.stderr)

@@ -1,0 +1,153 @@
+"""Tells subscribers when the training thread enters and leaves each phase of a step."""
+
+import threading
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..records import Phase
+from . import private
+from .patching import Patcher
+
+# The optimizer that closes a step is replaced once another has stepped this often without it.
+_STEPS_TO_TAKE_OVER = 3
+
+
+@dataclass(slots=True)
+class Call:
+    """One outermost call into a phase.
+
+    | phase              | label                           | subject                  |
+    |--------------------|---------------------------------|--------------------------|
+    | data               | iter, next                      | the DataLoader           |
+    | forward, inference |                                 | the outermost module     |
+    | backward           |                                 | the loss or losses       |
+    | optimizer          | step, zero_grad, unscale, clip  | the optimizer; for clip, None |
+    | comm               | the operation                   | its process group        |
+    | checkpoint         | the function                    | None                     |
+
+    A script that passes a closure has its forward and backward calls inside `step`.
+    """
+
+    phase: Phase
+    label: str = ""
+    subject: Any = None
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    # Set before `ended` subscribers run. `returned` stays false if the call raised.
+    result: Any = None
+    returned: bool = False
+
+
+Subscriber = Callable[[Call], object]
+
+
+class Runtime:
+    """The events of one process. Torch is patched only for the phases that have a subscriber."""
+
+    def __init__(self) -> None:
+        self.patcher = Patcher()
+        # Other threads do not hold up the step, so their calls pass unseen.
+        self.thread = threading.get_ident()
+        self.stack: list[Call] = []
+        # False inside a call that makes a module call no forward pass of its own.
+        self.expects_forward = True
+        self._began: dict[Phase, list[Subscriber]] = {}
+        self._ended: dict[Phase, list[Subscriber]] = {}
+        self._updated: list[Callable[[Any], object]] = []
+        self._gradients_ready: list[Callable[[], object]] = []
+        self._installed: set[object] = set()
+        self._closer: Any = None
+        self._steps_since_closer: dict[int, int] = {}
+
+    def subscribe(
+        self,
+        phases: Iterable[Phase],
+        began: Subscriber | None = None,
+        ended: Subscriber | None = None,
+    ) -> None:
+        """`began` subscribers run in the order of subscription, and so do `ended` ones."""
+        for phase in phases:
+            self._install(phase)
+            if began:
+                self._began.setdefault(phase, []).append(began)
+            if ended:
+                self._ended.setdefault(phase, []).append(ended)
+
+    def on_update(self, callback: Callable[[Any], object]) -> None:
+        """Call back with the optimizer, once a step, also when the script has several."""
+        self._install("optimizer")
+        self._updated.append(callback)
+
+    def on_gradients_ready(self, callback: Callable[[], object]) -> None:
+        """Call back when a backward pass has its last gradient, before DDP waits for its buckets.
+
+        On CUDA this runs on autograd's thread, while the training thread waits in `backward`.
+        """
+        self._install("backward")
+        self._gradients_ready.append(callback)
+
+    def close(self) -> None:
+        """Undo all patches and drop all subscribers."""
+        self.patcher.undo()
+        for subscribers in (self._began, self._ended, self._updated, self._gradients_ready):
+            subscribers.clear()
+
+    @property
+    def wants_gradients_ready(self) -> bool:
+        return bool(self._gradients_ready)
+
+    def gradients_ready(self) -> None:
+        for callback in self._gradients_ready:
+            callback()
+
+    def run(self, call: Call, function: Callable[..., Any]) -> Any:
+        """Call `function` with the call's arguments, between its two events."""
+        try:
+            self.begin(call)
+            call.result = function(*call.args, **call.kwargs)
+            call.returned = True
+            return call.result
+        finally:
+            self.end(call)
+
+    @private.never_compiled
+    def begin(self, call: Call) -> None:
+        self.stack.append(call)
+        self.expects_forward = call.phase == "optimizer"
+        for subscriber in self._began.get(call.phase, ()):
+            subscriber(call)
+
+    @private.never_compiled
+    def end(self, call: Call) -> None:
+        stack = self.stack
+        while stack and stack.pop() is not call:
+            pass  # An optimizer step that raised has had no end event.
+        self.expects_forward = not stack or stack[-1].phase == "optimizer"
+        for subscriber in self._ended.get(call.phase, ()):
+            subscriber(call)
+        if call.label == "step" and call.returned and self._closes_step(call.subject):
+            for callback in self._updated:
+                callback(call.subject)
+
+    def _closes_step(self, optimizer: object) -> bool:
+        """A step runs from one update of the first optimizer to its next, whatever lies between."""
+        if self._closer is not None and optimizer is not self._closer:
+            steps = self._steps_since_closer.get(id(optimizer), 0) + 1
+            self._steps_since_closer[id(optimizer)] = steps
+            if steps < _STEPS_TO_TAKE_OVER:
+                return False
+        self._closer = optimizer
+        self._steps_since_closer.clear()
+        return True
+
+    def _install(self, phase: Phase) -> None:
+        from .sources import SOURCES
+
+        source = SOURCES[phase]
+        if source not in self._installed:
+            self._installed.add(source)
+            source(self)
+
+
+private.skip_frames(Runtime.run.__code__)

@@ -1,0 +1,85 @@
+"""Every use of torch's private API by the runtime and the probes.
+
+`tests/probes/test_private.py` fails when torch moves one of them.
+"""
+
+from collections.abc import Callable, Iterable
+from types import CodeType
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import dataloader
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+LoaderIterator = dataloader._BaseDataLoaderIter
+NEXT_INDEX = "_next_index"
+SYNC_BUFFERS = "_sync_module_buffers"
+
+
+def never_compiled(function: Function) -> Function:
+    """Hide a function and all that it calls from torch.compile, without importing Dynamo yet."""
+    return torch._disable_dynamo(function)  # type: ignore[return-value]
+
+
+def skip_frames(code: CodeType) -> None:
+    """Keep torch.compile from starting a graph in this code. What it calls is still compiled."""
+    frames = torch._C._dynamo.eval_frame
+    actions = frames._FrameAction
+    frames.set_code_exec_strategy(code, frames._FrameExecStrategy(actions.SKIP, actions.DEFAULT))
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From inside a backward pass, run `callback` when its last gradient has been computed."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def default_store() -> Any:
+    return dist.distributed_c10d._get_default_store()
+
+
+def profiler_running() -> bool:
+    return bool(torch.autograd._profiler_enabled())
+
+
+def compilations() -> tuple[int, float]:
+    """How many graphs torch.compile has built so far, and the seconds that took."""
+    from torch._dynamo import utils
+
+    graphs = utils.counters["stats"]["unique_graphs"]
+    return graphs, sum(utils.compilation_time_metrics.get("_compile.compile_inner", ()))
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    return hasattr(module, "_orig_mod") or module._compiled_call_impl is not None
+
+
+def workers_of(iterator: object) -> list[int]:
+    return [worker.pid for worker in getattr(iterator, "_workers", ())]
+
+
+def bucket_sizes(model: DistributedDataParallel) -> list[int]:
+    """In bytes. DDP rebuilds its buckets at the second or third forward pass."""
+    logged = model._get_ddp_logging_data()
+    sizes = logged.get("rebuilt_bucket_sizes") or logged.get("bucket_sizes") or ""
+    return [int(size) for size in str(sizes).split(",") if size.strip()]
+
+
+def bucket_buffers_bytes(model: DistributedDataParallel) -> int:
+    """What the reducer holds in C++, where a census of Python objects cannot see it."""
+    return sum(bucket_sizes(model))
+
+
+def has_comm_hook(model: DistributedDataParallel) -> bool:
+    return "comm_hook" in model._get_ddp_logging_data()
+
+
+def local_tensors(tensor: torch.Tensor) -> Iterable[torch.Tensor]:
+    """The plain tensors that hold a DTensor's or another wrapper's data on this rank."""
+    flatten = getattr(tensor, "__tensor_flatten__", None)
+    if flatten is None:
+        return (tensor,)
+    inner = (getattr(tensor, name) for name in flatten()[0])
+    return [leaf for part in inner if torch.is_tensor(part) for leaf in local_tensors(part)]

@@ -1,0 +1,221 @@
+"""The patches that turn calls into torch into the runtime's events: one function per phase."""
+
+import inspect
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+from threading import get_ident
+from types import FrameType, ModuleType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.compiler import is_compiling
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+from torch.utils.data import DataLoader
+
+from ..records import Phase
+from . import private
+from .events import Call, Runtime
+from .patching import when_imported
+
+_COLLECTIVES = (
+    *("all_reduce", "reduce", "broadcast", "barrier", "monitored_barrier", "gather", "scatter"),
+    *("all_gather", "all_gather_into_tensor", "all_gather_single"),
+    *("reduce_scatter", "reduce_scatter_tensor", "reduce_scatter_single"),
+    *("all_to_all", "all_to_all_single", "send", "recv"),
+    *("all_gather_object", "gather_object", "broadcast_object_list", "scatter_object_list"),
+)
+
+Subject = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+
+
+def _observe(
+    runtime: Runtime,
+    owner: object,
+    name: str,
+    phase: Phase,
+    label: str,
+    subject: Subject = lambda args, kwargs: None,
+    also: Sequence[object] = (),
+) -> None:
+    def around(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling() or get_ident() != runtime.thread:
+            return original(*args, **kwargs)
+        if runtime.stack and runtime.stack[-1].phase == phase:
+            return original(*args, **kwargs)
+        return runtime.run(Call(phase, label, subject(args, kwargs), args, kwargs), original)
+
+    _wrap(runtime, owner, name, around, also)
+
+
+def _wrap(
+    runtime: Runtime,
+    owner: object,
+    name: str,
+    around: Callable[..., Any],
+    also: Sequence[object] = (),
+) -> None:
+    private.skip_frames(around.__code__)
+    private.skip_frames(runtime.patcher.wrap(owner, name, around, also).__code__)
+
+
+def _self(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return args[0]
+
+
+def _data(runtime: Runtime) -> None:
+    loaders: weakref.WeakKeyDictionary[object, weakref.ref[object]] = weakref.WeakKeyDictionary()
+
+    def remember(original: Callable[..., Any], iterator: object, loader: object) -> None:
+        # A persistent iterator belongs to its loader, so a strong reference would leak both.
+        loaders[iterator] = weakref.ref(loader)
+        original(iterator, loader)
+
+    def loader_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # The iterator stands in for a loader that is gone, or that was started before us.
+        reference = loaders.get(args[0])
+        loader = reference() if reference else None
+        return args[0] if loader is None else loader
+
+    runtime.patcher.wrap(private.LoaderIterator, "__init__", remember)
+    _observe(runtime, DataLoader, "__iter__", "data", "iter", _self)
+    _observe(runtime, private.LoaderIterator, "__next__", "data", "next", loader_of)
+
+
+def _forward(runtime: Runtime) -> None:
+    # Module hooks would be copied and pickled with the model, and end up in its checkpoints.
+    def around(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling() or not runtime.expects_forward or get_ident() != runtime.thread:
+            return original(*args, **kwargs)
+        phase: Phase = "forward" if torch.is_grad_enabled() else "inference"
+        return runtime.run(Call(phase, "", args[0], args, kwargs), original)
+
+    _wrap(runtime, torch.nn.Module, "__call__", around)
+
+
+def _backward(runtime: Runtime) -> None:
+    def queue(gradient: torch.Tensor) -> None:
+        # Queued as the pass starts, so it runs before the callback in which DDP waits.
+        private.after_backward(runtime.gradients_ready)
+
+    def around(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling() or get_ident() != runtime.thread:
+            return original(*args, **kwargs)
+        if any(outer.phase == "backward" for outer in runtime.stack):
+            return original(*args, **kwargs)  # Reentrant checkpointing.
+        losses = args[0] if args else kwargs.get("tensors")
+        loss = losses[0] if isinstance(losses, list | tuple) and losses else losses
+        hooked = runtime.wants_gradients_ready and torch.is_tensor(loss) and loss.requires_grad
+        handle = loss.register_hook(queue) if hooked and loss is not None else None
+        try:
+            return runtime.run(Call("backward", "", losses, args, kwargs), original)
+        finally:
+            if handle:
+                handle.remove()
+
+    _wrap(runtime, torch.autograd, "backward", around)
+
+
+def _optimizer(runtime: Runtime) -> None:
+    # ZeRO, and a subclass that calls super().step(), fire the hooks inside another step.
+    open_steps: list[tuple[FrameType, Call | None]] = []
+
+    def before(optimizer: Any, args: Any, kwargs: Any) -> None:
+        if is_compiling():
+            return
+        frame = sys._getframe(1)
+        while open_steps and not _encloses(open_steps[-1][0], frame):
+            if failed := open_steps.pop()[1]:
+                runtime.end(failed)
+        call = None
+        if not any(outer.label == "step" for outer in runtime.stack):
+            runtime.thread = get_ident()
+            call = Call("optimizer", "step", optimizer, args, kwargs)
+        open_steps.append((frame, call))
+        if call:
+            runtime.begin(call)
+
+    def after(optimizer: Any, args: Any, kwargs: Any) -> None:
+        if not is_compiling() and open_steps and (call := open_steps.pop()[1]):
+            call.returned = True
+            runtime.end(call)
+
+    for hook in (before, after):
+        private.skip_frames(hook.__code__)
+    runtime.patcher.on_undo(register_optimizer_step_pre_hook(before).remove)
+    runtime.patcher.on_undo(register_optimizer_step_post_hook(after).remove)
+
+    def scaled(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return args[1] if len(args) > 1 else kwargs.get("optimizer")
+
+    # After an overflow the scaler skips the optimizer, but the step has still been taken.
+    _observe(runtime, torch.amp.GradScaler, "step", "optimizer", "step", scaled)
+    _observe(runtime, torch.amp.GradScaler, "unscale_", "optimizer", "unscale", scaled)
+    _observe(runtime, torch.optim.Optimizer, "zero_grad", "optimizer", "zero_grad", _self)
+    utils = torch.nn.utils
+    for name in ("clip_grad_norm_", "clip_grad_value_"):
+        _observe(runtime, utils.clip_grad, name, "optimizer", "clip", also=[utils])
+
+
+def _encloses(outer: FrameType, frame: FrameType | None) -> bool:
+    while frame is not None and frame is not outer:
+        frame = frame.f_back
+    return frame is not None
+
+
+def _comm(runtime: Runtime) -> None:
+    if not dist.is_available():
+        return
+    for name in _COLLECTIVES:
+        if hasattr(dist.distributed_c10d, name):
+            _collective(runtime, name)
+    _observe(runtime, dist.Work, "wait", "comm", "wait")
+    _observe(
+        runtime,
+        DistributedDataParallel,
+        private.SYNC_BUFFERS,
+        "comm",
+        "ddp_buffers",
+        lambda args, kwargs: args[0].process_group,
+    )
+
+
+def _collective(runtime: Runtime, name: str) -> None:
+    position = list(inspect.signature(getattr(dist.distributed_c10d, name)).parameters).index(
+        "group"
+    )
+
+    def group(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return args[position] if len(args) > position else kwargs.get("group")
+
+    _observe(runtime, dist.distributed_c10d, name, "comm", name, group, also=[dist])
+
+
+def _checkpoint(runtime: Runtime) -> None:
+    _observe(runtime, torch.serialization, "save", "checkpoint", "torch.save", also=[torch])
+
+    def observe(*names: str) -> Callable[[ModuleType], None]:
+        def patch(module: ModuleType) -> None:
+            for name in names:
+                _observe(runtime, module, name, "checkpoint", f"{module.__name__}.{name}")
+
+        return patch
+
+    when_imported("torch.distributed.checkpoint", observe("save", "async_save"))
+    when_imported("safetensors.torch", observe("save_file"))
+
+
+SOURCES: dict[Phase, Callable[[Runtime], None]] = {
+    "data": _data,
+    "forward": _forward,
+    "inference": _forward,
+    "backward": _backward,
+    "optimizer": _optimizer,
+    "comm": _comm,
+    "checkpoint": _checkpoint,
+}

@@ -1,0 +1,47 @@
+"""Finds the tensors in a batch, a model or an optimizer."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from . import private
+
+
+def tensors_in(value: object, depth: int = 6) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif depth:
+        children: Iterable[object] = ()
+        if isinstance(value, Mapping):
+            children = value.values()
+        elif isinstance(value, list | tuple):
+            children = value
+        elif dataclasses.is_dataclass(value):
+            children = (getattr(value, field.name, None) for field in dataclasses.fields(value))
+        for child in children:
+            yield from tensors_in(child, depth - 1)
+
+
+def leading_size(value: object) -> int | None:
+    """The first dimension of the first tensor: by convention, the number of samples."""
+    return next((len(tensor) for tensor in tensors_in(value) if tensor.dim()), None)
+
+
+def parameters_of(optimizer: Any) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def storages(tensors: Iterable[torch.Tensor], device: torch.device) -> dict[int, int]:
+    """The size in bytes of each distinct storage that these tensors have on this rank's device."""
+    found = {}
+    for tensor in tensors:
+        for local in private.local_tensors(tensor):
+            if local.device == device and local.layout == torch.strided:
+                try:
+                    storage = local.untyped_storage()
+                    found[storage.data_ptr()] = storage.nbytes()
+                except RuntimeError:
+                    continue  # Fake and functional tensors have no memory.
+    return found

@@ -1,0 +1,79 @@
+"""Decides which steps are warm-up, timed and traced. Importable without torch."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+# DDP rebuilds its buckets during the first three steps.
+MIN_WARMUP = 3
+_MAX_WARMUP = 40
+_MAX_WARMUP_SECONDS = 60.0
+_STEPS_COMPARED = 2
+_SETTLED_WITHIN = 1.1
+_STEPS_WHEN_GIVING_UP = 3
+
+
+@dataclass
+class Window:
+    """What to measure."""
+
+    # Without `warmup`, until step times settle.
+    warmup: int | None = None
+    # Without `steps`, as many as fill `seconds`, between the two bounds.
+    steps: int | None = None
+    seconds: float = 4.0
+    min_steps: int = 24
+    max_steps: int = 300
+    # The first of them only starts the profiler up.
+    traced_steps: int = 4
+    # When settled steps take longer than this, time only a few and trace none.
+    give_up_ms: float | None = None
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Update counts at which timing starts, tracing starts and measuring ends."""
+
+    start: int
+    trace: int
+    end: int
+
+
+def decide(
+    window: Window, seconds: Sequence[float], queued_steps: int = 0, period: int = 1
+) -> Schedule | None:
+    """Given the duration of each step so far, schedule timing from the end of the next one.
+
+    `queued_steps` is how many steps a full prefetch queue can feed: they may be faster than the
+    loader can sustain. Stalls repeat every `period` steps, so whole periods are timed.
+    """
+    start = len(seconds) + 1
+    if window.warmup is not None:
+        if start < window.warmup:
+            return None
+    elif not _settled(seconds, queued_steps):
+        return None
+    recent = seconds[1:][-max(period, 2 * _STEPS_COMPARED) :]
+    step_s = statistics.fmean(recent) if recent else math.inf
+    hopeless = bool(recent and window.give_up_ms and min(recent) * 1e3 > window.give_up_ms)
+    if hopeless:
+        return Schedule(start, start + _STEPS_WHEN_GIVING_UP, start + _STEPS_WHEN_GIVING_UP)
+    steps = window.steps
+    if steps is None:
+        steps = min(max(round(window.seconds / step_s), window.min_steps), window.max_steps)
+        steps = math.ceil(steps / period) * period
+    return Schedule(start, start + steps, start + steps + window.traced_steps)
+
+
+def _settled(seconds: Sequence[float], queued_steps: int) -> bool:
+    # The first step holds start-up, and maybe a compilation of any length.
+    steady = seconds[1:]
+    if len(seconds) < MIN_WARMUP:
+        return False
+    if len(seconds) >= _MAX_WARMUP or sum(steady[1:]) > _MAX_WARMUP_SECONDS:
+        return True
+    if len(steady) < max(2 * _STEPS_COMPARED, queued_steps):
+        return False
+    earlier = min(steady[-2 * _STEPS_COMPARED : -_STEPS_COMPARED])
+    return earlier <= _SETTLED_WITHIN * min(steady[-_STEPS_COMPARED:])

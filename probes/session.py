@@ -1,0 +1,175 @@
+"""One rank's measurement: warm-up, timed steps, traced steps, and then the record."""
+
+import dataclasses
+import itertools
+import json
+import socket
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from . import machine, status
+from .data import Data
+from .memory import Memory
+from .model import Model
+from .observer import Observer, Training
+from .records import RankRecord, Step, record_path, write_json
+from .runtime.events import Runtime
+from .runtime.ranks import Peers
+from .runtime.tensors import parameters_of
+from .schedule import MIN_WARMUP, Schedule, Window, decide
+from .timers import Timers
+from .tracing import Tracing
+
+# In the order in which they hear of an event and report.
+OBSERVERS: tuple[type[Observer], ...] = (Model, Timers, Data, Memory, Tracing)
+
+_PROGRESS_INTERVAL_S = 0.25
+_NEVER = Schedule(-1, -1, -1)
+_sessions = itertools.count()
+
+
+class Session:
+    def __init__(
+        self,
+        runtime: Runtime,
+        window: Window,
+        folder: Path,
+        flags: Mapping[str, int] | None = None,
+        on_first_update: Callable[[Peers], object] = lambda peers: None,
+        on_complete: Callable[[Peers], object] = lambda peers: None,
+    ) -> None:
+        """The caller calls `update` after every update, and `finish` when training ends."""
+        self._window, self._folder, self._flags = window, folder, flags
+        self._on_first_update, self._on_complete = on_first_update, on_complete
+        self._training = Training()
+        self._observers = {kind: kind(runtime, self._training) for kind in OBSERVERS}
+        self._namespace = f"session-{next(_sessions)}"
+        self._seconds: list[float] = []
+        self._last_update = self._last_progress = perf_counter()
+        self._schedule: Schedule | None = None
+        self._decided: Schedule | None = None
+        self._stopped = False
+        self.peers: Peers | None = None
+        self.record: RankRecord | None = None
+        self._each("attach")
+
+    def restart_step(self) -> None:
+        """Leave out the time since the last update."""
+        self._tell(Timers, "restart")
+
+    def update(self, optimizer: Any = None) -> None:
+        if self.record is not None:
+            return
+        now = perf_counter()
+        self._seconds.append(now - self._last_update)
+        self._last_update = now
+        updates = len(self._seconds)
+        if self.peers is None:
+            self.peers = Peers(self._namespace)
+            self._training.device = self._find_device(optimizer)
+            self._on_first_update(self.peers)
+        step = Step([])
+        self._each("step", step)
+        if self._schedule is None:
+            self._schedule = self._agree(self.peers, updates)
+        schedule = self._schedule or _NEVER
+        if updates == schedule.start:
+            self._each("start")
+            self.restart_step()
+        if updates == schedule.trace:
+            self._stop_timing()
+        if updates == schedule.end:
+            self.finish()
+            self._on_complete(self.peers)
+        elif updates == schedule.trace:
+            self._tell(Tracing, "open")
+        elif self._stopped:
+            self._tell(Tracing, "next_step", step)
+        if self.peers.rank == 0 and (
+            updates == 1 or now - self._last_progress > _PROGRESS_INTERVAL_S
+        ):
+            self._last_progress = now
+            status.report_progress(self._folder, _progress(updates, schedule))
+
+    def finish(self) -> None:
+        """Write the record, with as many steps as there are."""
+        peers, updates = self.peers, len(self._seconds)
+        if peers is None or self.record is not None:
+            return
+        if self._schedule is None and peers.leads:
+            # A rank with more steps than ours must not wait for decisions that never come.
+            self._publish(peers, updates + 1, _NEVER)
+        schedule = self._schedule or _NEVER
+        device = self._training.device
+        self.record = record = RankRecord(
+            rank=peers.rank,
+            world_size=peers.world_size,
+            host=socket.gethostname(),
+            device=str(device),
+            device_name=torch.cuda.get_device_name(device) if device.type == "cuda" else None,
+            torch=str(torch.__version__),
+            backend=peers.backend,
+            threads=torch.get_num_threads(),
+            cpus=machine.cpus(),
+            updates=updates,
+            cut_short=not self._stopped,
+        )
+        timed = 0 < schedule.start < updates
+        record.warmup_steps = schedule.start if timed else min(MIN_WARMUP, updates // 2)
+        self._stop_timing()
+        self._tell(Tracing, "close", self._folder / "traces" / f"rank-{peers.rank}.json.gz")
+        self._each("report", record)
+        if record.model and self._flags:
+            record.model.flags = dict(self._flags)
+        record.notes += [each.failure for each in self._observers.values() if each.failure]
+        write_json(record_path(self._folder, peers.rank), record)
+
+    def _agree(self, peers: Peers, updates: int) -> Schedule | None:
+        """The first rank decides, and all act on it one update later, so none has to wait."""
+        if updates == 1 and self._window.warmup is not None and self._window.warmup <= 1:
+            return decide(self._window, [])
+        if not peers.leads:
+            decided = json.loads(peers.receive(str(updates - 1))) if updates > 1 else None
+            return decided and Schedule(*decided)
+        if self._decided:
+            return self._decided
+        data = self._observers[Data]
+        assert isinstance(data, Data)
+        self._decided = decide(self._window, self._seconds, *data.prefetching())
+        self._publish(peers, updates, self._decided)
+        return None
+
+    @staticmethod
+    def _publish(peers: Peers, updates: int, schedule: Schedule | None) -> None:
+        peers.publish(str(updates), json.dumps(schedule and dataclasses.astuple(schedule)))
+
+    def _find_device(self, optimizer: Any) -> torch.device:
+        tensors = [p for module in self._training.modules.values() for p in module.parameters()]
+        for each in (optimizer, *self._training.optimizers.values()):
+            tensors += parameters_of(each) if hasattr(each, "param_groups") else []
+        devices = [tensor.device for tensor in tensors]
+        return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+
+    def _stop_timing(self) -> None:
+        if not self._stopped:
+            self._stopped = True
+            self._each("stop")
+
+    def _each(self, method: str, *args: object) -> None:
+        for kind in self._observers:
+            self._tell(kind, method, *args)
+
+    def _tell(self, kind: type[Observer], method: str, *args: object) -> None:
+        observer = self._observers[kind]
+        observer.attempt(getattr(observer, method), *args)
+
+
+def _progress(updates: int, schedule: Schedule) -> status.Progress:
+    if schedule is _NEVER:
+        return status.Progress("warming up", updates)
+    stage: status.Stage = "timing" if updates < schedule.trace else "tracing"
+    return status.Progress(stage, updates - schedule.start, schedule.end - schedule.start)

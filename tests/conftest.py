@@ -1,0 +1,33 @@
+import functools
+import subprocess
+import sys
+
+import pytest
+
+from autotune.launch.warm import WarmParent
+from support.jobs import Jobs
+
+
+@functools.cache
+def has_gpu():
+    code = "import torch; raise SystemExit(not torch.cuda.is_available())"
+    return subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_gpu():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def warm():
+    with WarmParent() as parent:
+        yield parent
+
+
+@pytest.fixture
+def jobs(request, warm, tmp_path, monkeypatch):
+    """Runs real ranks from a fresh working folder. On CPU they are forked, which is quick."""
+    (tmp_path / "project").mkdir()
+    monkeypatch.chdir(tmp_path / "project")
+    return Jobs(tmp_path, None if request.node.get_closest_marker("gpu") else warm)
