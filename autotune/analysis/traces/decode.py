@@ -3,7 +3,7 @@
 import gzip
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -103,7 +103,7 @@ class _Refused(Exception):
 def decode(path: Path, consume: Callable[[list[Event]], None]) -> Header:
     """Hand the events to `consume` piece by piece, and return what surrounds them."""
     try:
-        with closing(_blocks(path)) as blocks:  # type: ignore[type-var]
+        with closing(_blocks(path)) as blocks:
             return _decode(blocks, consume)
     except _Refused as error:
         cause = str(error)
@@ -123,7 +123,7 @@ def decode(path: Path, consume: Callable[[list[Event]], None]) -> Header:
     raise TraceError(path, cause)
 
 
-def _blocks(path: Path) -> Iterator[bytes]:
+def _blocks(path: Path) -> Generator[bytes, None, None]:
     too_large = _Refused(f"larger than the limit of {MAX_TRACE_BYTES >> 30} GiB")
     if path.exists() and not path.is_file():
         raise _Refused("not a regular file")

@@ -149,10 +149,11 @@ def _inferred_stretches(events: Events, passes: Intervals, forward_ops: Array) -
 def _steps(
     events: Events, ops: Array, passes: Intervals, live: bool, notes: list[str]
 ) -> tuple[Intervals, Array]:
-    updates = events.marked("update").end
+    updating = events.marked("update")
     markers = [mark for mark in events.marks["step"] if mark.end > mark.start]
     if markers:
-        return _marked_steps(markers, ops, np.empty(0) if live else updates, notes)
+        return _marked_steps(markers, ops, np.empty(0) if live else updating.start, notes)
+    updates = updating.end
     if len(passes) and len(updates):
         # Of several optimizers that step after one backward pass, the last ends the step.
         last = count_between(passes.start, updates[:-1], updates[1:]) > 0
@@ -170,7 +171,7 @@ def _marked_steps(
     start = starts(markers)
     end = np.minimum([mark.end for mark in markers], np.append(start[1:], np.inf))
     numbers = np.array([int(mark.name.partition("#")[2]) for mark in markers])
-    closing = np.flatnonzero(count_between(updates, start, np.nextafter(end, np.inf)))
+    closing = np.flatnonzero(count_between(updates, start, end))
     if not len(closing):
         # Stopping the profiler leaves a last marker with nothing in it.
         busy = count_between(ops["start"], start, end) > 0

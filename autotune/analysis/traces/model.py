@@ -58,6 +58,8 @@ class Trace:
     calls: list[list[Call]] = field(default_factory=list)
     # False if the trace names no rank, so that `record.rank` is only a default.
     ranked: bool = True
+    # False if it has no step markers, so that `step_numbers` only count from 0.
+    marked: bool = True
     device_use: DeviceUse | None = None
     # The phase in which `record.memory.peak_bytes` was reached.
     peak_phase: str | None = None

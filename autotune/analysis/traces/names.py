@@ -2,6 +2,7 @@
 
 import re
 from enum import IntEnum
+from functools import lru_cache
 
 from autotune.probes.records import ANNOTATION
 
@@ -125,6 +126,7 @@ def blocks_host(runtime_call: str) -> bool:
     return _BLOCKING.match(runtime_call) is not None
 
 
+@lru_cache(maxsize=256)
 def operation(name: str) -> str | None:
     """The collective behind any of its spellings, such as `c10d::_allgather_base_`."""
     plain = name.partition("(")[0].lower().replace("_", "")

@@ -55,7 +55,7 @@ def read_trace(path: Path) -> Trace:
         file=str(path),
     )
     ranked = events.header.distributed.rank is not None
-    trace = Trace(record, totals, host.step_numbers, by_step, ranked)
+    trace = Trace(record, totals, host.step_numbers, by_step, ranked, bool(events.marks["step"]))
     if device:
         found = next((entry for entry in events.header.devices if entry.id == device.index), None)
         record.device, record.device_name = f"cuda:{device.index}", found.name if found else None

@@ -114,5 +114,6 @@ class _Spans:
             span.device_ms += ms
 
     def add_comm(self, exchange: _Exchange) -> None:
-        times = (0.0, exchange.exposed_ms) if self._on_device else (exchange.exposed_ms, None)
-        self.spans.append(Span("comm", *times, label=exchange.label, group=exchange.group))
+        ms = exchange.exposed_ms
+        host_ms, device_ms = (0.0, ms) if self._on_device else (ms, None)
+        self.spans.append(Span("comm", host_ms, device_ms, exchange.label, exchange.group))
