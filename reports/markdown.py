@@ -3,7 +3,7 @@
 import re
 
 from .outline import Bars, Block, Grid, Item, Line, Section
-from .units import one_line
+from .units import one_line, printable
 
 
 def to_markdown(sections: list[Section]) -> str:
@@ -21,13 +21,21 @@ def escape(text: str) -> str:
     return re.sub(r"[\\`*_\[\]<>&|#!~+=.-]", lambda found: f"&#{ord(found[0])};", one_line(text))
 
 
+def _lines(text: str) -> str:
+    """Keep the lines and their indentation: it may be code."""
+    return "<br>".join(
+        "&nbsp;" * (len(line) - len(line.lstrip(" "))) + escape(line)
+        for line in printable(text).split("\n")
+    )
+
+
 def _draw(block: Block) -> list[str]:
     match block:
         case Line():
             text = escape(block.text)
             return [text if block.tone in ("plain", "quiet") else f"**{text}**"]
         case Item():
-            details = [f"- *{escape(label)}:* {escape(text)}" for label, text in block.details]
+            details = [f"- *{escape(label)}:* {_lines(text)}" for label, text in block.details]
             return [*_draw(block.head), "\n".join(details)]
         case Grid():
             header, *rows = (" | ".join(map(escape, row)) for row in (block.header, *block.rows))

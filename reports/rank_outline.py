@@ -29,10 +29,11 @@ def rank_sections(summary: Summary, max_ranks: int) -> list[Section]:
     subtitle = "mean ms per step"
     if len(ranks) < len(summary.ranks):
         subtitle += f"; the {len(ranks)} most telling of {len(summary.ranks)} ranks"
-    remarks = [*_imbalance(summary), *_interruptions(summary), *_other(ranks), *_idleness(ranks)]
+    remarks = _imbalance(summary) + _interruptions(summary)
+    remarks += _other(summary.ranks) + _idleness(summary.ranks)
     return [
         Section("Step budget", [*_budget(ranks), *map(Line, remarks)], subtitle),
-        Section("Communication, data and memory", _resources(ranks), "per step"),
+        Section("Communication, data and memory", _resources(ranks), "times per step"),
         _collectives(ranks),
     ]
 
@@ -66,6 +67,7 @@ def telling_ranks(summary: Summary, limit: int) -> list[RankSummary]:
 
 def exposed_ms(rank: RankSummary) -> float | None:
     parts = [rank.budget_ms.get("comm_transfer"), rank.budget_ms.get("comm_wait")]
+    # Where waiting cannot be told from transfer, one part holds both.
     observed = [ms for ms in parts if ms is not None]
     return sum(observed) if observed else None
 
@@ -149,11 +151,11 @@ def _other(ranks: list[RankSummary]) -> list[str]:
 
 
 def _idleness(ranks: list[RankSummary]) -> list[str]:
-    shares = [(rank.trace.device_idle_share or 0, -rank.rank) for rank in ranks if rank.trace]
-    share, rank = max(shares, default=(0, 0))
+    shares = {rank.rank: rank.trace.device_idle_share or 0 for rank in ranks if rank.trace}
+    rank, share = max(shares.items(), key=lambda item: item[1], default=(0, 0))
     if share < NOTABLE_SHARE:
         return []
-    return [f"The GPU of rank {-rank} ran nothing for {share:.0%} of the traced time."]
+    return [f"The GPU of rank {rank} ran nothing for {share:.0%} of the traced time."]
 
 
 def _resources(ranks: list[RankSummary]) -> list[Block]:
@@ -190,7 +192,7 @@ def _peak(ranks: list[RankSummary]) -> list[Block]:
     parts = memory_parts(memory)
     if all(size is None for size in parts.values()):
         return []
-    where = f"Peak on rank {rank.rank}"
+    where = f"Tensor peak on rank {rank.rank}"
     if memory.peak_phase:
         where += f", in {memory.peak_phase}"
     if memory.capacity_bytes:

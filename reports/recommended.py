@@ -7,17 +7,15 @@ import yaml
 
 from .search import Recommendation, SearchResult
 from .search_outline import LOSSY_WARNING, describe_change, describe_outcome
-from .units import format_count, one_line, printable
+from .units import format_count, printable
 
-WIDTH = 96
+WIDTH = 94
 
 
 def recommended_yaml(result: SearchResult, recommendation: Recommendation) -> str:
-    lines = [
-        *_comment(f"Found by autotune search, on {format_count(result.world_size, 'rank')}, for"),
-        *(f"#   {line}" for line in printable(shlex.join(result.command)).split("\n")),
-        "#",
-    ]
+    ranks = format_count(result.world_size, "rank")
+    lines = _comment(f"Found by autotune search, on {ranks}, for\n{shlex.join(result.command)}")
+    lines.append("#")
     if recommendation.effect == "lossy":
         lines += [*_comment(LOSSY_WARNING), "#"]
     if recommendation.config:
@@ -37,11 +35,8 @@ def _details(details: list[tuple[str, str]]) -> list[str]:
 
 
 def _comment(text: str) -> list[str]:
-    return textwrap.wrap(
-        one_line(text),
-        WIDTH,
-        initial_indent="# ",
-        subsequent_indent="#   ",
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
+    """Prose is wrapped. Text of several lines may be code, and keeps them."""
+    lines = printable(text).split("\n")
+    if len(lines) == 1:
+        lines = textwrap.wrap(lines[0], WIDTH, break_long_words=False, break_on_hyphens=False)
+    return [f"#{'   ' if index else ' '}{line}".rstrip() for index, line in enumerate(lines)]

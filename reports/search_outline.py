@@ -20,7 +20,7 @@ EFFECTS: dict[Effect, str] = {
     "lossy": "less precise arithmetic, which can change the trained model",
 }
 LOSSY_WARNING = (
-    "This config is lossy: its less precise arithmetic can change the trained model. "
+    "The recommended config is lossy: its less precise arithmetic can change the trained model. "
     "Check the final quality, or search again with --exact."
 )
 MAX_REASON_CHARACTERS = 240
@@ -30,7 +30,7 @@ def search_outline(result: SearchResult, max_trials: int | None = None) -> list[
     recommended = result.recommended
     opening: list[Block] = [Line(result.verdict, "strong")]
     if recommended.effect == "lossy":
-        opening.append(Line(LOSSY_WARNING, "warning"))
+        opening.insert(0, Line(LOSSY_WARNING, "warning"))
     if result.interrupted:
         opening.append(Line("The search was interrupted: this is what it had found.", "warning"))
     sections = [
@@ -38,7 +38,7 @@ def search_outline(result: SearchResult, max_trials: int | None = None) -> list[
         Section("Recommended", _recommendation(result, recommended)),
         Section("Best without loss of precision", _best_exact(result.best_exact)),
         _trials(result, max_trials),
-        Section("Declined", _declined(result), "not tried on this script"),
+        Section("Declined", _declined(result)),
         Section("Notes", [Line(note) for note in result.notes]),
     ]
     return [section for section in sections if section.blocks]
@@ -85,6 +85,14 @@ def describe_outcome(result: SearchResult, chosen: Recommendation) -> list[tuple
     return [*details, ("verification", describe_verification(chosen))]
 
 
+def describe_trial(result: SearchResult, trial: Trial) -> str:
+    if trial.state != "complete":
+        return trial.state.replace("_", " ")
+    if not trial.config:
+        return "baseline"
+    return "recommended" if trial.config == result.recommended.config else "complete"
+
+
 def _recommendation(result: SearchResult, chosen: Recommendation) -> list[Block]:
     if not chosen.config:
         return []
@@ -105,25 +113,20 @@ def _best_exact(best: Recommendation | None) -> list[Block]:
 
 
 def _trials(result: SearchResult, limit: int | None) -> Section:
-    def role(trial: Trial) -> str:
-        if not trial.config:
-            return "baseline"
-        return "recommended" if trial.config == result.recommended.config else ""
-
     def by_speed(trial: Trial) -> tuple[bool, float]:
         return trial.state != "complete", trial.step_ms or float("inf")
 
-    def state(trial: Trial) -> str:
-        return (trial.state == "complete" and role(trial)) or trial.state.replace("_", " ")
+    def optional(trial: Trial) -> bool:
+        return bool(trial.config) and trial.config != result.recommended.config
 
-    kept = sorted(result.trials, key=lambda trial: (not role(trial), by_speed(trial)))[:limit]
+    kept = sorted(result.trials, key=lambda trial: (optional(trial), by_speed(trial)))[:limit]
     shown = sorted(kept, key=by_speed)
     rows = [
         [
             str(trial.number),
             MISSING if trial.step_ms is None else format_ms(trial.step_ms),
             MISSING if trial.peak_bytes is None else format_bytes(trial.peak_bytes),
-            state(trial),
+            describe_trial(result, trial),
             format_config(trial.config),
         ]
         for trial in shown
@@ -135,12 +138,12 @@ def _trials(result: SearchResult, limit: int | None) -> Section:
     for trial in result.trials:
         # A pruned trial was only slow, which its row already says.
         if trial.reason and trial.state != "pruned":
-            reasons[trial.state.replace("_", " "), trial.reason].append(f"#{trial.number}")
+            reasons[describe_trial(result, trial), trial.reason].append(f"#{trial.number}")
     blocks += [
         Line(f"{', '.join(numbers)} {outcome}: {_shorten(reason)}")
         for (outcome, reason), numbers in reasons.items()
     ]
-    subtitle = f"{len(result.trials)} in {format_ms(result.wall_s * 1000)}, fastest first"
+    subtitle = f"{len(result.trials)} in {format_ms(result.wall_s * 1000)}, best first"
     if len(shown) < len(result.trials):
         subtitle += f"; {len(result.trials) - len(shown)} more in search.json"
     return Section("Trials", blocks, subtitle)

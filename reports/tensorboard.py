@@ -4,10 +4,11 @@ import contextlib
 import shlex
 import time
 from collections.abc import Iterable, Iterator
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from tensorboard.compat.proto import event_pb2
+from tensorboard.compat.proto import event_pb2, summary_pb2
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from tensorboard.plugins.scalar.summary_v2 import scalar_pb
 from tensorboard.plugins.text.summary_v2 import text_pb
@@ -17,10 +18,10 @@ from .markdown import to_markdown
 from .outline import Line, Section
 from .rank_outline import exposed_ms, memory_parts
 from .search import SearchResult, Trial
-from .search_outline import search_outline
+from .search_outline import describe_trial, search_outline
 from .summary import Memory, RankSummary, Summary
 from .summary_outline import summary_outline
-from .units import format_value, one_line
+from .units import format_config, format_value, one_line
 
 EVENTS = "events"
 SCRIPTS_OWN = "script's own"
@@ -37,7 +38,7 @@ def write_summary_events(folder: Path, summary: Summary) -> None:
     runs = {"profile": _report("diagnosis", outline, summary.environment.command)}
     digits = len(str(summary.world_size - 1))
     for rank in summary.ranks:
-        runs[f"rank-{rank.rank:0{digits}}"] = _rank_entries(rank)
+        runs[f"rank-{rank.rank:0{digits}}"] = _rank_entries(rank, summary.steps)
     _replace(folder, ".profile", runs)
 
 
@@ -48,7 +49,7 @@ def write_search_events(folder: Path, result: SearchResult) -> None:
     for trial in result.trials:
         name = f"trial-{trial.number:02}"
         # HParams merges trials with one id, also those of different searches.
-        runs[name] = _trial_entries(trial, keys, f"{folder.resolve().name}/{name}")
+        runs[name] = _trial_entries(result, trial, keys, f"{folder.resolve().name}/{name}")
     _replace(folder, ".search", runs)
 
 
@@ -58,11 +59,16 @@ def _report(tag: str, outline: list[Section], command: list[str]) -> Iterator[En
     yield 0, text_pb(tag, to_markdown(outline))
 
 
-def _rank_entries(rank: RankSummary) -> Iterator[Entry]:
-    for part, series in rank.series_ms.items():
-        tag = "step_time/step_ms" if part == "step" else f"step_budget/{part}_ms"
-        for step, ms in enumerate(series):
-            yield step, scalar_pb(tag, ms)
+def _rank_entries(rank: RankSummary, steps: int) -> Iterator[Entry]:
+    # One bare event a step: checksums are computed in Python, and ranks come by the hundred.
+    tags = [f"budget_per_step/{part}_ms" for part in rank.series_ms]
+    for step, times in enumerate(zip_longest(*rank.series_ms.values())):
+        values = [
+            summary_pb2.Summary.Value(tag=tag, simple_value=ms)
+            for tag, ms in zip(tags, times, strict=True)
+            if ms is not None
+        ]
+        yield step, summary_pb2.Summary(value=values)
     memory = rank.memory or Memory()
     sizes = {
         "peak": memory.peak_bytes,
@@ -71,31 +77,43 @@ def _rank_entries(rank: RankSummary) -> Iterator[Entry]:
         "host": memory.host_peak_bytes,
     }
     figures = {
-        "time_by_rank/step_ms": rank.step_ms,
-        "time_by_rank/loader_stall_ms": rank.budget_ms.get("data"),
-        "time_by_rank/comm_total_ms": rank.comm_total_ms,
-        "time_by_rank/comm_exposed_ms": exposed_ms(rank),
-        **{f"memory_by_rank/{name}_MiB": _mib(size) for name, size in sizes.items()},
+        "communication/mean_total_ms": rank.comm_total_ms,
+        "communication/mean_exposed_ms": exposed_ms(rank),
+        "means/step_ms": rank.step_ms,
+        "means/loader_stall_ms": rank.budget_ms.get("data"),
+        **{f"memory/{name}_MiB": _mib(size) for name, size in sizes.items()},
     }
-    yield from _points(figures, rank.rank, "One figure for each rank: the x axis is the rank.")
+    yield from _levels(figures, 0, max(1, steps - 1), "One figure for all the measured steps.")
 
 
-def _trial_entries(trial: Trial, keys: list[str], trial_id: str) -> Iterator[Entry]:
-    # All strings: HParams hides the rows whose type is not that of their column.
-    columns = {key: one_line(format_value(trial.config.get(key, SCRIPTS_OWN))) for key in keys}
-    yield 0, hparams_pb({**columns, "state": trial.state}, trial_id=trial_id)
-    figures = {
-        "by_trial/step_ms": trial.step_ms,
-        "by_trial/peak_MiB": _mib(trial.peak_bytes),
-        "by_trial/samples_per_s": trial.samples_per_s,
+def _trial_entries(
+    result: SearchResult, trial: Trial, keys: list[str], trial_id: str
+) -> Iterator[Entry]:
+    # All strings, so that a column has one type. HParams opens with five columns, in this order:
+    # the first says what the hidden ones hold.
+    columns = {
+        "(changes)": format_config(trial.config),
+        "(result)": describe_trial(result, trial),
+        **{key: format_value(trial.config.get(key, SCRIPTS_OWN)) for key in keys},
     }
-    yield from _points(figures, trial.number, "The x axis is the number of the trial.")
+    yield 0, hparams_pb({key: one_line(text) for key, text in columns.items()}, trial_id=trial_id)
+    # A rejected trial may well be the fastest, and must not top a chart or a sorted table.
+    if trial.state in ("complete", "pruned"):
+        figures = {
+            "trials/step_ms": trial.step_ms,
+            "trials/tensor_peak_MiB": _mib(trial.peak_bytes),
+        }
+        yield from _levels(figures, trial.number, trial.number + 1, "Trial n spans n to n + 1.")
 
 
-def _points(figures: dict[str, float | None], x: int, description: str) -> Iterator[Entry]:
-    for tag, value in figures.items():
-        if value is not None:
-            yield x, scalar_pb(tag, value, description)
+def _levels(
+    figures: dict[str, float | None], start: int, end: int, description: str
+) -> Iterator[Entry]:
+    """Flat lines. Scalars would crop the highest of single points, as an outlier."""
+    for step in (start, end):
+        for tag, value in figures.items():
+            if value is not None:
+                yield step, scalar_pb(tag, value, description)
 
 
 def _mib(size: int | None) -> float | None:

@@ -1,7 +1,7 @@
 """Draws reports in the terminal.
 
-Every string reaches rich as a `Text` made by `_text`, so that none is read as markup, as an emoji
-code or as an escape sequence.
+Every string reaches rich as a printable `Text`, so that none is read as markup, as an emoji code or
+as an escape sequence.
 """
 
 from pathlib import Path
@@ -57,7 +57,7 @@ def _show(
         margin = (0, 0, 0, INDENT if section.title else 0)
         for block in section.blocks:
             for drawing in _draw(console, block):
-                console.print(Padding(drawing, margin, expand=False))
+                _print_trimmed(console, Padding(drawing, margin, expand=False))
     if folder or next_command:
         console.print()
     # Left to the terminal to wrap, so that each can be copied whole.
@@ -65,6 +65,14 @@ def _show(
         console.print(Text(f"Saved in {printable(str(folder))}"), soft_wrap=True)
     if next_command:
         console.print(Text.assemble("Next: ", (printable(next_command), "bold")), soft_wrap=True)
+
+
+def _print_trimmed(console: Console, drawing: RenderableType) -> None:
+    """Without the spaces that rich pads with, which wrap when pasted somewhere narrower."""
+    for segments in console.render_lines(drawing, pad=False):
+        line = Text.assemble(*((piece.text, piece.style or "") for piece in segments))
+        line.rstrip()
+        console.print(line, soft_wrap=True)
 
 
 def _draw(console: Console, block: Block) -> list[RenderableType]:
@@ -92,9 +100,9 @@ def _details(item: Item) -> list[RenderableType]:
     table.add_column(no_wrap=True)
     table.add_column(overflow="fold")
     for label, text in item.details:
-        table.add_row(
-            _text(label, STYLES["warning" if label == "warning" else "quiet"]), _text(text)
-        )
+        style = STYLES["warning" if label == "warning" else "quiet"]
+        # A detail keeps its lines: it may be code.
+        table.add_row(_text(label, style), Text(printable(text)))
     return [Padding(table, (0, 0, 0, INDENT), expand=False)] if item.details else []
 
 

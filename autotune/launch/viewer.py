@@ -23,9 +23,17 @@ def start(folder: Path, port: int | None) -> int:
     # Its log is about its own requests and plugins, which a reader cannot act on.
     logging.getLogger("tensorboard").setLevel(logging.ERROR)
     board = program.TensorBoard()
-    # The fast loader is a second process with a port of its own. Without it, nothing can outlive
-    # this process, and our events are small.
-    board.configure(logdir=str(folder.resolve()), host=HOST, port=port, load_fast="false")
+    board.configure(
+        logdir=str(folder.resolve()),
+        host=HOST,
+        port=port,
+        # The fast loader is a second process with a port of its own. Without it, nothing can
+        # outlive this process, and our events are small.
+        load_fast="false",
+        # Or else it waits for ever on an event file that was replaced.
+        reload_multifile=True,
+        reload_multifile_inactive_secs=-1,
+    )
     try:
         bound = urlsplit(board.launch()).port
     except program.TensorBoardServerException as error:

@@ -1,0 +1,83 @@
+import html
+import re
+
+import pytest
+from tensorboard.backend.event_processing.plugin_event_multiplexer import EventMultiplexer
+from tensorboard.plugin_util import markdown_to_safe_html
+from tensorboard.plugins.hparams import metadata
+from tensorboard.util.tensor_util import make_ndarray
+
+from autotune.reports.tensorboard import write_search_events, write_summary_events
+from support.documents import MARKUP, rank_summary, search_result, straggler_summary
+
+
+def load(folder):
+    # Reads as `autotune view` does: every file of a run, not only the last.
+    events = EventMultiplexer(event_file_active_filter=lambda _: True)
+    return events.AddRunsFromDirectory(str(folder / "events")).Reload()
+
+
+def values(events, run, tag):
+    return [make_ndarray(event.tensor_proto).item() for event in events.Tensors(run, tag)]
+
+
+def test_each_rank_is_a_run_with_its_series_and_levels(tmp_path):
+    summary = straggler_summary()
+    write_summary_events(tmp_path, summary)
+    events = load(tmp_path)
+    for rank in summary.ranks:
+        run = f"rank-{rank.rank}"
+        for part, series in rank.series_ms.items():
+            assert values(events, run, f"budget_per_step/{part}_ms") == pytest.approx(series)
+        assert set(values(events, run, "communication/mean_total_ms")) == {rank.comm_total_ms}
+        assert set(values(events, run, "memory/peak_MiB")) == {45}
+
+
+def test_what_was_not_observed_has_no_chart(tmp_path):
+    rank = rank_summary(0, memory=None, comm_total_ms=None, series_ms={}, budget_ms={"data": None})
+    write_summary_events(tmp_path, straggler_summary(ranks=[rank]))
+    assert load(tmp_path).Runs()["rank-0"]["tensors"] == ["means/step_ms"]
+
+
+def test_text_from_a_script_stays_text(tmp_path):
+    summary = straggler_summary(notes=[MARKUP, "1. one", "# two", "---", "<http://a>"])
+    summary.findings[0].advice = MARKUP
+    summary.ranks[0].collectives[0].name = MARKUP
+    write_summary_events(tmp_path, summary)
+    [source] = values(load(tmp_path), "profile", "diagnosis")
+    page = markdown_to_safe_html(source)
+    layout = {"p", "strong", "em", "h3", "ul", "li", "br", "table", "thead", "tbody", "tr", "th"}
+    assert set(re.findall(r"<(\w+)", page)) == layout | {"td"}
+    assert html.unescape(page).count(MARKUP.partition("\x1b")[0]) == 3
+
+
+def test_every_trial_has_every_column(tmp_path):
+    write_search_events(tmp_path, search_result())
+    events = load(tmp_path)
+    rows = {}
+    for run, content in events.PluginRunToTagToContent("hparams").items():
+        info = metadata.parse_session_start_info_plugin_data(*content.values())
+        rows[run] = {key: value.string_value for key, value in info.hparams.items()}
+    assert len(rows) == 6
+    assert all(row.keys() == rows["trial-00"].keys() for row in rows.values())
+    assert rows["trial-00"]["num_workers"] == "script's own"
+    assert rows["trial-01"]["num_workers"] == "4"
+    assert rows["trial-01"]["(result)"] == "recommended"
+    assert set(values(events, "trial-01", "trials/step_ms")) == {123}
+    assert "trials/step_ms" not in events.Runs()["trial-05"]["tensors"], "it was rejected"
+
+
+def test_writing_again_replaces_our_events_and_nothing_else(tmp_path):
+    write_search_events(tmp_path, search_result())
+    write_summary_events(tmp_path, straggler_summary(3))
+    theirs = tmp_path / "events" / "rank-1" / "notes.txt"
+    theirs.write_text("mine")
+    running = load(tmp_path)
+    again = rank_summary(0, series_ms={"step": [7.0, 8.0]})
+    write_summary_events(tmp_path, straggler_summary(ranks=[again]))
+    fresh = load(tmp_path)
+    assert [run for run in fresh.Runs() if run.startswith("rank")] == ["rank-0"]
+    assert "trial-05" in fresh.Runs()
+    assert theirs.read_text() == "mine"
+    for events in (fresh, running.Reload()):
+        assert values(events, "rank-0", "budget_per_step/step_ms") == [7, 8]

@@ -1,0 +1,179 @@
+import io
+import re
+from pathlib import Path
+
+import pytest
+from msgspec.structs import replace
+from rich.color import Color
+from rich.console import Console
+
+from autotune.reports.palette import PALETTE
+from autotune.reports.search import DeclinedValue, Trial
+from autotune.reports.summary import PARTS, TraceTotals
+from autotune.reports.terminal import show_search, show_summary
+from support.documents import (
+    MARKUP,
+    rank_summary,
+    recommendation,
+    search_result,
+    straggler_summary,
+)
+
+
+def screen(document, width=80, next_command=None, color=None):
+    console = Console(
+        file=io.StringIO(), width=width, color_system=color, no_color=False, legacy_windows=False
+    )
+    show = show_search if hasattr(document, "trials") else show_summary
+    show(console, document, Path("runs/first"), next_command)
+    return console.file.getvalue()
+
+
+def words(document):
+    return " ".join(screen(document).split())
+
+
+def bars(text):
+    return dict(re.findall(r"^  rank (\d+) +(\S+)$", text, re.MULTILINE))
+
+
+@pytest.mark.parametrize("width", [80, 120])
+@pytest.mark.parametrize("document", [straggler_summary(), search_result()])
+def test_it_fits_the_screen_and_opens_with_the_verdict(document, width):
+    lines = screen(document, width).splitlines()
+    assert lines[0] == document.verdict
+    assert sum(document.verdict in line for line in lines) == 1
+    assert max(map(len, lines)) <= width
+    assert len(lines) <= 42
+    assert all(line == line.rstrip() for line in lines)
+
+
+def test_the_next_command_is_one_line():
+    command = "autotune run --config " + "long/" * 40 + "recommended.yaml train.py 'a  [b]'"
+    lines = screen(straggler_summary(), next_command=command).splitlines()
+    assert lines[-2:] == ["Saved in runs/first", f"Next: {command}"]
+
+
+def test_a_summary_shows_the_findings_and_each_rank():
+    summary = straggler_summary()
+    second = replace(summary.findings[0], kind="gc_pause", message="Collections stall.", config={})
+    text = words(replace(summary, findings=[*summary.findings, second]))
+    for fact in (
+        "straggler on rank 1, costs 48.0 ms a step fix Load in worker processes",
+        "config num_workers: 4, persistent_workers: true gain 2.02x predicted with this config",
+        "Collections stall.",
+        "if the cause is removed",
+        "1 95.0 48.5 14.0 24.0 3.0 4.0 0 1.5",
+        "0 55.0 ms 52.0 ms 0.5 ms 45.0 MiB",
+        "activations 12.0 MiB",
+        "rank 1 is late in 100% of the steps",
+        "2 evaluations of 120 ms on rank 0",
+        "all_reduce default 2 8.0 MiB",
+    ):
+        assert fact in text
+
+
+def test_bars_are_to_scale_without_colour():
+    drawn = bars(screen(straggler_summary()))
+    assert len(drawn["0"]) == len(drawn["1"])
+    assert drawn["0"].count("W") / len(drawn["0"]) == pytest.approx(48 / 95, abs=0.02)
+    assert drawn["1"].count("D") / len(drawn["1"]) == pytest.approx(48.5 / 95, abs=0.02)
+
+
+def test_bars_take_their_colours_from_the_palette():
+    assert len({PALETTE[part].color for part in PARTS}) == len(PARTS)
+    code = ";".join(Color.parse(PALETTE["comm_wait"].color).get_ansi_codes())
+    assert f"\x1b[{code}m▇▇▇" in screen(straggler_summary(), color="truecolor")
+
+
+def test_all_nine_parts_of_a_long_step_fit_80_columns():
+    rank = rank_summary(0, step_ms=11106.0, budget_ms=dict.fromkeys(PARTS, 1234.0))
+    assert "0 11106" + " 1234" * 9 in words(straggler_summary(ranks=[rank]))
+
+
+def test_many_ranks_shrink_to_the_telling_ones():
+    summary = straggler_summary(512, late=300)
+    summary.ranks[77].memory.peak_bytes *= 2
+    text = screen(summary)
+    assert {"77", "300"} < bars(text).keys()
+    assert len(bars(text)) <= 6
+    assert "of 512 ranks" in text
+
+
+def test_what_was_not_observed_is_not_zero():
+    budget = dict.fromkeys(PARTS) | {"forward": 95.0}
+    blind = {"comm_total_ms": None, "memory": None, "collectives": []}
+    ranks = [
+        rank_summary(0, budget_ms=budget, **blind),
+        rank_summary(1, budget_ms=budget | {"data": 0.0}, **blind),
+    ]
+    text = words(straggler_summary(ranks=ranks, imbalance=None))
+    assert "rank step data forward 0 95.0 n/a 95.0 1 95.0 0 95.0 n/a: not observed" in text
+    assert "Not observed: backward, optimizer, transfer, wait, saving, gc and other." in text
+    assert "0 n/a n/a n/a n/a" in text
+    assert "Imbalance: not observed" in text
+
+
+@pytest.mark.parametrize("large", [False, True])
+def test_details_appear_only_when_they_matter(large):
+    ms = 30.0 if large else 1.0
+    rank = rank_summary(
+        0,
+        budget_ms={"forward": 95 - 2 * ms, "comm_transfer": ms, "other": ms},
+        other_ms={"train.py:40": ms},
+        trace=TraceTotals(device_idle_share=ms / 100),
+    )
+    text = words(straggler_summary(ranks=[rank]))
+    assert [fact in text for fact in ("train.py:40", "ran nothing", "all_reduce")] == [large] * 3
+
+
+def test_a_search_shows_changes_trials_and_what_was_declined():
+    text = words(search_result())
+    for fact in (
+        "num_workers: 4 effect resampled",
+        "worth 2.90x",
+        "by hand DataLoader(..., num_workers=4) warning Each worker",
+        "4.00x (95% interval 3.80x to 4.10x)",
+        "verification passed on 5 updates",
+        "1 123 ms 1.0 MiB recommended",
+        "#5 rejected: its gradients differ",
+        "sharding: zero2, zero3 why the script saves on rank 0 alone",
+    ):
+        assert fact in text
+    assert text.index("123 ms") < text.index("100 ms"), "a rejected trial must not lead"
+
+
+def test_lossy_is_said_first_and_the_exact_alternative_offered():
+    lossy = recommendation(config={"precision": "bf16"}, effect="lossy", changes=[])
+    result = search_result(recommended=lossy, best_exact=recommendation(speedup=3.1))
+    assert "lossy" in screen(result).splitlines()[0]
+    assert "num_workers: 4, defer_gradient_sync: true speed-up 3.10x" in words(result)
+
+
+def test_a_search_without_a_winner_claims_no_gain():
+    text = words(search_result(recommended=recommendation(config={}), interrupted=True))
+    assert "speed-up" not in text
+    assert "interrupted" in text
+
+
+def test_a_long_search_keeps_its_baseline_in_the_table():
+    more = [
+        Trial(number=n, config={"bucket_cap_mb": n}, state="complete", step_ms=n)
+        for n in range(6, 50)
+    ]
+    text = words(search_result(trials=search_result().trials + more))
+    assert "baseline" in text
+    assert "40 more in search.json" in text
+
+
+def test_text_from_a_script_stays_text():
+    summary = straggler_summary(verdict=MARKUP, notes=[MARKUP])
+    summary.findings[0].advice = MARKUP
+    summary.ranks[0].collectives[0].name = MARKUP
+    result = search_result(declined=[DeclinedValue(key="env", value=MARKUP, reason=MARKUP)])
+    result.trials[4].reason = MARKUP
+    for document, places in ((summary, 5), (result, 4)):
+        text = screen(document, width=400, next_command=MARKUP)
+        assert text.count("[bold]a[/x] :smile: <b>b</b>") == places
+        assert "\x1b" not in text
+        assert "\r" not in text
