@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from autotune.reports.summary import Collective
 
@@ -14,8 +14,7 @@ from .traces.names import SYNCHRONISING
 _Key = tuple[int, str, str]
 
 
-@dataclass(slots=True)
-class _Match:
+class _Match(NamedTuple):
     """The rank that spent the least time in a collective arrived last, and only transferred."""
 
     shortest_ms: float

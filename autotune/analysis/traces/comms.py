@@ -17,6 +17,8 @@ from .model import UNKNOWN_GROUP, Call
 # Further back than this, an enqueued collective that never ran is given up.
 _MAX_QUEUED = 1024
 _WHOLE_LIST = re.compile(r"\[\d+(?:, ?\d+)*\]")
+_SHAPES = msgspec.json.Decoder(list[list[int | list[int]]])
+_TYPES = msgspec.json.Decoder(list[str])
 
 
 def read_groups(events: Events) -> dict[str, list[int]]:
@@ -147,23 +149,27 @@ def _shape_bytes(args: Args, name: str, members: list[int] | None) -> int | None
     """The size of the whole message, which for an all-gather is that of its output."""
     if name == "barrier":
         return 0
-    elements, types = _elements(args), msgspec.json.decode(args.types)
-    if not elements or not isinstance(types, list) or not types:
-        return None
-    width = names.element_bytes(types[0])
+    elements, types = _elements(args), _types(args)
+    width = names.element_bytes(types[0]) if elements and types else None
     copies = len(members or ()) if name == "all_gather" else 1
     return sum(elements) * width * copies if width and copies else None
 
 
 def _elements(args: Args) -> list[int]:
     """The number of elements in each argument: a tensor, or a list of them."""
-    dims = msgspec.json.decode(args.dims)
-    return [_count(shape) for shape in dims] if isinstance(dims, list) else []
+    try:
+        shapes = _SHAPES.decode(args.dims)
+    except msgspec.DecodeError:
+        return []
+    return [
+        sum(math.prod(part) for part in shape if isinstance(part, list))
+        or math.prod(size if isinstance(size, int) else 0 for size in shape)
+        for shape in shapes
+    ]
 
 
-def _count(shape: object) -> int:
-    if not isinstance(shape, list):
-        return 0
-    if all(isinstance(size, int) for size in shape):
-        return int(math.prod(shape))
-    return sum(map(_count, shape))
+def _types(args: Args) -> list[str]:
+    try:
+        return _TYPES.decode(args.types)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return []

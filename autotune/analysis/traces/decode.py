@@ -19,7 +19,8 @@ MAX_TRACE_BYTES = 16 << 30
 MAX_VALUE_BYTES = 32 << 20
 # Real traces compress 10 to 50 times.
 MAX_COMPRESSION = 500
-PIECE_BYTES = 1 << 20
+# Small enough for the processor's cache.
+PIECE_BYTES = 1 << 19
 
 _EVENTS = re.compile(rb'"traceEvents"\s*:\s*\[')
 _BETWEEN_EVENTS = re.compile(rb'\}\s*,\s*(?=\{\s*"(?:ph|name|cat|args|pid|tid|ts|dur|id|bp|s)")')
@@ -37,7 +38,7 @@ class TraceError(AutotuneError):
         super().__init__(f"{path}: {cause}")
 
 
-class Args(Struct, gc=False):
+class Args(Struct, gc=False, frozen=True):
     correlation: int = -1
     device: Any = 0
     bytes: Any = None
@@ -57,13 +58,16 @@ class Args(Struct, gc=False):
     reserved: float = field(default=-1.0, name="Total Reserved")
 
 
+NO_ARGS = Args()
+
+
 class Event(Struct, gc=False):
     cat: str = ""
     name: str = ""
     tid: int | str = 0
     ts: float = 0.0
     dur: float = -1.0
-    args: Args = field(default_factory=Args)
+    args: Args = NO_ARGS
 
 
 class Group(Struct):

@@ -1,8 +1,9 @@
 """The GPU's timeline: who launched its work, and why it was idle in between."""
 
-from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
+from msgspec import Struct
 
 from .events import Events, spanned
 from .host import Host
@@ -14,8 +15,7 @@ from .names import Work
 _FEED_GAP_MS = 1.0
 
 
-@dataclass(slots=True)
-class Device:
+class Device(Struct):
     index: int
     work: Array
     # For each piece of work, when the host asked for it.
@@ -45,14 +45,10 @@ def read_device(events: Events, notes: list[str]) -> Device | None:
     index = int(indexes[np.argmax(busy)])
     if len(indexes) > 1:
         notes.append(f"The process used {len(indexes)} GPUs: figures are for the busiest.")
-        work = work[work["device"] == index]
-    # These now match the communication kernels in `work` one to one.
-    first = work["start"].min()
-    events.marks["comm_kernel"] = [
-        mark
-        for mark in events.marks["comm_kernel"]
-        if mark.start >= first and (len(indexes) == 1 or mark.args.device == index)
-    ]
+        ours = work["device"] == index
+        # These marks and the communication kernels in `work` match one to one.
+        marks = compress(events.marks["comm_kernel"], ours[work["kind"] == Work.COMM])
+        work, events.marks["comm_kernel"] = work[ours], list(marks)
     return Device(index, work, _launch_times(work, events.launches))
 
 

@@ -1,13 +1,15 @@
 """Keeps what the analysis needs of each event: columns for the many, objects for the few."""
 
+import struct
 from collections import defaultdict
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
 
 from . import names
-from .decode import Args, Event, Header, TraceError, decode
+from .decode import NO_ARGS, Args, Event, Header, TraceError, decode
 from .intervals import Array, Intervals
 from .names import Op, Work
 
@@ -17,15 +19,21 @@ _COLUMNS = {
     "work": ("start", "end", "kind", "correlation", "device", "bytes"),
     "memory": ("start", "device_type", "delta", "allocated", "reserved"),
 }
+_SMALL = {"thread", "kind", "blocks", "device", "device_type"}
+_WIDE = {name: np.dtype([(column, "f8") for column in row]) for name, row in _COLUMNS.items()}
+_NARROW = {
+    name: np.dtype([(column, "f4" if column in _SMALL else "f8") for column in row])
+    for name, row in _COLUMNS.items()
+}
 _SKIP, _OP, _LAUNCH, _WORK, _MEMORY, _MARK = range(6)
 _ROLES_WITH_ARGS = {"gloo", "nccl", "enqueue", "details", "comm_kernel"}
-_NO_ARGS = Args()
-# Microseconds: beyond any clock, and far from where sums of floats overflow.
-_MAX_TIME = 1e19
+# Beyond any clock and any size, and far from where sums of floats overflow.
+_MAX_VALUE = 1e20
+# Among timestamps past this, the profiler gives 0 to the events whose own it lost.
+_REAL_CLOCK = 1e9
 
 
-@dataclass(slots=True)
-class Mark:
+class Mark(Struct, gc=False):
     """An event with a meaning of its own, such as a step or a collective."""
 
     name: str
@@ -35,8 +43,7 @@ class Mark:
     args: Args
 
 
-@dataclass(slots=True)
-class Events:
+class Events(Struct):
     """Times are in milliseconds from the first event. Everything is sorted by its start."""
 
     header: Header
@@ -66,29 +73,30 @@ def starts(marks: list[Mark]) -> Array:
 
 def read_events(path: Path) -> Events:
     collector = _Collector()
-    header = decode(path, collector.add)
+    impossible = TraceError(path, "damaged: it holds impossible timestamps or sizes")
+    try:
+        header = decode(path, collector.add)
+    except (OverflowError, struct.error):
+        raise impossible from None
     tables = {name: collector.table(name) for name in _COLUMNS}
-    marks = [mark for group in collector.marks.values() for mark in group]
-    timed = [table for table in tables.values() if len(table) and table is not tables["memory"]]
-    if not timed and not marks:
+    marks = collector.sorted_marks()
+    every_mark = [mark for group in marks.values() for mark in group]
+    timed = [table for name, table in tables.items() if len(table) and name != "memory"]
+    if not timed and not every_mark:
         raise TraceError(path, "not a torch.profiler trace (it holds no operator and no kernel)")
-    first = min([float(table["start"][0]) for table in timed] + [mark.start for mark in marks])
-    end = 0.0
+    first = min([float(table["start"][0]) for table in timed] + [mark.start for mark in every_mark])
     # Until here `end` holds the duration: added to a raw timestamp, it would lose its fraction.
     for table in tables.values():
         table["start"] = (table["start"] - first) / 1000
     for table in timed:
         table["end"] = table["start"] + table["end"] / 1000
-        end = max(end, float(table["end"].max()))
-    for mark in marks:
+    for mark in every_mark:
         mark.start = (mark.start - first) / 1000
         mark.end = mark.start + mark.end / 1000
-        end = max(end, mark.end)
-    if not 0 < end < _MAX_TIME:
-        raise TraceError(path, "damaged: its timestamps span no time, or an impossible one")
-    for group in collector.marks.values():
-        group.sort(key=lambda mark: mark.start)
-    return Events(header, **tables, marks=collector.marks, end=end)
+    end = np.max([table["end"].max() for table in timed] + [mark.end for mark in every_mark])
+    if not 0 < end < _MAX_VALUE:
+        raise impossible
+    return Events(header, **tables, marks=marks, end=float(end))
 
 
 class _Threads(dict[int | str, int]):
@@ -101,9 +109,10 @@ class _Threads(dict[int | str, int]):
 
 class _Collector:
     def __init__(self) -> None:
-        self.marks: defaultdict[str, list[Mark]] = defaultdict(list)
+        self._marks: defaultdict[str, list[Mark]] = defaultdict(list)
         self._pieces: dict[str, list[Array]] = {name: [] for name in _COLUMNS}
         self._threads = _Threads()
+        self._real_clock = False
         self._meanings: defaultdict[str, dict[str, tuple[int, int, str | None]]] = defaultdict(dict)
 
     def add(self, events: list[Event]) -> None:
@@ -138,27 +147,36 @@ class _Collector:
                 work += (event.ts, event.dur, kind, args.correlation, device, size)
             if role:
                 self._mark(role, event)
+        if events and events[len(events) // 2].ts > _REAL_CLOCK:
+            self._real_clock = True
         for name, values in rows.items():
-            self._pieces[name].append(np.array(values, dtype=float))
+            # Faster than `np.array`, which looks at every value twice.
+            piece = np.frombuffer(struct.pack(f"{len(values)}d", *values))
+            if not (abs(piece) < _MAX_VALUE).all():
+                raise OverflowError
+            self._pieces[name].append(piece.view(_WIDE[name]).astype(_NARROW[name]))
 
     def _mark(self, role: str, event: Event) -> None:
-        args = _NO_ARGS
+        args = NO_ARGS
         if role in _ROLES_WITH_ARGS and (role != "details" or event.args.collective):
-            args = event.args
             # A `Raw` would keep its whole piece of the file alive.
-            args.dims, args.types = args.dims.copy(), args.types.copy()
+            args = replace(event.args, dims=event.args.dims.copy(), types=event.args.types.copy())
         elif role == "details":
             return
         mark = Mark(event.name, self._threads[event.tid], event.ts, event.dur, args)
-        self.marks[role].append(mark)
+        self._marks[role].append(mark)
 
     def table(self, name: str) -> Array:
-        columns = np.dtype([(column, float) for column in _COLUMNS[name]])
-        table = np.concatenate(self._pieces.pop(name)).view(columns)
-        # The profiler gives the time 0 to events whose timestamps it lost.
-        if len(table) and table["start"].max() > 1e11:
-            table = table[table["start"] > 0]
-        return table[np.argsort(table["start"], kind="stable")]
+        table = np.concatenate(self._pieces.pop(name))
+        order = np.argsort(table["start"], kind="stable")
+        return table[order[table["start"][order] > 0] if self._real_clock else order]
+
+    def sorted_marks(self) -> defaultdict[str, list[Mark]]:
+        for marks in self._marks.values():
+            if self._real_clock:
+                marks[:] = [mark for mark in marks if mark.start > 0]
+            marks.sort(key=lambda mark: mark.start)
+        return self._marks
 
 
 def _meaning(category: str, name: str) -> tuple[int, int, str | None]:

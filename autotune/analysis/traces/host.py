@@ -1,9 +1,9 @@
 """The training thread's timeline: its steps, and the phase it was in at each moment."""
 
-from dataclasses import dataclass
 from typing import get_args
 
 import numpy as np
+from msgspec import Struct
 
 from autotune.probes.records import ANNOTATION, CENSUS_ANNOTATION, Phase
 
@@ -24,8 +24,7 @@ _MARKED_PHASES: dict[str, Phase] = {
 Stretch = tuple[float, float, Phase]
 
 
-@dataclass(frozen=True, slots=True)
-class Phases:
+class Phases(Struct, frozen=True):
     """`codes[i]` is the index in `PHASES` of the time just before `edges[i]`."""
 
     edges: Array
@@ -49,8 +48,7 @@ class Phases:
         return Intervals.union(starts[chosen], ends[chosen])
 
 
-@dataclass(slots=True)
-class Host:
+class Host(Struct):
     # The operators of the training thread and of autograd's threads.
     ops: Array
     threads: set[int]

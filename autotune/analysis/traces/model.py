@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from msgspec import Struct
+
 from autotune.probes.records import RankRecord
 from autotune.reports.summary import TraceTotals
 
@@ -9,8 +11,7 @@ from autotune.reports.summary import TraceTotals
 UNKNOWN_GROUP = "unknown"
 
 
-@dataclass(slots=True)
-class Call:
+class Call(Struct, gc=False):
     """One collective on one rank. Times are on that rank's clock."""
 
     name: str
@@ -24,8 +25,7 @@ class Call:
     exposed_ms: float = 0.0
 
 
-@dataclass(slots=True)
-class DeviceUse:
+class DeviceUse(Struct):
     """What the GPU did, and why it did nothing, as means per traced step."""
 
     kernels: float

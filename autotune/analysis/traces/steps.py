@@ -1,9 +1,9 @@
 """Cuts each step into spans that add up to it."""
 
-from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
+from msgspec import Struct
 
 from autotune.probes.records import GRADIENT_SYNC, Phase, Span, Step
 
@@ -15,8 +15,7 @@ from .model import Call
 from .names import Op
 
 
-@dataclass(slots=True)
-class _Exchange:
+class _Exchange(Struct):
     """What becomes one `comm` span."""
 
     label: str
