@@ -194,9 +194,9 @@ def _peak(ranks: list[RankSummary]) -> list[Block]:
         return []
     where = f"Tensor peak on rank {rank.rank}"
     if memory.peak_phase:
-        where += f", in {memory.peak_phase}"
+        where += f", during {memory.peak_phase}"
     if memory.capacity_bytes:
-        where += f", on a device of {format_bytes(memory.capacity_bytes)}"
+        where += f" (capacity {format_bytes(memory.capacity_bytes)})"
     sizes = ", ".join(f"{name} {format_bytes(size)}" for name, size in parts.items())
     return [Line(f"{where}: {sizes}.")]
 

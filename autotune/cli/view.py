@@ -8,7 +8,7 @@ import typer
 
 def view(
     folder: Annotated[
-        Path, typer.Argument(metavar="[DIR]", help="One output folder, or a folder of them.")
+        Path, typer.Argument(metavar="DIR", help="One output folder, or a folder of them.")
     ] = Path("autotune-runs"),
     port: Annotated[
         int | None,
