@@ -26,7 +26,10 @@ def cpus() -> float:
 
 def memory_bytes() -> int:
     limits = [*_limits("memory.max"), *_limits("memory.limit_in_bytes")]
-    return min([psutil.virtual_memory().total, *(int(limit) for (limit,) in limits)])
+    sizes = [psutil.virtual_memory().total, *(int(limit) for (limit,) in limits)]
+    # Slurm states a job's share here, also where no control group enforces it.
+    stated = resource.getrlimit(resource.RLIMIT_RSS)[0]
+    return min(sizes if stated == resource.RLIM_INFINITY else [*sizes, stated])
 
 
 def peak_resident_bytes() -> int:

@@ -43,7 +43,9 @@ class Memory(Observer):
         self._host_peak = 0
         self._timing = False
         self._retries_before = 0
+        self._before_forward: int | None = None
         self.subscribe(["optimizer"], ended=self._stepped)
+        self.subscribe(["forward", "backward"], self._passing)
 
     def start(self) -> None:
         self._timing = True
@@ -51,8 +53,10 @@ class Memory(Observer):
 
     def step(self, step: Step) -> None:
         self._process = self._process or psutil.Process()
-        step.host_bytes = self._process.memory_info().rss
-        self._host_peak = max(self._host_peak, step.host_bytes)
+        sizes = self._process.memory_info()
+        # Pages of a mapped dataset come and go with the page cache: they are no leak.
+        step.host_bytes = sizes.rss - getattr(sizes, "shared", 0)
+        self._host_peak = max(self._host_peak, sizes.rss)
         if allocator := self._allocator():
             step.device_bytes = allocator["allocated_bytes"]["all"]["current"]
 
@@ -80,6 +84,17 @@ class Memory(Observer):
 
     def report(self, record: RankRecord) -> None:
         record.memory = self._record
+
+    def _passing(self, call: Call) -> None:
+        """On CUDA, the activations are what is added from a forward pass to its backward pass."""
+        if self._timing or not (allocator := self._allocator()):
+            return
+        level, before = allocator["allocated_bytes"]["all"]["current"], self._before_forward
+        if call.phase == "forward":
+            self._before_forward = level if before is None else before
+        elif before is not None:
+            self._record.activation_bytes = max(self._record.activation_bytes or 0, level - before)
+            self._before_forward = None
 
     def _stepped(self, call: Call) -> None:
         # Here, because the script may drop its gradients right after the update.

@@ -19,6 +19,8 @@ Phase = Literal[
 
 # The label of the span from DDP's last gradient to the end of `backward`.
 GRADIENT_SYNC = "ddp_gradients"
+# The label of a garbage collection that went through all objects.
+FULL_COLLECTION = "full"
 # Traced steps are annotated with this prefix and the phase, as in `autotune::forward`.
 ANNOTATION = "autotune::"
 # Marks the moment in the trace at which `MemoryRecord.census_bytes` was taken.
@@ -52,6 +54,7 @@ class Step:
     micro_batches: int = 1
     # The indexes of the loaders that started a new pass during this step.
     restarts: list[int] = field(default_factory=list)
+    # At its end: the memory that only this process holds, and what the CUDA allocator handed out.
     host_bytes: int | None = None
     device_bytes: int | None = None
 
@@ -118,6 +121,7 @@ class MemoryRecord:
     census_bytes: int | None = None
     # On CUDA: the allocator's peaks, and all that the process holds on the device.
     peak_bytes: int | None = None
+    activation_bytes: int | None = None
     reserved_bytes: int | None = None
     process_bytes: int | None = None
     allocation_retries: int | None = None
@@ -139,6 +143,8 @@ class RankRecord:
     threads: int | None = None
     # The cores that this rank's node gives to the job.
     cpus: float | None = None
+    # The CPU time of this process over the timed steps.
+    cpu_ms: float | None = None
     updates: int = 0
     warmup_steps: int = 0
     # The timed steps. Neither warm-up nor traced steps are among them.

@@ -3,6 +3,7 @@
 import gc
 from itertools import pairwise
 from threading import get_ident
+from time import process_time
 from typing import Any
 
 import torch.distributed as dist
@@ -10,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .data import loader_label
 from .observer import Observer
-from .records import GRADIENT_SYNC, Phase, RankRecord, Span, Step
+from .records import FULL_COLLECTION, GRADIENT_SYNC, Phase, RankRecord, Span, Step
 from .runtime.clock import Clock, HostClock, Mark, clock_for
 from .runtime.events import Call
 from .runtime.ranks import distributed
@@ -23,7 +24,6 @@ _MAX_MARKS_BEFORE_TRAINING = 100_000
 # What a span is: its phase, label and process group.
 Kind = tuple[Phase, str, str]
 _OTHER: Kind = ("other", "", "")
-_GC: Kind = ("gc", "", "")
 
 
 class Timers(Observer):
@@ -32,12 +32,13 @@ class Timers(Observer):
         self._kinds: list[Kind] = [_OTHER]
         # Each mark starts a span of its kind. Marks are turned into spans only at the end.
         self._marks: list[tuple[Mark, Kind]] = []
-        self._pauses: list[tuple[Mark, bool]] = []
-        self._steps: list[tuple[Step, list[tuple[Mark, Kind]], list[tuple[Mark, bool]]]] = []
+        self._pauses: list[tuple[Mark, Kind | None]] = []
+        self._steps: list[tuple[Step, list[tuple[Mark, Kind]], list[tuple[Mark, Kind | None]]]] = []
         self._groups: dict[str, list[int]] = {}
         self._syncing: Any = None
         self._backwards = 0
         self._running = True
+        self._cpu_began: float | None = None
         self.subscribe(TIMED, self._began, self._ended)
         self.subscribe(["forward"], ended=self._forward_ended)
         self.runtime.on_gradients_ready(self.guard(self._gradients_ready))
@@ -61,11 +62,15 @@ class Timers(Observer):
             self._clock = clock_for(self.training.device)
             self.restart()
 
+    def start(self) -> None:
+        self._cpu_began = process_time()
+
     def stop(self) -> None:
         self._running = False
+        self._cpu_ms = self._cpu_began and (process_time() - self._cpu_began) * 1e3
 
     def report(self, record: RankRecord) -> None:
-        record.groups = self._groups
+        record.groups, record.cpu_ms = self._groups, self._cpu_ms
         timed = self._steps[record.warmup_steps :]
         for step, marks, pauses in timed:
             step.spans = self._spans(_with_pauses(marks, pauses))
@@ -110,7 +115,8 @@ class Timers(Observer):
         # A collection can start inside any other callback, so its marks are kept apart.
         # Those of the youngest generation are too short and too many to time.
         if details["generation"] and self._running and get_ident() == self.runtime.thread:
-            self._pauses.append((self._clock.mark(), event == "start"))
+            kind: Kind = ("gc", FULL_COLLECTION if details["generation"] == 2 else "", "")
+            self._pauses.append((self._clock.mark(), kind if event == "start" else None))
 
     def _group(self, group: Any) -> str:
         if not distributed():
@@ -131,16 +137,15 @@ class Timers(Observer):
 
 
 def _with_pauses(
-    marks: list[tuple[Mark, Kind]], pauses: list[tuple[Mark, bool]]
+    marks: list[tuple[Mark, Kind]], pauses: list[tuple[Mark, Kind | None]]
 ) -> list[tuple[Mark, Kind]]:
     first, last = marks[0][0][0], marks[-1][0][0]
     inside = [pause for pause in pauses if first < pause[0][0] < last]
     merged, current = [], marks[0][1]
-    entries: list[tuple[Mark, Kind | bool]] = [*marks, *inside]
-    for mark, kind in sorted(entries, key=lambda entry: entry[0][0]):
-        if not isinstance(kind, bool):
+    for mark, kind in sorted([*marks, *inside], key=lambda entry: entry[0][0]):
+        if kind and kind[0] != "gc":
             current = kind
-        merged.append((mark, _GC if kind is True else current))
+        merged.append((mark, kind or current))
     return merged
 
 

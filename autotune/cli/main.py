@@ -8,6 +8,7 @@ import typer
 from ..errors import AutotuneError
 from .options import TargetCommand
 from .output import say
+from .profile import profile
 from .run import run
 from .view import view
 
@@ -21,7 +22,10 @@ app = typer.Typer(
     rich_markup_mode="markdown",
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run,):
+for command in (
+    profile,
+    run,
+):
     app.command(cls=TargetCommand)(command)
 for other in (view,):
     app.command()(other)

@@ -1,0 +1,119 @@
+"""`redundant_gradient_sync` and `communication_bound`: time in transfers, not in waiting."""
+
+import statistics
+from collections.abc import Iterator
+
+from ...probes.records import GRADIENT_SYNC
+from ...reports.summary import Finding
+from ...reports.units import format_bytes, format_ms
+from ..alignment import Piece
+from ..job import Job
+from .wording import of_a_step
+
+_REDUNDANT_WORTH_REPORTING = 0.05
+_BOUND = 0.25
+# On CPU, casting gradients and adding halves costs about as much as a link this fast.
+_CPU_CAST_BYTES_PER_MS = 300_000
+
+
+def find(job: Job) -> Iterator[Finding]:
+    redundant = _redundant(job)
+    if redundant:
+        yield redundant
+    if bound := _bound(job, deferred=redundant is not None):
+        yield bound
+
+
+def _is_redundant(piece: Piece) -> bool:
+    return piece.label == GRADIENT_SYNC and not piece.last
+
+
+def _redundant(job: Job) -> Finding | None:
+    syncs = job.gradient_syncs
+    # With several optimizers, each backward pass may feed an update of its own.
+    if syncs < 2 or (job.model and len(job.model.optimizers) > 1):
+        return None
+    cost_ms = job.cost_ms(lambda piece: None if _is_redundant(piece) else piece.own_ms)
+    if job.share(cost_ms) < _REDUNDANT_WORTH_REPORTING:
+        return None
+    return Finding(
+        kind="redundant_gradient_sync",
+        severity="warning",
+        ranks=job.ranks,
+        cause="comm_transfer",
+        cost_ms=cost_ms,
+        predicted_speedup=job.speedup_from(cost_ms),
+        message=(
+            f"Gradients are all-reduced {syncs} times per update where once would do: "
+            f"{of_a_step(job, cost_ms)}."
+        ),
+        advice="Run every micro-batch but the last, forward and backward, under `no_sync()`.",
+        config={"defer_gradient_sync": True},
+        evidence={"syncs_per_update": syncs, "micro_batches": job.micro_batches},
+    )
+
+
+def _bound(job: Job, deferred: bool) -> Finding | None:
+    # Where nothing pairs up, as in one rank's trace, transfer cannot be told from waiting.
+    split = any(piece.meeting for piece in job.pieces("comm"))
+
+    def counts(piece: Piece) -> bool:
+        if piece.phase != "comm" or (deferred and _is_redundant(piece)):
+            return False
+        return piece.meeting is not None or not split
+
+    cost_ms = job.cost_ms(lambda piece: 0.0 if counts(piece) else piece.own_ms)
+    if job.share(cost_ms) < _BOUND or job.records[0].world_size == 1:
+        return None
+    finding = Finding(
+        kind="communication_bound",
+        severity="warning",
+        ranks=job.ranks,
+        cause="comm_transfer",
+        cost_ms=cost_ms,
+        predicted_speedup=job.speedup_from(cost_ms),
+        message=f"Transfers between ranks that compute does not hide take {of_a_step(job, cost_ms)}.",
+        advice="Do more work per all-reduce with a larger batch, or use a faster link.",
+    )
+    if calls := job.collectives.get(job.ranks[0]):
+        largest = max(calls, key=lambda call: call.exposed_ms or 0)
+        finding.evidence = {
+            "collective": largest.name,
+            "bytes_per_step": largest.bytes,
+            "bus_gb_per_s": largest.bus_gb_per_s,
+        }
+    if not split:
+        finding.message = (
+            f"Communication that compute does not hide takes {of_a_step(job, cost_ms)}."
+        )
+        finding.advice = (
+            "Part of it may be waiting for a late rank: that takes the traces of all ranks to see."
+        )
+    else:
+        _propose_compression(job, finding)
+    return finding
+
+
+def _propose_compression(job: Job, finding: Finding) -> None:
+    model = job.model
+    syncs = [piece.own_ms for piece in job.pieces("comm") if piece.label == GRADIENT_SYNC]
+    if not (model and syncs) or model.comm_hook or model.parameter_dtype != "float32":
+        return
+    size, exposed_ms = sum(model.gradient_sizes_bytes), statistics.fmean(syncs)
+    on_cpu = job.records[0].device == "cpu"
+    if on_cpu and size > _CPU_CAST_BYTES_PER_MS * exposed_ms:
+        return
+    hidden = sum(call.hidden_ms or 0 for call in job.collectives.get(job.ranks[0], []))
+    hidden_ms = min(hidden, job.typical("backward")) / max(job.gradient_syncs, 1)
+
+    def halved(piece: Piece) -> float:
+        if piece.label != GRADIENT_SYNC:
+            return piece.own_ms
+        return max((piece.own_ms - hidden_ms) / 2, 0.0)
+
+    finding.predicted_speedup = job.speedup(halved)
+    finding.config = {"gradient_compression": "fp16"}
+    finding.advice = (
+        f"Each all-reduce sends {format_bytes(size)} of gradients and holds the step up for "
+        f"{format_ms(exposed_ms)}. Sending them as fp16 halves the bytes, and rounds them."
+    )

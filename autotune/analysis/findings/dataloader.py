@@ -1,0 +1,132 @@
+"""`dataloader_stall`: training waits for its batches."""
+
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...reports.summary import Finding
+from ...reports.units import format_count, format_ms
+from .. import loaders
+from ..imbalance import excess_ms, levelled
+from ..job import Job
+from ..replay import without
+from .wording import of_a_step, on
+
+_WORTH_REPORTING = 0.10
+_CPU_BOUND = 0.5
+# Workers that win back less of the stall than this are no remedy.
+_WORTH_TRYING = 0.25
+
+
+@dataclass
+class Remedy:
+    advice: str
+    speedup: float
+    config: dict[str, Any] = field(default_factory=dict)
+    evidence: dict[str, float | str | None] = field(default_factory=dict)
+
+
+def find(job: Job) -> Iterator[Finding]:
+    if stalls_everywhere(job):
+        yield _stall(job)
+    elif finding := _restarts(job):
+        yield finding
+
+
+def stalls_everywhere(job: Job) -> bool:
+    """A stall that goes away when the slow ranks load like the others is a straggler."""
+    if not any(budget["data"] for budget in job.budgets.values()):
+        return False
+    even_ms = job.predict(levelled(job, excess_ms(job, ["data"])))
+    return job.share(even_ms - job.predict(without("data"))) >= _WORTH_REPORTING
+
+
+def remedy(job: Job, ranks: list[int], cost_ms: float) -> Remedy:
+    loads = [load for load in loaders.training_loads(job) if load.record.rank in ranks]
+    if not loads:
+        advice = "Give the DataLoader more workers, or make each sample cheaper to load."
+        return Remedy(advice, job.speedup_from(cost_ms))
+    slowest = max(loads, key=lambda load: load.stall_ms)
+    share = loaders.cpu_share([load for load in loads if load.stall_ms >= slowest.stall_ms / 2])
+    now = slowest.loader.num_workers
+    workers = max(loaders.workers_needed(job, load) or 1 for load in loads)
+    burns_cpu = share is not None and share >= _CPU_BOUND
+    why = "Loading keeps a core busy" if burns_cpu else "Loading mostly waits on I/O"
+    evidence: dict[str, float | str | None] = {
+        "num_workers": now,
+        "load_ms_per_step": slowest.load_ms,
+        "cpu_share": share,
+        "limited_by": "cpu" if burns_cpu else "io",
+    }
+    step_ms = loaders.step_ms_with_workers(job, workers)
+    if workers <= now or job.step_ms - step_ms < _WORTH_TRYING * cost_ms:
+        lacking = "the job has no cores to spare for" if burns_cpu else "little would come of"
+        advice = (
+            f"{why}, and {lacking} more workers. Make each sample cheaper to load, "
+            f"or give the job {'more cores' if burns_cpu else 'faster storage'}."
+        )
+        return Remedy(advice, job.speedup_from(cost_ms), evidence=evidence)
+    advice = (
+        f"{why}, and {format_count(workers, 'worker')} (now {now}) would load ahead of the step."
+    )
+    if slowest.loader.iterable:
+        advice += " An IterableDataset must split its samples between workers itself."
+        return Remedy(advice, job.speedup_from(cost_ms), evidence=evidence)
+    return Remedy(advice, job.step_ms / step_ms, {"num_workers": workers}, evidence)
+
+
+def _stall(job: Job) -> Finding:
+    cost_ms = job.cost_ms(without("data"))
+    stalls = {rank: budget["data"] for rank, budget in job.budgets.items()}
+    ranks = [rank for rank, ms in stalls.items() if ms >= job.typical("data") / 2 and ms > 0]
+    fix = remedy(job, ranks, cost_ms)
+    return Finding(
+        kind="dataloader_stall",
+        severity="warning",
+        ranks=ranks,
+        cause="data",
+        cost_ms=cost_ms,
+        predicted_speedup=fix.speedup,
+        message=f"Training waits for data{on(job, ranks)}: {of_a_step(job, cost_ms)}.",
+        advice=fix.advice,
+        config=fix.config,
+        evidence={"stall_ms": statistics.fmean(stalls[rank] for rank in ranks), **fix.evidence},
+    )
+
+
+def _restarts(job: Job) -> Finding | None:
+    """Short epochs, at each of which the workers are started again."""
+    restart = next((each for each in job.interruptions if each.kind == "epoch_restart"), None)
+    loads = [
+        load
+        for load in loaders.training_loads(job)
+        if load.loader.num_workers and not load.loader.persistent_workers and load.batches
+    ]
+    if restart is None or not loads:
+        return None
+    load = loads[0]
+    batches = load.loader.batches_per_epoch
+    steps_per_epoch = batches / load.batches if batches else len(job.all_rows) / restart.count
+    cost_ms = restart.mean_ms / steps_per_epoch
+    if job.share(cost_ms) < _WORTH_REPORTING:
+        return None
+    # Persistent workers, too, start each epoch with an empty queue.
+    first_batch_ms = (load.load_ms or 0) / load.batches
+    saved_ms = max(restart.mean_ms - first_batch_ms, 0) / steps_per_epoch
+    total_ms = job.step_ms + cost_ms
+    return Finding(
+        kind="dataloader_stall",
+        severity="warning",
+        ranks=restart.ranks,
+        cause="data",
+        cost_ms=cost_ms,
+        predicted_speedup=total_ms / (total_ms - saved_ms),
+        message=(
+            f"Each epoch waits {format_ms(restart.mean_ms)} for the loader's workers to start "
+            f"again, which is {cost_ms / total_ms:.0%} of the training time."
+        ),
+        advice="Keep the workers alive between epochs.",
+        config={"persistent_workers": True},
+        evidence={"restart_ms": restart.mean_ms, "steps_per_epoch": steps_per_epoch},
+    )

@@ -1,0 +1,104 @@
+"""`checkpoint_stall` and `gc_pause`: a rank stops now and then, and all wait for it."""
+
+import statistics
+from collections.abc import Iterator
+
+from ...probes.records import FULL_COLLECTION
+from ...reports.summary import Finding
+from ...reports.units import format_ms
+from ..alignment import Piece
+from ..job import Job
+from ..replay import without
+from .wording import of_a_step, on
+
+_WORTH_REPORTING = 0.05
+# One pause in a short measurement says nothing about how often they come.
+_SAVES_TO_SEE_A_RATE = 2
+_COLLECTIONS_TO_SEE_A_RATE = 3
+_LONG_COLLECTION_MS = 2.0
+ALIGNED_EVERY = 200
+
+
+def find(job: Job) -> Iterator[Finding]:
+    for finding in (_checkpoints(job), _collections(job)):
+        if finding:
+            yield finding
+
+
+def saves(job: Job) -> list[list[Piece]]:
+    """For each timed step that saves, its checkpoint pieces. Saves often follow an evaluation."""
+    by_step = (
+        [piece for own in row.pieces.values() for piece in own if piece.phase == "checkpoint"]
+        for row in job.all_rows
+    )
+    return [pieces for pieces in by_step if pieces]
+
+
+def _checkpoints(job: Job) -> Finding | None:
+    steps = saves(job)
+    if len(steps) < _SAVES_TO_SEE_A_RATE:
+        return None
+    longest = {pieces[0].step: _longest_rank_ms(pieces) for pieces in steps}
+    ordinary = {piece.step for piece in job.pieces("checkpoint")}
+    apart_ms = sum(ms for step, ms in longest.items() if step not in ordinary) / len(job.all_rows)
+    within_ms = job.cost_ms(without("checkpoint"))
+    cost_ms = within_ms + apart_ms
+    if job.share(cost_ms) < _WORTH_REPORTING:
+        return None
+    ranks = sorted({piece.rank for pieces in steps for piece in pieces})
+    save_ms = statistics.fmean(longest.values())
+    every = (max(longest) - min(longest)) / (len(longest) - 1)
+    return Finding(
+        kind="checkpoint_stall",
+        severity="warning",
+        ranks=ranks,
+        cause="checkpoint",
+        cost_ms=cost_ms,
+        predicted_speedup=job.speedup_from(within_ms) * (1 + job.share(apart_ms)),
+        message=(
+            f"Saving a checkpoint{on(job, ranks)} stops training for {format_ms(save_ms)} every "
+            f"{every:.3g} steps: {of_a_step(job, cost_ms)}."
+        ),
+        advice="Save less often, or in the background with torch.distributed.checkpoint.async_save.",
+        evidence={"save_ms": save_ms, "saves": len(steps), "every_steps": every},
+    )
+
+
+def _longest_rank_ms(pieces: list[Piece]) -> float:
+    totals: dict[int, float] = {}
+    for piece in pieces:
+        totals[piece.rank] = totals.get(piece.rank, 0.0) + piece.ms
+    return max(totals.values())
+
+
+def _collections(job: Job) -> Finding | None:
+    pauses = [piece for piece in job.pieces("gc") if piece.ms >= _LONG_COLLECTION_MS]
+    if len({piece.step for piece in pauses}) < _COLLECTIONS_TO_SEE_A_RATE:
+        return None
+    cost_ms = job.cost_ms(without("gc"))
+    if job.share(cost_ms) < _WORTH_REPORTING:
+        return None
+    ranks = sorted({piece.rank for piece in pauses})
+    longest_ms = max(piece.ms for piece in pauses)
+    full_ms = job.cost_ms(lambda piece: 0.0 if piece.label == FULL_COLLECTION else piece.own_ms)
+    saved_ms = full_ms - longest_ms / ALIGNED_EVERY
+    aligning_helps = saved_ms >= cost_ms / 2
+    return Finding(
+        kind="gc_pause",
+        severity="warning",
+        ranks=ranks,
+        cause="gc",
+        cost_ms=cost_ms,
+        predicted_speedup=job.speedup_from(saved_ms if aligning_helps else cost_ms),
+        message=(
+            f"Python's garbage collector stops training{on(job, ranks)} for up to "
+            f"{format_ms(longest_ms)} at a time: {of_a_step(job, cost_ms)}."
+        ),
+        advice=(
+            "Make full collections rare, and run them at the same step on all ranks."
+            if aligning_helps
+            else "Create fewer Python objects per step, or raise `gc.set_threshold`."
+        ),
+        config={"align_gc": True} if aligning_helps else {},
+        evidence={"pauses": len(pauses), "longest_ms": longest_ms},
+    )

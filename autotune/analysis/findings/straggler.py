@@ -1,0 +1,135 @@
+"""`straggler`: the other ranks wait for one that is late, always or by turns."""
+
+import statistics
+from collections.abc import Iterator
+
+from ...reports.summary import Finding, Part
+from ...reports.units import format_ms, format_ranks
+from ..alignment import Piece
+from ..imbalance import excess_ms, late_shares, levelled, most_uneven
+from ..job import Job
+from . import dataloader
+from .wording import capitalised, of_a_step
+
+_WORTH_REPORTING = 0.10
+# Ranks never take quite the same time, so lateness by turns must be larger to mean something.
+_WORTH_REPORTING_BY_TURNS = 0.12
+_STEPS_TO_SEE_TURNS = 8
+# Saving and garbage collection have findings of their own.
+_COMPUTING: tuple[Part, ...] = ("forward", "backward", "optimizer", "other")
+
+_DOING: dict[Part, str] = {
+    "data": "loading data",
+    "forward": "in the forward pass",
+    "backward": "in the backward pass",
+    "optimizer": "in the optimizer step",
+    "other": "in the script's own code between phases",
+}
+_SLOW_DEVICE = (
+    "Check whether its device is slower, throttled or shared, or whether its samples are larger."
+)
+
+
+def find(job: Job) -> Iterator[Finding]:
+    if len(job.ranks) < 2:
+        return
+    parts = _COMPUTING if dataloader.stalls_everywhere(job) else ("data", *_COMPUTING)
+    finding = _persistent(job, parts) or _by_turns(job, parts)
+    if finding:
+        yield finding
+
+
+def _persistent(job: Job, parts: tuple[Part, ...]) -> Finding | None:
+    excess = excess_ms(job, parts)
+    totals = {rank: sum(by_part.values()) for rank, by_part in excess.items()}
+    worst = max(totals.values())
+    if job.share(worst) < _WORTH_REPORTING:
+        return None
+    shares = late_shares(job, parts)
+    # A few long hiccups raise a rank's mean too. A straggler is late more often than all others.
+    ranks = [rank for rank, ms in totals.items() if ms >= worst / 2]
+    others = [share for rank, share in shares.items() if rank not in ranks]
+    late_share = statistics.fmean(shares[rank] for rank in ranks)
+    late_steps = late_share * len(job.rows)
+    if late_share <= 3 * max(others, default=0) or late_steps < min(3, len(job.rows)):
+        return None
+    cost_ms = job.cost_ms(levelled(job, {rank: excess[rank] for rank in ranks}))
+    if job.share(cost_ms) < _WORTH_REPORTING:
+        return None
+    cause = max(parts, key=lambda part: sum(excess[rank][part] for rank in ranks))
+    extra_ms = statistics.fmean(excess[rank][cause] for rank in ranks)
+    fix = dataloader.Remedy(_SLOW_DEVICE, job.speedup_from(cost_ms))
+    if cause == "data":
+        fix = dataloader.remedy(job, ranks, cost_ms)
+    elif cause == "other":
+        fix.advice = "Look at what the script does on that rank alone, such as logging."
+    one = len(ranks) == 1
+    return Finding(
+        kind="straggler",
+        severity="warning",
+        ranks=ranks,
+        cause=cause,
+        cost_ms=cost_ms,
+        predicted_speedup=fix.speedup,
+        message=(
+            f"{capitalised(format_ranks(ranks))} {'spends' if one else 'spend'} "
+            f"{format_ms(extra_ms)} longer {_DOING[cause]}"
+            f" than the others, which wait for {'it' if one else 'them'}: "
+            f"{of_a_step(job, cost_ms)}."
+        ),
+        advice=fix.advice,
+        config=fix.config,
+        evidence={
+            "pattern": "persistent",
+            "late_share": late_share,
+            "excess_ms": extra_ms,
+            "others_ms": job.typical(cause),
+            **fix.evidence,
+        },
+    )
+
+
+def _by_turns(job: Job, parts: tuple[Part, ...]) -> Finding | None:
+    if len(job.rows) < _STEPS_TO_SEE_TURNS:
+        return None
+    budgets = {next(iter(row.pieces.values()))[0].step: row.budgets for row in job.rows}
+    means = {
+        (step, part): statistics.fmean(budget[part] for budget in by_rank.values())
+        for step, by_rank in budgets.items()
+        for part in parts
+    }
+
+    def evened(piece: Piece) -> float:
+        own = budgets[piece.step][piece.rank][piece.part]
+        if piece.part not in parts or not own:
+            return piece.own_ms
+        return piece.own_ms * means[piece.step, piece.part] / own
+
+    cost_ms = job.cost_ms(evened)
+    shares = late_shares(job, parts)
+    if job.share(cost_ms) < _WORTH_REPORTING_BY_TURNS or sum(shares.values()) < 0.5:
+        return None
+    cause = most_uneven(job, parts)
+    fix = dataloader.Remedy(
+        "If samples differ in size, such as sequence length, batch them so that each rank gets "
+        "about the same work. If not, look for other load on the machines.",
+        job.speedup_from(cost_ms),
+    )
+    ranks = [rank for rank, share in shares.items() if share]
+    if cause == "data":
+        fix = dataloader.remedy(job, ranks, cost_ms)
+    return Finding(
+        kind="straggler",
+        severity="warning",
+        ranks=ranks,
+        cause=cause,
+        cost_ms=cost_ms,
+        predicted_speedup=fix.speedup,
+        message=(
+            f"The ranks take turns at being late {_DOING[cause]}, "
+            f"and wait for each other: {of_a_step(job, cost_ms)}."
+        ),
+        advice=fix.advice,
+        config=fix.config,
+        evidence={"pattern": "rotating", "late_share": max(shares.values()), **fix.evidence},
+    )

@@ -1,0 +1,22 @@
+"""Phrases that several findings share."""
+
+from collections.abc import Collection
+
+from ...reports.units import format_ms, format_ranks
+from ..job import Job
+
+
+def of_a_step(job: Job, ms: float) -> str:
+    return f"{format_ms(ms)} of each {format_ms(job.step_ms)} step ({job.share(ms):.0%})"
+
+
+def on(job: Job, ranks: Collection[int]) -> str:
+    """Such as " on rank 1", or nothing for a single process."""
+    world_size = job.records[0].world_size
+    if world_size == 1:
+        return ""
+    return " on every rank" if len(ranks) == world_size else f" on {format_ranks(ranks)}"
+
+
+def capitalised(text: str) -> str:
+    return text[:1].upper() + text[1:]

@@ -1,0 +1,70 @@
+"""Which ranks are late, in which part of the step, and whether always or by turns."""
+
+import statistics
+from collections.abc import Collection, Mapping
+
+from ..reports.summary import Imbalance, Part
+from .alignment import Piece
+from .job import Job
+from .replay import Edit
+
+# The parts in which a rank works by itself.
+OWN: tuple[Part, ...] = ("data", "forward", "backward", "optimizer", "checkpoint", "gc", "other")
+
+_NOTICEABLE = 0.05
+_MOSTLY = 0.7
+
+
+def imbalance_of(job: Job) -> Imbalance | None:
+    if len(job.ranks) < 2:
+        return None
+    cost_ms = statistics.fmean(budget["comm_wait"] for budget in job.budgets.values())
+    shares = late_shares(job, OWN)
+    imbalance = Imbalance(cost_ms=cost_ms, late_share=list(shares.values()), pattern="none")
+    if job.share(cost_ms) >= _NOTICEABLE:
+        late_steps = sum(shares.values()) or 1.0
+        persistent = max(shares.values()) >= _MOSTLY * min(late_steps, 1.0)
+        imbalance.pattern = "persistent" if persistent else "rotating"
+        imbalance.cause = most_uneven(job, OWN)
+    return imbalance
+
+
+def late_shares(job: Job, parts: Collection[Part]) -> dict[int, float]:
+    """For each rank, the share of the steps in which it was noticeably behind the others."""
+    late = dict.fromkeys(job.ranks, 0)
+    for row in job.rows:
+        own = {rank: sum(row.budgets[rank][part] for part in parts) for rank in job.ranks}
+        typical, latest = statistics.median_low(own.values()), max(own.values())
+        margin = max(_NOTICEABLE * job.step_ms, (latest - typical) / 2)
+        for rank, ms in own.items():
+            late[rank] += ms - typical >= margin
+    return {rank: count / len(job.rows) for rank, count in late.items()}
+
+
+def most_uneven(job: Job, parts: Collection[Part]) -> Part:
+    def spread(part: Part) -> float:
+        columns = ([budget[part] for budget in row.budgets.values()] for row in job.rows)
+        return sum(max(column) - statistics.fmean(column) for column in columns)
+
+    return max(parts, key=spread)
+
+
+def excess_ms(job: Job, parts: Collection[Part]) -> dict[int, dict[Part, float]]:
+    """How much longer each rank takes over each part than a rank that is not slow at it."""
+    typical = {part: job.typical(part) for part in parts}
+    return {
+        rank: {part: budget[part] - typical[part] for part in parts}
+        for rank, budget in job.budgets.items()
+    }
+
+
+def levelled(job: Job, excess: Mapping[int, Mapping[Part, float]]) -> Edit:
+    """Take each of these excesses away."""
+
+    def edit(piece: Piece) -> float:
+        extra = excess[piece.rank].get(piece.part, 0.0) if piece.rank in excess else 0.0
+        if extra <= 0:
+            return piece.own_ms
+        return piece.own_ms * (1 - extra / job.budgets[piece.rank][piece.part])
+
+    return edit

@@ -1,0 +1,133 @@
+"""What each loader costs, and what more workers would do about it."""
+
+import math
+import statistics
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+from ..probes.records import LoaderRecord, RankRecord
+from ..reports.summary import Loader
+from .job import Job
+from .replay import without
+
+# Workers that only just keep up would stall the step at every hiccup.
+_HEADROOM = 1.25
+_MAX_WORKERS = 16
+# Below this share of a step, workers are idle at times, so their pace cannot be seen.
+_SATURATED = 0.05
+# To pickle a batch, pass its shared memory and wake the next worker; to fork one worker.
+_HANDOVER_MS = 1.0
+_WORKER_START_MS = 10.0
+
+
+@dataclass
+class Load:
+    """One training loader on one rank. Times are per step, as one process would take them."""
+
+    record: RankRecord
+    loader: LoaderRecord
+    batches: float
+    stall_ms: float
+    # Unknown where workers keep ahead of the training.
+    load_ms: float | None
+    cpu_ms: float | None
+
+    @property
+    def cpu_share(self) -> float | None:
+        if self.cpu_ms is None or not self.load_ms:
+            return None
+        return min(1.0, self.cpu_ms / self.load_ms)
+
+
+def loads_of(job: Job, record: RankRecord) -> list[Load]:
+    stalls: Counter[str] = Counter()
+    for row in job.rows:
+        for piece in row.pieces[record.rank]:
+            if piece.phase == "data":
+                stalls[piece.label] += piece.ms / len(job.rows)  # type: ignore[assignment]
+    loads = []
+    for index, loader in enumerate(record.loaders):
+        steps, stall_ms = len(record.steps), float(stalls[str(index)])
+        load_ms: float | None = loader.fetch_ms / steps
+        if loader.num_workers:
+            saturated = job.share(stall_ms) >= _SATURATED
+            load_ms = loader.num_workers * job.step_ms if saturated else None
+        cpu_ms = None if loader.cpu_ms is None else loader.cpu_ms / steps
+        loads.append(Load(record, loader, loader.batches / steps, stall_ms, load_ms, cpu_ms))
+    return loads
+
+
+def describe_loaders(job: Job, record: RankRecord) -> list[Loader]:
+    return [
+        Loader(
+            dataset=load.loader.dataset,
+            trains=load.loader.trains,
+            iterable=load.loader.iterable,
+            batch_size=load.loader.batch_size,
+            batches_per_epoch=load.loader.batches_per_epoch,
+            num_workers=load.loader.num_workers,
+            prefetch_factor=load.loader.prefetch_factor,
+            persistent_workers=load.loader.persistent_workers,
+            pin_memory=load.loader.pin_memory,
+            stall_ms=load.stall_ms,
+            batch_ms=load.load_ms / load.batches if load.load_ms and load.batches else None,
+            cpu_share=load.cpu_share,
+            workers_needed=workers_needed(job, load),
+        )
+        for load in loads_of(job, record)
+    ]
+
+
+def training_loads(job: Job) -> list[Load]:
+    return [load for record in job.records for load in loads_of(job, record) if load.loader.trains]
+
+
+def workers_needed(job: Job, load: Load) -> int | None:
+    """Enough to feed this rank's compute even if nothing else held it up."""
+    if not (load.loader.trains and load.load_ms):
+        return None
+    budget = job.budgets[load.record.rank]
+    compute_ms = budget["forward"] + budget["backward"] + budget["optimizer"] + budget["other"]
+    needed = math.ceil(_HEADROOM * load.load_ms / max(compute_ms, 1e-3))
+    if load.cpu_share and load.record.cpus:
+        ranks_here = sum(record.host == load.record.host for record in job.records)
+        needed = min(needed, math.ceil(load.record.cpus / ranks_here / load.cpu_share))
+    return min(needed, max(_MAX_WORKERS, load.loader.num_workers))
+
+
+def step_ms_with_workers(job: Job, workers: int) -> float:
+    """The slowest of three: the training itself, the workers, and the cores that both share."""
+    loads = training_loads(job)
+    added = [load for load in loads if not load.loader.num_workers]
+    training_ms = job.predict(without("data"))
+    training_ms += _HANDOVER_MS * max((load.batches for load in added), default=0)
+    workers_ms = max(((load.load_ms or 0) / workers for load in loads), default=0)
+    restart_ms = max(
+        (
+            ((load.load_ms or 0) + _WORKER_START_MS * workers * load.batches) / batches
+            for load in added
+            if (batches := load.loader.batches_per_epoch)
+        ),
+        default=0,
+    )
+    return max(training_ms, workers_ms, _cores_ms(job, loads, training_ms)) + restart_ms
+
+
+def _cores_ms(job: Job, loads: list[Load], training_ms: float) -> float:
+    busy_ms: defaultdict[str, float] = defaultdict(float)
+    loading_in_rank: defaultdict[int, float] = defaultdict(float)
+    for load in loads:
+        busy_ms[load.record.host] += (load.cpu_ms or 0) + _HANDOVER_MS * load.batches
+        if not load.loader.num_workers:
+            loading_in_rank[load.record.rank] += load.cpu_ms or 0
+    for record in job.records:
+        own_ms = (record.cpu_ms or 0) / len(record.steps) - loading_in_rank[record.rank]
+        # A rank that spins while it waits will spin for less time.
+        busy_ms[record.host] += min(max(own_ms, 0), training_ms * (record.threads or 1))
+    cores = {record.host: record.cpus for record in job.records if record.cpus}
+    return max((busy_ms[host] / count for host, count in cores.items()), default=0)
+
+
+def cpu_share(loads: list[Load]) -> float | None:
+    shares = [load.cpu_share for load in loads if load.cpu_share is not None]
+    return statistics.fmean(shares) if shares else None

@@ -1,0 +1,124 @@
+"""Turns the ranks' records and traces into `summary.json`."""
+
+import dataclasses
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import msgspec
+
+from ..probes.records import RankRecord
+from ..reports.summary import PARTS, Environment, Part, RankSummary, Setup, Spread, Summary
+from .findings import diagnose
+from .imbalance import imbalance_of
+from .job import Job
+from .loaders import describe_loaders
+from .traces import Trace
+from .verdict import notes_on, verdict_on
+
+
+def summarize(
+    records: Sequence[RankRecord],
+    traces: Mapping[int, Trace],
+    environment: Environment,
+    notes: Sequence[str] = (),
+) -> Summary:
+    job = Job(records, traces)
+    first = job.records[0]
+    findings = diagnose(job)
+    ranks = [_rank(job, record) for record in job.records]
+    global_batch = _global_batch(job)
+    known = {
+        name: getattr(first, name)
+        for name in ("torch", "backend", "device_name", "cpus", "threads")
+        if getattr(environment, name) is None
+    }
+    return Summary(
+        verdict=findings[0].message if findings else verdict_on(job, ranks),
+        world_size=first.world_size,
+        steps=len(job.all_rows),
+        warmup_steps=None if job.imported else first.warmup_steps,
+        step_ms=job.step_ms,
+        end_to_end_step_ms=statistics.fmean(row.ms for row in job.all_rows),
+        global_batch=global_batch,
+        samples_per_s=global_batch * 1e3 / job.step_ms if global_batch else None,
+        environment=msgspec.structs.replace(environment, **known),
+        setup=_setup(job),
+        ranks=ranks,
+        imbalance=imbalance_of(job),
+        interruptions=job.interruptions,
+        findings=findings,
+        notes=list(dict.fromkeys([*notes, *notes_on(job)])),
+    )
+
+
+def _rank(job: Job, record: RankRecord) -> RankSummary:
+    rank, trace = record.rank, job.traces.get(record.rank)
+    budget, observed = job.budgets[rank], _observed(job, record)
+    series = {"step": [sum(row.budgets[rank].values()) for row in job.rows]}
+    series.update({part: job.series(rank, part) for part in PARTS if part in observed})
+    collectives = job.collectives.get(rank, [])
+    exposed_ms = budget["comm_transfer"] + budget["comm_wait"]
+    # The exposed time comes from the timers, and only the hidden time from the slower trace.
+    hidden_ms = sum(each.hidden_ms or 0 for each in collectives)
+    return RankSummary(
+        rank=rank,
+        host=record.host or None,
+        device=record.device,
+        step_ms=sum(budget.values()),
+        budget_ms={part: budget[part] if part in observed else None for part in PARTS},
+        spread_ms={name: _spread(values) for name, values in series.items()},
+        series_ms={name: [round(ms, 3) for ms in values] for name, values in series.items()},
+        host_ms=_host_ms(job, rank),
+        comm_total_ms=exposed_ms + hidden_ms if trace or record.world_size == 1 else None,
+        collectives=collectives,
+        loaders=describe_loaders(job, record),
+        memory=job.memory[rank],
+        trace=trace and trace.totals,
+        other_ms={line: share * budget["other"] for line, share in record.other_lines.items()},
+    )
+
+
+def _observed(job: Job, record: RankRecord) -> set[Part]:
+    pieces = [piece for row in job.all_rows for piece in row.pieces[record.rank]]
+    observed = {piece.part for piece in pieces} | {"comm_transfer", "other"}
+    if not job.imported:
+        observed |= {"checkpoint", "gc"}
+    if any(piece.meeting for piece in pieces) or all(piece.phase != "comm" for piece in pieces):
+        observed.add("comm_wait")
+    return observed
+
+
+def _spread(values: Sequence[float]) -> Spread:
+    ordered = sorted(values)
+    return Spread(
+        median=statistics.median(ordered), p95=ordered[math.ceil(0.95 * len(ordered)) - 1]
+    )
+
+
+def _host_ms(job: Job, rank: int) -> dict[str, float] | None:
+    spans = [span for row in job.rows for span in row.steps[rank].spans]
+    if all(span.device_ms is None for span in spans):
+        return None
+    host: defaultdict[str, float] = defaultdict(float)
+    for span in spans:
+        host["forward" if span.phase == "inference" else span.phase] += span.host_ms / len(job.rows)
+    return dict(host)
+
+
+def _global_batch(job: Job) -> int | None:
+    # Ranks that split one model share their samples, in a pattern that we cannot see.
+    if len(job.ranks) < job.records[0].world_size or (
+        job.model and job.model.parallelism == "tensor"
+    ):
+        return None
+    totals = [sum(step.samples or 0 for step in row.steps.values()) for row in job.rows]
+    return statistics.median_high(totals) or None
+
+
+def _setup(job: Job) -> Setup | None:
+    if job.model is None:
+        return None
+    counted = {"micro_batches": job.micro_batches, "gradient_syncs": job.gradient_syncs}
+    return msgspec.convert({**dataclasses.asdict(job.model), **counted}, Setup)

@@ -1,0 +1,50 @@
+"""Adds to the timed steps the communication that only a trace can see.
+
+FSDP and tensor parallelism wait for their collectives in the middle of `forward` and `backward`,
+where no timer of ours is.
+"""
+
+import dataclasses
+import statistics
+from collections.abc import Sequence
+
+from ..probes.records import RankRecord, Span, Step
+from .traces import Trace
+
+LABEL = "traced"
+
+
+def needs_trace(record: RankRecord) -> bool:
+    return record.model is not None and record.model.parallelism in ("fsdp", "tensor")
+
+
+def with_traced_comms(record: RankRecord, trace: Trace | None) -> RankRecord:
+    if not (needs_trace(record) and trace and trace.record.steps and record.steps):
+        return record
+    unseen_ms = max(0.0, _comm_ms(trace.record.steps) - _comm_ms(record.steps))
+    return dataclasses.replace(
+        record,
+        steps=[_carved(step, unseen_ms) for step in record.steps],
+        groups={**record.groups, LABEL: list(range(record.world_size))},
+    )
+
+
+def _comm_ms(steps: Sequence[Step]) -> float:
+    return statistics.fmean(sum(s.ms for s in step.spans if s.phase == "comm") for step in steps)
+
+
+def _carved(step: Step, comm_ms: float) -> Step:
+    computing = [i for i, span in enumerate(step.spans) if span.phase in ("forward", "backward")]
+    compute_ms = sum(step.spans[index].ms for index in computing)
+    if not compute_ms:
+        return step
+    comm_ms = min(comm_ms, compute_ms)
+    spans = list(step.spans)
+    for index in computing:
+        span = spans[index]
+        field = "host_ms" if span.device_ms is None else "device_ms"
+        spans[index] = dataclasses.replace(span, **{field: span.ms * (1 - comm_ms / compute_ms)})  # type: ignore[arg-type]
+    on_device = spans[computing[-1]].device_ms is not None
+    times = (0.0, comm_ms) if on_device else (comm_ms, None)
+    spans.insert(computing[-1] + 1, Span("comm", *times, LABEL, LABEL))
+    return dataclasses.replace(step, spans=spans)

@@ -1,0 +1,61 @@
+"""What to say of a job with no finding, and what could not be observed."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+
+from ..reports.summary import RankSummary
+from ..reports.units import format_count, format_ms
+from .findings.pauses import saves
+from .job import Job
+from .traced_comms import needs_trace
+
+_LARGE_OTHER = 0.2
+_FEW_STEPS = 5
+
+
+def verdict_on(job: Job, ranks: Sequence[RankSummary]) -> str:
+    step = f"each {format_ms(job.step_ms)} step"
+    worst = max(ranks, key=lambda rank: rank.budget_ms["other"] or 0)
+    other = job.share(worst.budget_ms["other"] or 0)
+    if other >= _LARGE_OTHER:
+        line = max(worst.other_ms, key=worst.other_ms.__getitem__, default=None)
+        where = f", mostly at {line}" if line else ""
+        return f"{other:.0%} of {step} is spent outside the model, optimizer and loader{where}."
+    computing = statistics.fmean(
+        budget["forward"] + budget["backward"] + budget["optimizer"]
+        for budget in job.budgets.values()
+    )
+    return f"No bottleneck found: {job.share(computing):.0%} of {step} is the model's own compute."
+
+
+def notes_on(job: Job) -> Iterator[str]:
+    for record in job.records:
+        yield from record.notes
+    if job.imported:
+        return
+    first, steps = job.records[0], len(job.all_rows)
+    if len(job.ranks) < first.world_size:
+        yield f"Only {len(job.ranks)} of {first.world_size} ranks left a record."
+    if any(record.cut_short for record in job.records):
+        rough = " Take the figures as rough." if steps < _FEW_STEPS else ""
+        yield (
+            f"The script ended after {format_count(first.updates, 'update')}, "
+            f"so only {format_count(steps, 'step')} could be timed.{rough}"
+        )
+    if not job.traces:
+        yield "No step was traced, so hidden communication and CPU tensor memory are not known."
+    if not any(record.loaders for record in job.records):
+        yield "No DataLoader was seen, so any time spent loading data is part of `other`."
+    if needs_trace(first):
+        yield (
+            "Communication inside forward and backward is taken from the traced steps."
+            if job.traces
+            else "Without a trace, communication inside forward and backward counts as compute."
+        )
+    if first.device.partition(":")[0] not in ("cpu", "cuda"):
+        yield f"Times are the host's: we have no clock for {first.device}, which may lag behind it."
+    if len(saved := saves(job)) == 1:
+        yield (
+            f"One checkpoint was saved while timing, in {format_ms(max(p.ms for p in saved[0]))}. "
+            "Use more --steps to see what saving costs in the long run."
+        )

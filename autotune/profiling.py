@@ -1,0 +1,83 @@
+"""Profiles a job, and stores the result in its folder."""
+
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from .analysis.summarize import summarize
+from .analysis.traces import Trace, TraceError, read_trace
+from .errors import AutotuneError
+from .launch.attempt import run_or_relaunch
+from .launch.plan import Plan
+from .launch.results import read_records
+from .launch.target import Target
+from .probes import status
+from .probes.records import RankRecord
+from .probes.schedule import Window
+from .redaction import redacted
+from .reports import storage
+from .reports.summary import Environment, Summary
+
+SUMMARY = "summary.json"
+
+
+def profile(
+    target: Target,
+    folder: Path,
+    window: Window,
+    config: Mapping[str, Any],
+    on_relaunch: Callable[[Target], object] = lambda target: None,
+    **options: Any,
+) -> tuple[Target, Summary]:
+    """Return the target as it ran in the end, too. `options` are those of `run_job`."""
+    plan = Plan(dict(config), str(folder.resolve()), window)
+    try:
+        target, outcome = run_or_relaunch(target, plan, on_relaunch, **options)
+    finally:
+        shutil.rmtree(status.folder_of(folder), ignore_errors=True)
+    logs = f"The script's output is in {folder / 'logs'}."
+    if outcome.failure:
+        error = outcome.failure.as_error()
+        raise error if outcome.failure.declined else AutotuneError(f"{error}\n\n{logs}")
+    environment = Environment(command=redacted(target.arguments()), config=dict(config))
+    try:
+        summary = summarize_folder(folder, environment, outcome.scratch.notes)
+    except AutotuneError as error:
+        raise AutotuneError(f"{error}. {logs}") from None
+    save(folder, summary)
+    return target, summary
+
+
+def summarize_folder(folder: Path, environment: Environment, notes: Sequence[str] = ()) -> Summary:
+    records = read_records(folder)
+    if not records:
+        raise AutotuneError(
+            "the script ended without taking an optimizer step, so there was no step to measure "
+            "(for a loop that has no torch.optim optimizer, use autotune.Probe)"
+        )
+    return summarize_records(folder, records, environment, notes)
+
+
+def summarize_records(
+    folder: Path, records: Sequence[RankRecord], environment: Environment, notes: Sequence[str] = ()
+) -> Summary:
+    traces: dict[int, Trace] = {}
+    notes = list(notes)
+    for record in records:
+        if not record.steps:
+            raise AutotuneError(f"rank {record.rank} timed no step: {' '.join(record.notes)}")
+        if record.trace:
+            try:
+                traces[record.rank] = read_trace(folder / record.trace)
+                traces[record.rank].totals.file = record.trace
+            except TraceError as error:
+                notes.append(f"A trace could not be read: {error}")
+    return summarize(records, traces, environment, notes)
+
+
+def save(folder: Path, summary: Summary) -> None:
+    from .reports.tensorboard import write_summary_events
+
+    storage.write(folder / SUMMARY, summary)
+    write_summary_events(folder, summary)
