@@ -3,6 +3,7 @@
 Each takes the original function, then that function's own arguments under their own names.
 """
 
+import errno
 import os
 import posix
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from . import journal
 from .changes import Changes
 from .layout import Layout
 from .listing import Entry, Scan
-from .view import Place, View, descriptor_path
+from .view import Place, View, descriptor_path, failure
 
 Call = Callable[..., Any]
 
@@ -88,6 +89,8 @@ class Calls:
     def open_file(self, original: Call, /, file: Any, *args: Any, **kwargs: Any) -> Any:
         # Through an opener, the file object keeps the name that the script gave. The script's own
         # opener (the seventh argument after `file`) has to call `os.open`, which is redirected.
+        if len(args) == 7 and args[6] is None:
+            args = args[:6]
         if len(args) < 7 and kwargs.get("opener") is None:
             kwargs["opener"] = self.opener
         return original(file, *args, **kwargs)
@@ -111,8 +114,12 @@ class Calls:
             if place.allowed or not flags & WRITE_FLAGS:
                 if direct:
                     return original(path, flags, mode, dir_fd=dir_fd)
+                if not place.mode and not place.allowed:
+                    raise failure(errno.ENOENT)
                 self._note_read(place)
                 return original(place.physical, flags, mode)
+            if flags & os.O_CREAT and os.fsdecode(path).endswith("/"):
+                raise failure(errno.EISDIR)
             with self._changes.locked():
                 place, _ = self._locate(path, follow, dir_fd)
                 if flags & UNNAMED_FILE == UNNAMED_FILE and S_ISDIR(place.mode):
@@ -148,10 +155,10 @@ class Calls:
     ) -> None:
         with naming(path), self._changes.locked():
             place, _ = self._locate(path, False, dir_fd)
-            if place.allowed:
-                original(place.physical, mode)
-            else:
+            if not place.allowed:
                 self._changes.make_folder(place, mode)
+            elif not self._is_emptied(place):
+                original(place.physical, mode)
 
     def make_node(
         self, original: Call, /, path: Any, *args: Any, dir_fd: int | None = None, **kwargs: Any
@@ -192,10 +199,11 @@ class Calls:
     def remove(self, original: Call, /, path: Any, *, dir_fd: int | None = None) -> None:
         with naming(path), self._changes.locked():
             place, _ = self._locate(path, False, dir_fd)
-            if place.allowed:
+            folder = original.__name__ == "rmdir"
+            if not place.allowed:
+                self._changes.remove(place, folder)
+            elif not (folder and self._is_emptied(place)):
                 original(place.physical)
-            else:
-                self._changes.remove(place, folder=original.__name__ == "rmdir")
 
     def rename(
         self,
@@ -283,6 +291,14 @@ class Calls:
     def _vacate(self, path: Any, dir_fd: int | None) -> str:
         place, _ = self._locate(path, False, dir_fd)
         return place.physical if place.allowed else self._changes.vacate(place)
+
+    def _is_emptied(self, place: Place) -> bool:
+        """An allowed folder carries the kernel's rule, so it outlasts removal and remaking."""
+        return (
+            place.path in self._layout.allowed
+            and S_ISDIR(place.mode)
+            and not posix.listdir(place.path)
+        )
 
     def _note_read(self, place: Place) -> None:
         """Record one example of each kind of new file that the job reads again."""

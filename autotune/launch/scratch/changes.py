@@ -9,10 +9,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from stat import S_IMODE, S_ISDIR, S_ISLNK, S_ISREG
 
+from . import journal
 from .layout import is_within, staging_of
 from .view import WHITEOUT, Place, View, failure, is_whiteout, mode_at
 
 COPY_CHUNK_BYTES = 1 << 20
+LARGE_COPY_BYTES = 128 << 20
 
 
 class Changes:
@@ -67,6 +69,8 @@ class Changes:
             _make_folders(place.upper)
         elif not place.changed:
             staged = self._staged(place)
+            if contents and posix.lstat(place.path).st_size >= LARGE_COPY_BYTES:
+                journal.record(self._view.layout, journal.LARGE_COPY, place.path)
             _copy(place.path, staged, contents)
             self._publish(staged, place)
         return place.upper
@@ -111,10 +115,16 @@ class Changes:
             return
         if is_within(target.path, source.path):
             raise failure(errno.EINVAL)
+        if is_within(source.path, target.path):
+            raise failure(errno.ENOTEMPTY)
         if target.mode and S_ISDIR(source.mode) != S_ISDIR(target.mode):
             raise failure(errno.ENOTDIR if S_ISDIR(source.mode) else errno.EISDIR)
         if S_ISDIR(target.mode) and self._view.names(target):
             raise failure(errno.ENOTEMPTY)
+        if source.merged and any(
+            is_within(path, source.path) for path in self._view.layout.allowed
+        ):
+            raise failure(errno.EBUSY)
         self._check_parent(source)
         self._check_parent(target)
         origin = source.path if source.allowed else self._copy_tree_up(source)

@@ -67,7 +67,7 @@ def _file_io(calls: Calls) -> type:
         def __instancecheck__(cls, value: object) -> bool:
             return isinstance(value, native) if cls is FileIO else super().__instancecheck__(value)
 
-    class FileIO(io.FileIO, metaclass=Native):
+    class FileIO(io.FileIO, metaclass=Native):  # type: ignore[metaclass]
         def __init__(
             self,
             file: Any,

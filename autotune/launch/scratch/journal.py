@@ -9,6 +9,7 @@ from .layout import Layout
 CONFINED = "confined"
 UNCONFINED = "unconfined"
 READ_BACK = "read back"
+LARGE_COPY = "large copy"
 
 
 def record(layout: Layout, event: str, detail: str = "") -> None:
@@ -24,7 +25,7 @@ def record(layout: Layout, event: str, detail: str = "") -> None:
 
 def read(layout: Layout) -> dict[str, list[str]]:
     """The details recorded for each event, in order."""
-    events: dict[str, list[str]] = {CONFINED: [], UNCONFINED: [], READ_BACK: []}
+    events: dict[str, list[str]] = {CONFINED: [], UNCONFINED: [], READ_BACK: [], LARGE_COPY: []}
     with suppress(FileNotFoundError), open(f"{layout.state}/journal", "rb") as lines:
         for line in lines:
             with suppress(ValueError):

@@ -18,6 +18,7 @@ NOT_DATA = re.compile(
     r"|hparams|metrics|tfevents|\.(safetensors|distcp|metadata|log|lock|ya?ml|py)$",
     re.IGNORECASE,
 )
+MAX_NAMED_COPIES = 3
 MIN_DATA_BYTES = 64 * 1024
 MIN_TIMED_BYTES = 1024 * 1024
 
@@ -39,6 +40,11 @@ def build_report(layout: Layout, unborn: dict[str, str]) -> ScratchReport:
     sizes = {path: size for changes in by_root.values() for path, size in changes.items()}
     enforced = bool(events[journal.CONFINED]) and not events[journal.UNCONFINED]
     notes = list(_data_notes(events[journal.READ_BACK], sizes))
+    notes += [
+        f"{path} is large, and is copied on every run because the script moves it or opens it for "
+        'writing. If it is only read, open it read-only (`mode="r"` for `numpy.memmap`).'
+        for path in events[journal.LARGE_COPY][:MAX_NAMED_COPIES]
+    ]
     for root, changes in by_root.items():
         notes += _other_disk_notes(root, changes)
     if enforced:

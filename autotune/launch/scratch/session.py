@@ -9,7 +9,7 @@ from typing import Self
 
 from autotune.errors import AutotuneError, UsageError
 
-from . import passthrough, placement, roots
+from . import caches, placement, roots, trackers
 from .layout import VARIABLE, Layout
 from .report import ScratchReport, build_report
 from .startup import nearest_existing
@@ -54,9 +54,10 @@ class Scratch:
         return {
             VARIABLE: layout.encode(),
             "TMPDIR": layout.temp,
-            "TORCHINDUCTOR_CACHE_DIR": passthrough.inductor_cache(layout.user_temp),
+            "TORCHINDUCTOR_CACHE_DIR": caches.inductor_cache(layout.user_temp),
+            "MLFLOW_TRACKING_URI": trackers.mlflow_store(layout),
             "PYTHONDONTWRITEBYTECODE": "1",
-            **passthrough.TRACKERS_OFF,
+            **trackers.SWITCHES,
         }
 
     def report(self) -> ScratchReport:
@@ -74,7 +75,7 @@ class Scratch:
                     mounts[mount] = self._make_root(parent)
                     break
         mounts.setdefault("/", home)
-        allowed = [*self._allow_write, *passthrough.cache_folders(user_temp)]
+        allowed = [*self._allow_write, *caches.cache_folders(user_temp)]
         layout = Layout(home, mounts, allowed, user_temp, use_kernel)
         roots.furnish(layout)
         return layout

@@ -10,7 +10,7 @@ import fcntl
 import os
 import posix
 import sys
-from stat import S_IFDIR, S_ISDIR, S_ISLNK
+from stat import S_IFDIR, S_ISDIR, S_ISLNK, S_ISREG
 from typing import NamedTuple
 
 from .layout import SYSTEM_FOLDERS, Layout, files_of
@@ -47,6 +47,23 @@ class Place(NamedTuple):
         if self.allowed or self.merged or (self.mode and not self.changed):
             return self.path or "/"
         return self.upper
+
+
+class _Shortcut(NamedTuple):
+    """The way to a folder that the job has not changed. Opening a sample must stay cheap."""
+
+    folder: Place
+    direct: bool
+    forks: list[tuple[str | None, str]]
+    """Where the way leaves the upper tree: its last folder there, and the name that this lacks."""
+
+    def holds(self) -> bool:
+        for present, absent in self.forks:
+            if posix.access(absent, os.F_OK, follow_symlinks=False):
+                return False
+            if present and not S_ISDIR(mode_at(present)):
+                return False
+        return True
 
 
 def failure(code: int) -> OSError:
@@ -86,6 +103,7 @@ class View:
         self._top = Place("", self._mounts["/"], S_IFDIR, S_IFDIR, True, "/" in self._allowed)
         # The job cannot change lower folders, and on a network disk each look-up costs.
         self._lower_folders: set[str] = set()
+        self._shortcuts: dict[str, _Shortcut] = {}
 
     def locate(
         self, path: str, follow: bool = True, dir_fd: int | None = None
@@ -95,6 +113,37 @@ class View:
             raise failure(errno.ENOENT)
         if path[0] != "/":
             path = f"{posix.getcwd() if dir_fd is None else descriptor_path(dir_fd)}/{path}"
+        folder, _, name = path.rpartition("/")
+        shortcut = self._shortcuts.get(folder)
+        if shortcut and name not in ("", ".", "..") and shortcut.holds():
+            place = self.child(shortcut.folder, name)
+            if S_ISREG(place.mode) and not place.changed:
+                return place, shortcut.direct
+            return self._walk(path, follow, [])
+        route: list[tuple[Place, Place]] = []
+        place, direct = self._walk(path, follow, route)
+        if S_ISREG(place.mode) and not place.allowed and not route[-1][0].changed:
+            self._remember(folder)
+        return place, direct
+
+    def _remember(self, path: str) -> None:
+        route: list[tuple[Place, Place]] = []
+        folder, direct = self._walk(f"{path}/", True, route)
+        if folder.changed or folder.allowed or len(self._shortcuts) >= MAX_CACHED_FOLDERS:
+            return
+        forks = []
+        for parent, place in route:
+            if place.changed or place.allowed:
+                if S_ISLNK(place.mode) and not self._is_mirror(place):
+                    return
+            elif parent.changed or parent.tree != place.tree:
+                forks.append((parent.upper if parent.changed else None, place.upper))
+        self._shortcuts[path] = _Shortcut(folder, direct, forks)
+
+    def _walk(
+        self, path: str, follow: bool, route: list[tuple[Place, Place]]
+    ) -> tuple[Place, bool]:
+        """Resolve name by name. `route` collects each place met, after its parent."""
         pending = [name for name in reversed(path.split("/")) if name]
         trail, direct, links = [self._top], True, 0
         while pending:
@@ -112,10 +161,11 @@ class View:
                 rest = "/".join(["/proc", *reversed(pending)])
                 return parent._replace(path=rest, changed=False, allowed=True), direct
             place = self.child(parent, name)
+            route.append((parent, place))
             if place.path in self._trees:
                 # A working folder or a descriptor that exists in the upper tree alone.
                 trail, direct = [self._top], False
-            elif S_ISLNK(place.mode) and (pending or follow or self._is_mirror(place, name)):
+            elif S_ISLNK(place.mode) and (pending or follow or self._is_mirror(place)):
                 links += 1
                 if links > MAX_LINKS:
                     raise failure(errno.ELOOP)
@@ -176,9 +226,9 @@ class View:
                 return physical[len(tree) :]
         return physical
 
-    def _is_mirror(self, link: Place, name: str) -> bool:
+    def _is_mirror(self, link: Place) -> bool:
         """Whether this link stands in the job's temporary folder for an entry of the user's."""
+        folder, _, name = link.path.rpartition("/")
         return (
-            link.path == f"{self._temp}/{name}"
-            and posix.readlink(link.path) == f"{self.layout.user_temp}/{name}"
+            folder == self._temp and posix.readlink(link.path) == f"{self.layout.user_temp}/{name}"
         )

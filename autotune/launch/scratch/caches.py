@@ -1,4 +1,4 @@
-"""What a job may keep (model and compiler caches) and what it must not reach (trackers)."""
+"""The model and compiler caches, which a job may really write."""
 
 import getpass
 import os
@@ -6,14 +6,6 @@ import re
 from contextlib import suppress
 
 from .layout import is_within
-
-TRACKERS_OFF = {
-    "WANDB_MODE": "disabled",
-    "COMET_MODE": "DISABLED",
-    "COMET_START_ONLINE": "0",
-    "COMET_DISABLE_AUTO_LOGGING": "1",
-    "COMET_AUTO_LOG_DISABLE": "1",
-}
 
 CACHE_VARIABLES = (
     "HF_HUB_CACHE",
