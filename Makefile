@@ -15,7 +15,7 @@ $(READY): pyproject.toml
 	touch $@
 
 demo: setup
-	$(BIN)/autotune profile --nproc-per-node 2 examples/image_classifier.py
+	$(BIN)/autotune profile --nproc-per-node 2 examples/transformer.py
 	$(BIN)/autotune search --trials 8
 
 test: setup

@@ -6,6 +6,7 @@ import sys
 import typer
 
 from ..errors import AutotuneError
+from .analyze import analyze
 from .options import TargetCommand
 from .output import say
 from .profile import profile
@@ -27,7 +28,10 @@ for command in (
     run,
 ):
     app.command(cls=TargetCommand)(command)
-for other in (view,):
+for other in (
+    analyze,
+    view,
+):
     app.command()(other)
 
 

@@ -1,18 +1,24 @@
 """Runs a script in a forked process as `python` would run it in a new one."""
 
 import atexit
+import builtins
 import os
 import runpy
 import sys
 import threading
+from collections.abc import Callable
 from importlib.machinery import SourceFileLoader
+from pathlib import Path
 from types import ModuleType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 
+from ..probes import status
+from ..probes.runtime.patching import Patcher
 from ..probes.runtime.ranks import flush_output
 from . import inside
+from .plan import NEEDS_COLD_START, Plan
 
 
 def run_as_main(argv: list[str]) -> NoReturn:
@@ -48,13 +54,28 @@ def _execute(words: list[str], main: ModuleType) -> None:
     if words[0] == "-m":
         sys.argv = ["-m", *words[2:]]
         sys.path.insert(0, os.getcwd())
-        inside.start()
+        _start()
         runpy._run_module_as_main(words[1])  # type: ignore[attr-defined]
         return
     path = os.path.join(os.getcwd(), words[0])
     sys.argv = list(words)
     sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
-    inside.start()
+    _start()
     loader = SourceFileLoader("__main__", path)
     vars(main).update(__file__=path, __loader__=loader, __cached__=None)
     exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
+
+
+def _start() -> None:
+    """Also watch for variables that are set before `import torch`, where they come too late."""
+    inside.start()
+    folder, environment, patcher = Plan.from_environment().folder, dict(os.environ), Patcher()
+
+    def importing(original: Callable[..., Any], name: str, /, *args: Any, **kwargs: Any) -> Any:
+        if name.partition(".")[0] == "torch":
+            patcher.undo()
+            if folder and environment != dict(os.environ):
+                status.mark(Path(folder), NEEDS_COLD_START)
+        return original(name, *args, **kwargs)
+
+    patcher.wrap(builtins, "__import__", importing)

@@ -16,10 +16,11 @@ from typing import TYPE_CHECKING
 
 from ..errors import Declined
 from ..probes import status
+from ..probes.fingerprint.seeding import seed_by_default
 from ..probes.flags import watch_flags
 from ..probes.runtime.patching import Patcher, when_imported
 from . import scratch
-from .plan import LOGGED_VARIABLE, NEEDS_COLD_START, Plan, log_path
+from .plan import LOGGED_VARIABLE, Plan, log_path
 
 if TYPE_CHECKING:
     from ..probes.runtime.events import Runtime
@@ -33,6 +34,8 @@ def start() -> None:
         _log_to_file(folder, int(os.environ["RANK"]))
     _report_exceptions(folder)
     scratch.enter()
+    if plan.fingerprint:
+        seed_by_default()
     patcher = Patcher()
     if plan.config:
         from .. import knobs
@@ -40,16 +43,16 @@ def start() -> None:
         knobs.prepare(plan.config, patcher)
     # After the knobs, to see the flags as the script gets them.
     flags = watch_flags(patcher) if plan.window else {}
-    environment = dict(os.environ)
 
     def torch_imported(torch: ModuleType) -> None:
         from ..probes.runtime.events import Runtime
 
-        if folder and environment != dict(os.environ):
-            status.mark(folder, NEEDS_COLD_START)
         runtime = Runtime()
+        attach_recorder = _record(plan, folder, runtime) if folder and plan.fingerprint else None
         if plan.config:
             knobs.install(plan.config, runtime)
+        if attach_recorder:
+            attach_recorder()
         if folder and plan.window:
             _measure(plan, folder, runtime, flags)
 
@@ -69,6 +72,15 @@ def _measure(plan: Plan, folder: Path, runtime: "Runtime", flags: dict[str, int]
         on_complete=lambda peers: peers.stop_together(folder),
     )
     runtime.on_update(session.update)
+
+
+def _record(plan: Plan, folder: Path, runtime: "Runtime") -> Callable[[], None]:
+    """Return what is left to do once the knobs are installed."""
+    from ..probes.fingerprint.recorder import Recorder
+
+    assert plan.fingerprint is not None
+    recorder = Recorder(runtime, plan.fingerprint, folder)
+    return lambda: recorder.attach(lambda peers: training_began(folder, peers, recorder.finish))
 
 
 def training_began(folder: Path, peers: "Peers", at_exit: Callable[[], None]) -> None:

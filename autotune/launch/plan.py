@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..probes.fingerprint.format import Request
 from ..probes.schedule import Window
 
 VARIABLE = "AUTOTUNE_PLAN"
@@ -26,16 +27,24 @@ class Plan:
     window: Window | None = None
     # Whether each rank's output goes to a log, instead of where the launcher sends it.
     logs: bool = True
+    # Record this for `verify`, and then stop.
+    fingerprint: Request | None = None
 
     def environment(self) -> dict[str, str]:
         path = os.pathsep.join(filter(None, (str(HOOK_FOLDER), os.environ.get("PYTHONPATH"))))
-        return {VARIABLE: json.dumps(dataclasses.asdict(self)), "PYTHONPATH": path}
+        variables = {VARIABLE: json.dumps(dataclasses.asdict(self)), "PYTHONPATH": path}
+        if self.fingerprint:
+            # The order of a set of strings, such as a vocabulary, is a random draw too.
+            variables["PYTHONHASHSEED"] = os.environ.get("PYTHONHASHSEED", "0")
+        return variables
 
     @classmethod
     def from_environment(cls) -> "Plan":
         plan = cls(**json.loads(os.environ[VARIABLE]))
         if isinstance(plan.window, dict):
             plan.window = Window(**plan.window)
+        if isinstance(plan.fingerprint, dict):
+            plan.fingerprint = Request(**plan.fingerprint)
         return plan
 
 

@@ -72,7 +72,7 @@ def _bound(job: Job, deferred: bool) -> Finding | None:
         cause="comm_transfer",
         cost_ms=cost_ms,
         predicted_speedup=job.speedup_from(cost_ms),
-        message=f"Transfers between ranks that compute does not hide take {of_a_step(job, cost_ms)}.",
+        message=f"Transfers that compute does not hide take {of_a_step(job, cost_ms)}.",
         advice="Do more work per all-reduce with a larger batch, or use a faster link.",
     )
     if calls := job.collectives.get(job.ranks[0]):

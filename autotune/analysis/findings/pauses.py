@@ -59,7 +59,7 @@ def _checkpoints(job: Job) -> Finding | None:
             f"Saving a checkpoint{on(job, ranks)} stops training for {format_ms(save_ms)} every "
             f"{every:.3g} steps: {of_a_step(job, cost_ms)}."
         ),
-        advice="Save less often, or in the background with torch.distributed.checkpoint.async_save.",
+        advice="Save less often, or use torch.distributed.checkpoint.async_save.",
         evidence={"save_ms": save_ms, "saves": len(steps), "every_steps": every},
     )
 
