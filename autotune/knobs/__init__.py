@@ -3,13 +3,27 @@
 from typing import TYPE_CHECKING, get_args
 
 from .base import Config, Effect, Knob
+from .ddp import BucketCap, BucketView, StaticGraph
+from .defer import DeferGradientSync
+from .loader import NumWorkers, PersistentWorkers, PinMemory, PrefetchFactor
+from .precision import Precision
 
 if TYPE_CHECKING:
     from ..probes.runtime.events import Runtime
     from ..probes.runtime.patching import Patcher
 
 # In the order of installation: a later knob's patches wrap an earlier one's.
-_KNOBS: tuple[Knob, ...] = ()
+_KNOBS: tuple[Knob, ...] = (
+    NumWorkers(),
+    PrefetchFactor(),
+    PersistentWorkers(),
+    PinMemory(),
+    BucketCap(),
+    BucketView(),
+    StaticGraph(),
+    DeferGradientSync(),
+    Precision(),
+)
 
 KNOBS: dict[str, Knob] = {knob.key: knob for knob in _KNOBS}
 

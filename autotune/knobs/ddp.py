@@ -1,0 +1,94 @@
+"""The arguments of DistributedDataParallel: bucket size, bucket views and a static graph."""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from .base import Config, Knob
+from .values import check_switch, ddp_setup_of
+
+if TYPE_CHECKING:
+    from ..probes.runtime.events import Runtime
+    from ..reports.summary import Summary
+
+_MIB = 1 << 20
+_CAPS_MB = (25, 100, 50, 10, 5, 1, 250, 2, 0.5, 0.25, 1000)
+_MOST_BUCKETS = 100
+_MOST_CANDIDATES = 3
+
+
+class _Argument(Knob):
+    def check(self, value: Any) -> None:
+        check_switch(value)
+
+    def hand_edit(self, value: Any, config: Config) -> str:
+        return f"DistributedDataParallel(..., {self.key}={value})"
+
+    def candidates(self, baseline: "Summary") -> Sequence[Any]:
+        return [] if getattr(ddp_setup_of(baseline, self.key), self.key) else [True]
+
+    def normalise(self, config: dict[str, Any], baseline: "Summary") -> None:
+        if self.key in config and config[self.key] == getattr(baseline.setup, self.key, None):
+            del config[self.key]
+
+    def install(self, value: Any, config: Config, runtime: "Runtime") -> None:
+        from .wrapping import pass_argument
+
+        pass_argument(runtime, self.key, value)
+
+
+class BucketCap(_Argument):
+    key = "bucket_cap_mb"
+    relieves = ("comm_transfer",)
+
+    def check(self, value: Any) -> None:
+        if type(value) not in (int, float) or not 0 < value <= _MIB:
+            raise ValueError("must be a positive number of MiB")
+
+    def candidates(self, baseline: "Summary") -> Sequence[Any]:
+        setup = ddp_setup_of(baseline, self.key)
+        sizes = setup.gradient_sizes_bytes
+        own = max(len(setup.bucket_sizes_bytes or bucket_layout(sizes, setup.bucket_cap_mb)), 1)
+        by_count: dict[int, float] = {}
+        for cap in _CAPS_MB:
+            by_count.setdefault(len(bucket_layout(sizes, cap)), cap)
+        counts = [count for count in by_count if count != own and 0 < count <= _MOST_BUCKETS]
+        if not counts:
+            self.decline("every bucket size gives this model the same number of buckets")
+        # About three times as many or as few: a smaller change is lost in the noise.
+        counts.sort(key=lambda count: abs(abs(math.log(count / own)) - 1))
+        return [by_count[count] for count in counts[:_MOST_CANDIDATES]]
+
+
+class BucketView(_Argument):
+    key = "gradient_as_bucket_view"
+    relieves = ("backward", "comm_transfer", "memory")
+
+
+class StaticGraph(_Argument):
+    key = "static_graph"
+    relieves = ("backward", "comm_transfer")
+
+    def warning(self, value: Any, config: Config) -> str | None:
+        if value:
+            return "The run stops if a later step uses other parameters than the first one did."
+        return None
+
+    def install(self, value: Any, config: Config, runtime: "Runtime") -> None:
+        from .wrapping import StaticGraphGuard
+
+        super().install(value, config, runtime)
+        if value:
+            StaticGraphGuard(runtime)
+
+
+def bucket_layout(gradient_bytes: Sequence[int], cap_mb: float | None) -> list[int]:
+    """The buckets that DDP builds if gradients arrive in the reverse order of the parameters."""
+    limit, later = (_MIB, 25 * _MIB) if cap_mb is None else (int(cap_mb * _MIB),) * 2
+    buckets, filled = [], 0
+    for size in reversed(gradient_bytes):
+        filled += size
+        if filled >= limit:
+            buckets.append(filled)
+            filled, limit = 0, later
+    return [*buckets, filled] if filled else buckets

@@ -1,0 +1,58 @@
+"""All-reduce only on the last micro-batch of an update."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from .base import Config, Knob
+from .values import check_switch, ddp_setup_of
+
+if TYPE_CHECKING:
+    from ..probes.runtime.events import Runtime
+    from ..reports.summary import Summary
+
+OWN_HOOK = "the script's communication hook may depend on being called for every micro-batch"
+
+
+class DeferGradientSync(Knob):
+    key = "defer_gradient_sync"
+    relieves = ("comm_transfer", "comm_wait")
+
+    def check(self, value: Any) -> None:
+        check_switch(value)
+
+    def hand_edit(self, value: Any, config: Config) -> str:
+        if not value:
+            return "pass  # the script's own gradient sync"
+        return (
+            "with contextlib.nullcontext() if last_micro_batch else model.no_sync(): "
+            "...  # forward and backward"
+        )
+
+    def warning(self, value: Any, config: Config) -> str | None:
+        if value:
+            return (
+                "The run stops if only some ranks read `.grad` between an update's micro-batches."
+            )
+        return None
+
+    def candidates(self, baseline: "Summary") -> Sequence[Any]:
+        setup = ddp_setup_of(baseline, self.key)
+        if setup.gradient_syncs <= 1:
+            self.decline("the script already all-reduces only once for each update")
+        if setup.comm_hook:
+            self.decline(OWN_HOOK)
+        return [True]
+
+    def normalise(self, config: dict[str, Any], baseline: "Summary") -> None:
+        passes = baseline.setup.micro_batches if baseline.setup else None
+        # A split inside `forward` leaves the number of backward passes as it is.
+        if config.get("accumulation_args"):
+            passes = config.get("accumulation_steps", passes)
+        if passes == 1 or not config.get(self.key):
+            config.pop(self.key, None)
+
+    def install(self, value: Any, config: Config, runtime: "Runtime") -> None:
+        from .deferring import Deferring
+
+        if value:
+            Deferring(runtime, hook_is_ours="gradient_compression" in config)

@@ -1,0 +1,128 @@
+"""Dynamic loss scaling for fp16 that the script cannot see.
+
+Gradients are scaled only while a backward pass runs. Between passes `.grad` holds true values, so
+accumulation, clipping and any other use of it are right wherever the script does them. The scale
+is a power of two, so going back and forth rounds nothing.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..errors import Declined
+from ..probes.runtime.events import Call, Runtime
+from ..probes.runtime.tensors import parameters_of, tensors_in
+from . import private
+from .precision import Precision
+
+# GradScaler starts high and skips updates until the scale fits. We start low and climb quickly
+# until the first overflow, so that the first updates are the script's own.
+_FIRST_SCALE = 2.0**12
+_LARGEST_SCALE = 2.0**24
+_UPDATES_TO_CLIMB, _UPDATES_TO_GROW = 50, 2000
+
+
+class LossScaling:
+    def __init__(self, runtime: Runtime, synced_late: bool) -> None:
+        self._runtime, self._synced_late = runtime, synced_late
+        self._scale, self._patience, self._good_updates = _FIRST_SCALE, _UPDATES_TO_CLIMB, 0
+        self._optimizers: WeakSet[Optimizer] = WeakSet()
+        # Models, and those of their inputs that collect a gradient.
+        self._sources: Any = WeakIdKeyDictionary()
+        self._scaling = False
+        # One flag for each device, from the latest pass: an overflow stays in an accumulated sum.
+        self._flags: list[torch.Tensor] = []
+        self._overflowed: bool | None = None
+        self._hidden: list[tuple[torch.Tensor, torch.Tensor | None]] = []
+        runtime.patcher.wrap(Optimizer, "add_param_group", self._adding_group)
+        runtime.subscribe(["backward"], self._backward, self._backward_ended)
+        runtime.subscribe(["optimizer"], self._optimizer, self._optimizer_ended)
+
+    def include(self, model: nn.Module, inputs: object) -> None:
+        self._sources[model] = True
+        for tensor in tensors_in(inputs):
+            if tensor.requires_grad and tensor.is_leaf:
+                self._sources[tensor] = True
+
+    def _adding_group(
+        self, original: Callable[..., None], optimizer: Optimizer, /, *args: Any, **kwargs: Any
+    ) -> None:
+        self._optimizers.add(optimizer)
+        original(optimizer, *args, **kwargs)
+
+    def _backward(self, call: Call) -> None:
+        self._scaling = bool(self._sources)
+        if not self._scaling:
+            return  # The script has its own fp16 autocast, and with it its own scaling.
+        if any(outer.label == "step" for outer in self._runtime.stack):
+            reason = "an update that overflows in fp16 cannot be skipped from inside its closure"
+            raise Declined(Precision.key, reason)
+        self._overflowed = None
+        for gradients in (*self._gradients(stepped=True), *self._gradients(stepped=False)):
+            private.scale(gradients, self._scale)
+        losses = [call.subject] if torch.is_tensor(call.subject) else call.subject
+        with torch.enable_grad():
+            scaled = [loss * self._scale for loss in losses]
+        call.kwargs.pop("tensors", None)
+        call.args = (scaled, *call.args[1:])
+
+    def _backward_ended(self, call: Call) -> None:
+        if self._scaling:
+            self._scaling = False
+            self._flags = self._unscale(1 / self._scale)
+            for gradients in self._gradients(stepped=False):
+                private.scale(gradients, 1 / self._scale)
+
+    def _optimizer(self, call: Call) -> None:
+        if not self._flags or call.label == "zero_grad":
+            return
+        if self._synced_late and self._overflowed is None:
+            # Another rank's overflow may have arrived only now, and all must skip together.
+            self._flags += self._unscale(1.0)
+        if call.label != "step":
+            return
+        if self._overflowed is None:
+            self._overflowed = any(flag.item() for flag in self._flags)
+            self._adapt()
+        if self._overflowed:
+            # An optimizer passes over a parameter that has no gradient.
+            self._hidden = [(p, p.grad) for p in parameters_of(call.subject)]
+            for parameter, _ in self._hidden:
+                parameter.grad = None
+
+    def _optimizer_ended(self, call: Call) -> None:
+        while call.label == "step" and self._hidden:
+            parameter, gradient = self._hidden.pop()
+            parameter.grad = gradient
+
+    def _adapt(self) -> None:
+        if self._overflowed:
+            if self._scale <= 1:
+                raise Declined(Precision.key, "gradients overflow in fp16 without any loss scaling")
+            self._scale, self._patience, self._good_updates = self._scale / 2, _UPDATES_TO_GROW, 0
+            return
+        self._good_updates += 1
+        if self._good_updates == self._patience:
+            self._scale, self._good_updates = min(2 * self._scale, _LARGEST_SCALE), 0
+
+    def _unscale(self, factor: float) -> list[torch.Tensor]:
+        return [private.scale_and_check(each, factor) for each in self._gradients(stepped=True)]
+
+    def _gradients(self, stepped: bool) -> Iterable[list[torch.Tensor]]:
+        """Those of optimizers' parameters or all others, in groups that one kernel can take."""
+        leaves = {id(p): p for optimizer in self._optimizers for p in parameters_of(optimizer)}
+        if not stepped:
+            sources = (s.parameters() if isinstance(s, nn.Module) else [s] for s in self._sources)
+            leaves = {id(p): p for source in sources for p in source if id(p) not in leaves}
+        groups = defaultdict(list)
+        for leaf in leaves.values():
+            if (gradient := leaf.grad) is not None:
+                values = private.sparse_values(gradient) if gradient.is_sparse else gradient
+                groups[type(values), values.device, values.dtype].append(values.detach())
+        return groups.values()

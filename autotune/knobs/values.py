@@ -1,0 +1,45 @@
+"""Checks of values, and questions to the baseline, that several knobs share."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from ..errors import Declined
+
+if TYPE_CHECKING:
+    from ..reports.summary import Setup, Summary
+
+NO_DDP = "the script does not train through DistributedDataParallel"
+
+
+def check_switch(value: Any) -> None:
+    if not isinstance(value, bool):
+        raise ValueError("must be true or false")
+
+
+def check_count(value: Any, least: int) -> None:
+    if type(value) is not int or value < least:
+        raise ValueError(f"must be a whole number, {least} or more")
+
+
+def check_choice(value: Any, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"must be one of {', '.join(choices)}")
+
+
+def on_cuda(baseline: "Summary") -> bool:
+    return any(rank.device.startswith("cuda") for rank in baseline.ranks)
+
+
+def setup_of(baseline: "Summary", key: str) -> "Setup":
+    if baseline.setup is None:
+        raise Declined(key, "the baseline does not show how the script trains")
+    return baseline.setup
+
+
+def ddp_setup_of(baseline: "Summary", key: str) -> "Setup":
+    setup = setup_of(baseline, key)
+    if setup.parallelism != "ddp":
+        raise Declined(key, NO_DDP)
+    if baseline.world_size == 1:
+        raise Declined(key, "a single rank exchanges no gradients")
+    return setup
