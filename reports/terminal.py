@@ -19,6 +19,8 @@ from .summary import Summary
 from .summary_outline import summary_outline
 from .terminal_bars import draw_bars
 from .units import one_line, printable
+from .verification import Verification
+from .verification_outline import verification_outline
 
 MAX_RANKS = 6
 MAX_TRIALS = 10
@@ -42,6 +44,12 @@ def show_search(
     console: Console, result: SearchResult, folder: Path, next_command: str | None
 ) -> None:
     _show(console, search_outline(result, MAX_TRIALS), folder, next_command)
+
+
+def show_verification(
+    console: Console, result: Verification, folder: Path, next_command: str | None
+) -> None:
+    _show(console, verification_outline(result), folder, next_command)
 
 
 def _show(

@@ -10,6 +10,29 @@ SCHEMA = 1
 # draws; less precise arithmetic.
 Effect = Literal["exact", "resampled", "lossy"]
 
+# Only "same" passes. "inconclusive": the reference cannot be run, or does not agree with itself.
+# The last four say how the config's own run ended.
+Outcome = Literal[
+    "same", "different", "inconclusive", "declined", "error", "out_of_memory", "timeout"
+]
+
+
+class Check(Struct, kw_only=True):
+    """One thing that was compared."""
+
+    name: str
+    passed: bool
+    # What was seen, as a clause.
+    detail: str
+    # The first update that failed or, for a figure that passed, the one nearest its tolerance.
+    update: int | None = None
+    # Relative to the reference's size. `noise` is the reference's distance from its own repeat.
+    error: float | None = None
+    tolerance: float | None = None
+    noise: float | None = None
+    # For a figure that passed, the last update at which it was compared.
+    through: int | None = None
+
 
 class Verification(Struct, kw_only=True):
     schema: int = SCHEMA
@@ -19,3 +42,12 @@ class Verification(Struct, kw_only=True):
     config: dict[str, Any] = {}
     # The class in which the config was shown to be equivalent, or failed to be.
     effect: Effect = "exact"
+    outcome: Outcome | None = None
+    # What the config was compared with. Empty for the script's own settings.
+    reference: dict[str, Any] = {}
+    world_size: int | None = None
+    # True if the runs went to the script's own end.
+    to_the_end: bool = False
+    checks: list[Check] = []
+    # For a run that failed: the traceback, or the end of its log.
+    detail: str | None = None

@@ -11,6 +11,7 @@ from .options import TargetCommand
 from .output import say
 from .profile import profile
 from .run import run
+from .verify import verify
 from .view import view
 
 INTERRUPTED = 130
@@ -25,6 +26,7 @@ app = typer.Typer(
 )
 for command in (
     profile,
+    verify,
     run,
 ):
     app.command(cls=TargetCommand)(command)

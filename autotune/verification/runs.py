@@ -1,0 +1,139 @@
+"""Joins the ranks' fingerprints into one run, whatever way its tensors were split among them."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..probes.fingerprint.format import Fingerprint, Sample, Sketches, Update, unpack
+
+Vector = NDArray[np.float64]
+# The sketch of each whole tensor, by name.
+Tensors = dict[str, Vector]
+
+
+@dataclass
+class Step:
+    """One update, over all ranks."""
+
+    number: int
+    fetched: list[Sample]
+    inputs: list[Sample]
+    settings: dict[str, list[float]]
+    finite_loss: bool
+    gradients: Tensors
+    gradient_norm: float
+    raw_gradients: Tensors
+    weights: Tensors
+    # For each weight, how far its replicas lie from their mean, relative to its size.
+    disagreement: dict[str, float]
+    buffers: Tensors
+
+    @property
+    def has_gradient(self) -> bool:
+        """False where a loss scaler met an overflow, and skipped the update."""
+        return bool(self.gradients) and math.isfinite(self.gradient_norm)
+
+
+@dataclass
+class Run:
+    world_size: int
+    arithmetic: set[str]
+    # Each weight as it was first seen.
+    first_weights: Tensors
+    steps: list[Step]
+    # By rank.
+    update_counts: list[int]
+    ended: bool
+    saves: list[list[dict[str, str]]]
+
+    @property
+    def sketched(self) -> list[Step]:
+        return [step for step in self.steps if step.weights]
+
+    def movement(self, step: Step) -> Tensors:
+        return {name: each - self.first_weights[name] for name, each in step.weights.items()}
+
+
+def join(ranks: Sequence[Fingerprint]) -> Run:
+    together = zip(*(rank.updates for rank in ranks), strict=False)
+    steps = [_step(number, updates) for number, updates in enumerate(together, 1)]
+    first_weights = _whole([rank.first_weights for rank in ranks])[0]
+    for step in steps:
+        first_weights = step.weights | first_weights
+    return Run(
+        world_size=len(ranks),
+        arithmetic={name for rank in ranks for name in rank.arithmetic},
+        first_weights=first_weights,
+        steps=steps,
+        update_counts=[len(rank.updates) for rank in ranks],
+        ended=all(rank.ended for rank in ranks),
+        saves=[rank.saves for rank in ranks],
+    )
+
+
+def _step(number: int, ranks: Sequence[Update]) -> Step:
+    settings = defaultdict(set)
+    for rank in ranks:
+        for key, values in rank.settings.items():
+            settings[key].update(values)
+    gradients, gradient_norm, _ = _whole([rank.gradients for rank in ranks])
+    weights, _, disagreement = _whole([rank.weights for rank in ranks])
+    return Step(
+        number=number,
+        fetched=[sample for rank in ranks for sample in rank.fetched],
+        inputs=[sample for rank in ranks for sample in rank.inputs],
+        settings={key: sorted(values) for key, values in settings.items()},
+        finite_loss=all(rank.finite_loss for rank in ranks),
+        gradients=gradients,
+        gradient_norm=gradient_norm,
+        raw_gradients=_whole([rank.gradients | rank.raw_gradients for rank in ranks])[0],
+        weights=weights,
+        disagreement=disagreement,
+        buffers=_whole([ranks[0].buffers])[0],
+    )
+
+
+def _whole(ranks: Sequence[Sketches]) -> tuple[Tensors, float, dict[str, float]]:
+    """Average the replicas of each part, and add up the parts. Also the norm and disagreement."""
+    held: dict[str, dict[str, list[tuple[float, ...]]]] = defaultdict(lambda: defaultdict(list))
+    for sketches in ranks:
+        for name, (part, packed) in sketches.items():
+            held[name][part].append(unpack(packed))
+    tensors, disagreement, squares = {}, {}, 0.0
+    with np.errstate(all="ignore"):
+        for name, parts in held.items():
+            replicas = [np.array(rows) for rows in parts.values()]
+            total = np.sum([rows.mean(axis=0) for rows in replicas], axis=0)
+            tensors[name], squares = total[:-1], squares + float(total[-1])
+            spread = max(
+                np.linalg.norm((r - r.mean(axis=0))[:, :-1], axis=1).max() for r in replicas
+            )
+            disagreement[name] = ratio(float(spread), math.sqrt(total[-1]))
+    return tensors, math.sqrt(squares), disagreement
+
+
+def sizes(tensors: Tensors) -> dict[str, float]:
+    return {name: math.hypot(*each) for name, each in tensors.items()}
+
+
+def distances(ours: Tensors, theirs: Tensors) -> dict[str, float]:
+    """A tensor that one side lacks counts as zero there, as a gradient that is None does."""
+    with np.errstate(all="ignore"):
+        return sizes(
+            {name: np.subtract(ours.get(name, 0), theirs.get(name, 0)) for name in ours | theirs}
+        )
+
+
+def total(each: Mapping[str, float] | Iterable[float]) -> float:
+    return math.hypot(*(each.values() if isinstance(each, Mapping) else each))
+
+
+def ratio(part: float, whole: float) -> float:
+    """Infinite where it is not a number, so that no comparison with it can pass."""
+    if part == 0:
+        return 0.0
+    return part / whole if whole > 0 and math.isfinite(part / whole) else math.inf

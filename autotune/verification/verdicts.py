@@ -1,0 +1,106 @@
+"""Puts what was seen into words."""
+
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from ..launch.failures import JobFailure
+from ..probes.fingerprint.format import Draws
+from ..reports.units import format_config, format_count, format_list
+from ..reports.verification import Check, Effect, Verification
+from ..reports.verification_outline import format_error
+from .runs import Run
+
+# Causes before what follows from them, so that the first to fail names the fault.
+_ORDER = (
+    *("global batch", "samples", "updates", "learning rate", "first weights", "loss", "ranks"),
+    *("gradient scale", "gradient", "unclipped gradient", "weight change", "buffers"),
+    "checkpoints",
+)
+_HOW: dict[Draws, str] = {
+    "natural": "",
+    "pinned": " with dropout off and augmentation fixed per sample in both runs",
+    "redrawn": " against a run with other random draws",
+}
+
+
+@dataclass
+class Evidence:
+    run: Run
+    effect: Effect
+    checks: list[Check]
+    # Of the runs that decided.
+    draws: Draws = "natural"
+
+
+def compared(blank: Verification, evidence: Evidence) -> Verification:
+    checks = sorted(evidence.checks, key=lambda check: _ORDER.index(check.name))
+    failed = next((check for check in checks if not check.passed), None)
+    run = evidence.run
+    if failed:
+        when = f"at update {failed.update} " if failed.update else ""
+        how = f" It was compared{_HOW[evidence.draws]}." if _HOW[evidence.draws] else ""
+        verdict = f"The config does not train the same model: {when}{failed.detail}.{how}"
+    else:
+        verdict = _same(evidence, {check.name: check for check in checks})
+    return replace(
+        blank,
+        passed=not failed,
+        outcome="different" if failed else "same",
+        updates=len(run.steps),
+        verdict=verdict + _about_reference(blank),
+        effect=evidence.effect,
+        world_size=run.world_size,
+        to_the_end=run.ended,
+        checks=checks,
+    )
+
+
+def _same(evidence: Evidence, checks: dict[str, Check]) -> str:
+    span = format_count(len(evidence.run.steps), "update")
+    span += ", to the script's end," if evidence.run.ended else ""
+    equal = format_list([n for n in ("samples", "global batch", "learning rate") if n in checks])
+    gradient = checks["gradient"]
+    error, noise = format_error(gradient.error), gradient.noise or 0.0
+    if evidence.draws == "redrawn":
+        numbers = "gradients and weights differ about as much as other random draws make them"
+    elif evidence.effect == "lossy":
+        bound = format_error(gradient.tolerance)
+        numbers = f"the first gradients are within their bound ({error} off, {bound} allowed)"
+        numbers += f"{_HOW[evidence.draws]}, with a finite loss"
+    else:
+        # Beyond this the floor is no longer rounding in any format.
+        within = "the script's own run-to-run noise" if noise > 0.01 else "rounding"
+        numbers = f"gradients and weights match to {within} (gradient error {error})"
+        numbers += _HOW[evidence.draws]
+    verdict = f"Over {span} the {equal} did not change, and {numbers}."
+    if gradient.through and gradient.through < len(evidence.run.steps):
+        verdict += f" Gradients were compared up to update {gradient.through}."
+    return f"{verdict} This says nothing of final accuracy."
+
+
+def did_not_run(blank: Verification, failure: JobFailure) -> Verification:
+    verdict = f"The config did not run: {failure.headline}."
+    return replace(blank, outcome=failure.kind, verdict=verdict, detail=failure.detail or None)
+
+
+def no_reference(blank: Verification, failure: JobFailure) -> Verification:
+    verdict = f"Nothing was compared, since {format_config(blank.reference)} did not run: "
+    verdict += f"{failure.headline}."
+    if failure.kind == "out_of_memory":
+        verdict += " Verify on a smaller model or batch, which fits without the config."
+    return replace(blank, outcome="inconclusive", verdict=verdict, detail=failure.detail or None)
+
+
+def inconclusive(blank: Verification, why: str) -> Verification:
+    verdict = f"Nothing can be shown, since the reference {why}."
+    return replace(blank, outcome="inconclusive", verdict=verdict + _about_reference(blank))
+
+
+def _about_reference(blank: Verification) -> str:
+    if not blank.reference:
+        return ""
+    return (
+        " The script's own settings run out of memory, so the reference was "
+        f"{format_config(blank.reference)}, which is itself unchecked."
+    )

@@ -1,0 +1,111 @@
+"""Takes chance out of a run, so that a config that only changes random draws can be held to exact.
+
+Dropout is turned off, and a sample's augmentation depends on its index alone: not on the worker
+that loads it, nor on its batch.
+"""
+
+import contextlib
+import itertools
+import random
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from ..runtime.events import Call, Runtime
+from . import private
+from .samples import index_digest
+from .seeding import seed_for
+
+_DROPOUTS = (
+    *("dropout", "dropout1d", "dropout2d", "dropout3d"),
+    *("alpha_dropout", "feature_alpha_dropout"),
+)
+_DROPOUT_P_POSITION = 4
+
+
+def pin(runtime: Runtime) -> None:
+    for name in _DROPOUTS:
+        runtime.patcher.wrap(functional, name, _no_dropout)
+    runtime.patcher.wrap(functional, "scaled_dot_product_attention", _attention)
+    runtime.patcher.wrap(private.MapFetcher, "fetch", _fetch)
+
+
+def redraw(runtime: Runtime) -> None:
+    """Give the draws that `pin` leaves another seed, but keep the first weights and the samples."""
+    seeds = (seed_for("redrawn", count) for count in itertools.count())
+    scope = contextlib.ExitStack()
+    has_loader = False
+
+    def fetched(call: Call) -> None:
+        nonlocal has_loader
+        if call.label == "next":
+            has_loader = True
+            _seed(next(seeds), device=True)
+
+    def forward(call: Call) -> None:
+        # Without a loader, draws outside the model are likely to be what picks the samples.
+        if not has_loader:
+            scope.enter_context(_aside())
+            _seed(next(seeds), device=True)
+
+    runtime.subscribe(["data"], ended=fetched)
+    runtime.subscribe(["forward"], forward, lambda call: scope.close())
+
+
+def _no_dropout(original: Callable[..., Any], /, input: Any, *args: Any, **kwargs: Any) -> Any:
+    return input
+
+
+def _attention(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if len(args) > _DROPOUT_P_POSITION:
+        args = (*args[:_DROPOUT_P_POSITION], 0.0, *args[_DROPOUT_P_POSITION + 1 :])
+        return original(*args, **kwargs)
+    return original(*args, **{**kwargs, "dropout_p": 0.0})
+
+
+class _SeededByIndex:
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+
+    def __getitem__(self, index: Any) -> Any:
+        _seed(index_digest(index) % (1 << 32))
+        return self._dataset[index]
+
+    def __getitems__(self, indices: list[Any]) -> Any:
+        batched = getattr(self._dataset, "__getitems__", None)
+        if batched is None or isinstance(self._dataset, torch.utils.data.Subset):
+            return [self[index] for index in indices]
+        _seed(index_digest(list(map(index_digest, indices))))
+        return batched(indices)
+
+
+def _fetch(original: Callable[..., Any], fetcher: Any, indices: Any) -> Any:
+    dataset, fetcher.dataset = fetcher.dataset, _SeededByIndex(fetcher.dataset)
+    try:
+        with _aside():
+            return original(fetcher, indices)
+    finally:
+        fetcher.dataset = dataset
+
+
+def _seed(seed: int, device: bool = False) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    if device:
+        torch.cuda.manual_seed_all(seed)
+
+
+@contextlib.contextmanager
+def _aside() -> Iterator[None]:
+    """Leave the host's generators as they were."""
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])

@@ -1,0 +1,93 @@
+"""What a rank is asked to record, and the file that it writes. Needs only the standard library."""
+
+import base64
+import json
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+SCHEMA = 1
+# A sketch is a square of this many projections a side.
+SIDE = 6
+
+# `pinned` turns dropout off and ties each sample's augmentation to its index. `redrawn` does the
+# same, and gives all remaining draws another seed once training has begun.
+Draws = Literal["natural", "pinned", "redrawn"]
+# The digests of one sample: as it is, and without what may be padding at either end.
+Sample = list[int]
+# By parameter name: which part of the tensor this rank holds, and the sketch of that part.
+Sketches = dict[str, tuple[str, str]]
+
+
+@dataclass
+class Request:
+    updates: int
+    draws: Draws = "natural"
+    # Move the first weights in their last bits, to see how far rounding carries in this script.
+    nudge: bool = False
+
+
+@dataclass
+class Update:
+    # What loaders handed out for training, and the rows that entered the model.
+    fetched: list[Sample] = field(default_factory=list)
+    inputs: list[Sample] = field(default_factory=list)
+    # The numbers in the optimizers' parameter groups.
+    settings: dict[str, list[float]] = field(default_factory=dict)
+    finite_loss: bool = True
+    # On entry to clipping or the optimizer. `weights` is empty if the sketches were not kept.
+    gradients: Sketches = field(default_factory=dict)
+    # As `backward` left them, where that differs.
+    raw_gradients: Sketches = field(default_factory=dict)
+    weights: Sketches = field(default_factory=dict)
+    buffers: Sketches = field(default_factory=dict)
+
+
+@dataclass
+class Fingerprint:
+    rank: int = 0
+    world_size: int = 1
+    schema: int = SCHEMA
+    # The formats that training computes in, such as "float32" and "bfloat16".
+    arithmetic: list[str] = field(default_factory=list)
+    first_weights: Sketches = field(default_factory=dict)
+    updates: list[Update] = field(default_factory=list)
+    # True if the script ended by itself.
+    ended: bool = False
+    # For each `torch.save`, the shape of each tensor in it.
+    saves: list[dict[str, str]] = field(default_factory=list)
+
+
+def keeps_sketches(update: int) -> bool:
+    """Each of the first 15 updates does, and then eight for each doubling of the run."""
+    return update % (1 << max(0, update.bit_length() - 4)) == 0
+
+
+def pack(values: Sequence[float]) -> str:
+    """`values` are the projections, and then the sum of squares."""
+    return base64.b64encode(struct.pack(f"<{len(values)}d", *values)).decode()
+
+
+def unpack(text: str) -> tuple[float, ...]:
+    return struct.unpack(f"<{SIDE * SIDE + 1}d", base64.b64decode(text))
+
+
+def fingerprint_path(folder: Path, rank: int) -> Path:
+    return folder / "fingerprints" / f"rank-{rank}.json"
+
+
+def read_fingerprints(folder: Path) -> list[Fingerprint]:
+    """In the order of ranks. Raise ValueError, naming the file, for one that cannot be read."""
+    found = []
+    for path in fingerprint_path(folder, 0).parent.glob("rank-*.json"):
+        try:
+            document = json.loads(path.read_text())
+            if document["schema"] != SCHEMA:
+                raise ValueError(f"it has schema {document['schema']}, not {SCHEMA}")
+            document["updates"] = [Update(**update) for update in document["updates"]]
+            found.append(Fingerprint(**document))
+        except (ValueError, KeyError, TypeError) as error:
+            raise ValueError(f"cannot read {path}: {error}") from error
+    return sorted(found, key=lambda fingerprint: fingerprint.rank)

@@ -1,0 +1,20 @@
+"""The private API of torch that only fingerprints use.
+
+`tests/verification/test_private.py` fails when torch moves any of it.
+"""
+
+from typing import Any
+
+from torch.utils.data._utils import fetch
+
+MapFetcher = fetch._MapDatasetFetcher
+RESET_ITERATOR = "_reset"
+# What wrappers add to the names of the parameters inside them.
+WRAPPER_NAMES = frozenset(
+    {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+)
+
+
+def is_strided(placement: Any) -> bool:
+    """Whether FSDP has split a shard that tensor parallelism made."""
+    return hasattr(placement, "split_factor")

@@ -1,0 +1,209 @@
+"""One rank's fingerprint, taken update by update."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from .. import status
+from ..records import write_json
+from ..runtime.events import Call, Runtime
+from ..runtime.private import never_compiled, skip_frames
+from ..runtime.ranks import Peers
+from ..runtime.tensors import parameters_of, tensors_in
+from . import draws
+from .format import Fingerprint, Request, Sketches, Update, fingerprint_path, keeps_sketches
+from .parameters import Named, Parameters, nudge
+from .samples import Samples
+from .sketch import sketch
+
+
+class Recorder:
+    """Built before the knobs are installed, and attached after them.
+
+    Either way it runs last, so it sees a gradient once knobs have reduced and unscaled it.
+    """
+
+    def __init__(self, runtime: Runtime, request: Request, folder: Path) -> None:
+        self._runtime, self._request, self._folder = runtime, request, folder
+        self._parameters = Parameters()
+        self._fingerprint = Fingerprint()
+        self._update = Update()
+        self._arithmetic: set[str] = set()
+        # The gradients as the last backward pass left them, and those that have been used since.
+        self._raw: Sketches = {}
+        self._used: set[str] = set()
+        self._peers: Peers | None = None
+        utils = torch.nn.utils
+        for name in ("clip_grad_norm_", "clip_grad_value_"):
+            self._wrap(utils.clip_grad, name, self._clip, utils)
+        self._wrap(torch.serialization, "save", self._save, torch)
+        self._wrap(torch.autocast, "__enter__", self._autocast)
+        if request.draws != "natural":
+            draws.pin(runtime)
+
+    def attach(self, on_first_update: Callable[[Peers], object]) -> None:
+        runtime, self._on_first_update = self._runtime, on_first_update
+        self._samples = Samples(runtime)
+        if self._request.draws == "redrawn":
+            draws.redraw(runtime)
+        runtime.subscribe(["forward"], self._forward)
+        runtime.subscribe(["backward"], ended=self._backward)
+        runtime.subscribe(["optimizer"], self._step_began, self._step_ended)
+        # The runtime's event for a scaler's step comes before the scaler has unscaled.
+        runtime.patcher.on_undo(register_optimizer_step_pre_hook(self._stepping).remove)
+        runtime.on_update(self._updated)
+
+    def finish(self, ended: bool = True) -> None:
+        assert self._peers is not None
+        fingerprint = self._fingerprint
+        fingerprint.rank, fingerprint.world_size = self._peers.rank, self._peers.world_size
+        fingerprint.ended, fingerprint.arithmetic = ended, sorted(self._arithmetic)
+        write_json(fingerprint_path(self._folder, fingerprint.rank), fingerprint)
+
+    def _wrap(self, owner: object, name: str, around: Callable[..., Any], *also: object) -> None:
+        skip_frames(around.__code__)
+        skip_frames(self._runtime.patcher.wrap(owner, name, around, also).__code__)
+
+    def _forward(self, call: Call) -> None:
+        new = self._parameters.meet(call.subject)
+        if self._request.nudge and not self._fingerprint.first_weights:
+            for weight in new:
+                nudge(weight)
+        enters = self._parameters.is_first(call.subject)
+        self._samples.trained_on((call.args[1:], call.kwargs) if enters else None)
+
+    def _autocast(self, original: Callable[..., Any], context: Any) -> Any:
+        entered = original(context)
+        if torch.is_grad_enabled() and torch.is_autocast_enabled(context.device):
+            self._arithmetic.add(_name(torch.get_autocast_dtype(context.device)))
+        return entered
+
+    def _backward(self, call: Call) -> None:
+        if call.returned:
+            losses = tensors_in(call.subject)
+            self._update.finite_loss &= all(bool(loss.isfinite().all()) for loss in losses)
+            self._raw = _gradients(self._parameters.weights())
+            self._used.clear()
+
+    def _clip(self, original: Callable[..., Any], /, parameters: Any, *args: Any, **kw: Any) -> Any:
+        tensors = [parameters] if torch.is_tensor(parameters) else list(parameters)
+        if not torch.compiler.is_compiling():
+            self._use(tensors)
+        return original(tensors, *args, **kw)
+
+    @never_compiled
+    def _stepping(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        # A fused optimizer unscales for itself.
+        scale = getattr(optimizer, "grad_scale", None)
+        self._use(parameters_of(optimizer), 1.0 if scale is None else 1 / float(scale))
+
+    @never_compiled
+    def _use(self, tensors: Iterable[torch.Tensor], scale: float = 1.0) -> None:
+        named = self._parameters.among(tensors)
+        fresh = _gradients({name: p for name, p in named.items() if name not in self._used}, scale)
+        self._used.update(fresh)
+        self._update.gradients.update(fresh)
+        for name, used in fresh.items():
+            if self._raw.get(name, used) != used:
+                self._update.raw_gradients[name] = self._raw[name]
+
+    def _step_began(self, call: Call) -> None:
+        if call.label != "step":
+            return
+        for group in call.subject.param_groups:
+            for key, value in _numbers(group):
+                self._update.settings.setdefault(key, []).append(value)
+        # With a closure, the model has not been called yet.
+        if not _closure(call):
+            self._parameters.among(parameters_of(call.subject), adopt=True)
+            self._note_first_weights()
+        elif not self._fingerprint.first_weights:
+            self._runtime.subscribe(["backward"], lambda call: self._note_first_weights())
+
+    def _note_first_weights(self) -> None:
+        if not self._fingerprint.first_weights:
+            weights = self._parameters.weights()
+            self._fingerprint.first_weights = _sketches(weights)
+            self._arithmetic.update(_formats(weights.values()))
+
+    def _step_ended(self, call: Call) -> None:
+        if call.label == "step":
+            if _closure(call):
+                named = self._parameters.among(parameters_of(call.subject), adopt=True)
+                unused = (named.keys() & self._raw.keys()) - self._used
+                self._update.gradients.update({name: self._raw[name] for name in unused})
+            self._used -= self._parameters.among(parameters_of(call.subject)).keys()
+
+    def _updated(self, optimizer: object) -> None:
+        updates = self._fingerprint.updates
+        if self._peers is None:
+            self._peers = Peers("fingerprint")
+            self._on_first_update(self._peers)
+        # One update late, so that what follows the last one, such as a save, is part of the run.
+        if len(updates) == self._request.updates:
+            self.finish(ended=False)
+            self._peers.stop_together(self._folder)
+        if updates and not keeps_sketches(len(updates)):
+            last = updates[-1]
+            last.gradients, last.raw_gradients, last.weights, last.buffers = {}, {}, {}, {}
+        update, self._update = self._update, Update()
+        update.fetched, update.inputs = self._samples.take()
+        update.weights = _sketches(self._parameters.weights())
+        updates.append(update)
+        if self._peers.rank == 0:
+            # Other ranks' buffers are their own until DDP next broadcasts these.
+            update.buffers = _sketches(self._parameters.buffers())
+            progress = status.Progress("comparing", len(updates), self._request.updates)
+            status.report_progress(self._folder, progress)
+
+    def _save(self, original: Callable[..., Any], /, obj: object, *args: Any, **kw: Any) -> Any:
+        if self._peers is not None:
+            self._fingerprint.saves.append(dict(_shapes(obj, "")))
+        return original(obj, *args, **kw)
+
+
+def _closure(call: Call) -> bool:
+    return any(map(callable, (*call.args[1:], *call.kwargs.values())))
+
+
+def _sketches(tensors: Named) -> Sketches:
+    return {name: sketch(tensor) for name, tensor in tensors.items()}
+
+
+def _gradients(weights: Named, scale: float = 1.0) -> Sketches:
+    return {name: sketch(p.grad, scale) for name, p in weights.items() if p.grad is not None}
+
+
+def _numbers(group: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
+    for key, value in group.items():
+        several = isinstance(value, tuple)
+        for position, each in enumerate(value if several else [value]):
+            scalar = torch.is_tensor(each) and each.numel() == 1
+            if scalar or (isinstance(each, int | float) and not isinstance(each, bool)):
+                yield f"{key}[{position}]" if several else key, float(each)
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _formats(weights: Iterable[torch.Tensor]) -> Iterator[str]:
+    backends: Any = torch.backends
+    for weight in weights:
+        yield _name(weight.dtype)
+        if weight.is_cuda and weight.dtype == torch.float32:
+            library = backends.cudnn.conv if weight.dim() > 2 else backends.cuda.matmul
+            if library.fp32_precision == "tf32":
+                yield "tf32"
+
+
+def _shapes(value: object, path: str, depth: int = 8) -> Iterator[tuple[str, str]]:
+    if isinstance(value, torch.Tensor):
+        shard = "a shard of " if hasattr(value, "device_mesh") else ""
+        yield path, f"{shard}{list(value.shape)}"
+    elif depth and isinstance(value, Mapping | list | tuple):
+        for key, child in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _shapes(child, f"{path}/{key}" if path else str(key), depth - 1)

@@ -1,0 +1,101 @@
+"""Which samples each update trains on: by index where a loader has them, and by content."""
+
+import weakref
+import zlib
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils.data import IterableDataset
+
+from ..runtime import private as runtime_private
+from ..runtime.events import Call, Runtime
+from ..runtime.tensors import tensors_in
+from . import private
+from .format import Sample
+
+
+class Samples:
+    def __init__(self, runtime: Runtime) -> None:
+        # Workers are sent indices long before their batch is handed out, in the same order.
+        self._ordered: weakref.WeakKeyDictionary[object, deque[Any]] = weakref.WeakKeyDictionary()
+        # Handed out, and not yet followed by a training forward pass.
+        self._pending: list[Sample] = []
+        self._evaluated = False
+        self._fetched: list[Sample] = []
+        self._inputs: list[Sample] = []
+        iterator = runtime_private.LoaderIterator
+        runtime.patcher.wrap(iterator, runtime_private.NEXT_INDEX, self._next_index)
+        runtime.patcher.wrap(iterator, private.RESET_ITERATOR, self._reset)
+        runtime.subscribe(["data"], ended=self._handed_out)
+        runtime.subscribe(["inference"], self._inference)
+
+    def trained_on(self, inputs: object) -> None:
+        """A forward pass with gradients begins. `inputs` is None unless samples enter there."""
+        self._fetched += self._pending
+        self._pending.clear()
+        self._evaluated = False
+        self._inputs += rows_of(inputs)
+
+    def take(self) -> tuple[list[Sample], list[Sample]]:
+        """What was fetched, and what entered the model, since the last call."""
+        if not self._inputs and not self._evaluated:
+            self.trained_on(None)  # The model may be a plain function.
+        taken = self._fetched, self._inputs
+        self._fetched, self._inputs = [], []
+        return taken
+
+    def _next_index(self, original: Callable[..., Any], iterator: object) -> Any:
+        indices = original(iterator)
+        self._ordered.setdefault(iterator, deque()).append(indices)
+        return indices
+
+    def _reset(
+        self, original: Callable[..., Any], iterator: object, *args: Any, **kwargs: Any
+    ) -> Any:
+        self._ordered.pop(iterator, None)
+        return original(iterator, *args, **kwargs)
+
+    def _inference(self, call: Call) -> None:
+        self._evaluated = True
+
+    def _handed_out(self, call: Call) -> None:
+        if self._evaluated:
+            self._pending.clear()
+            self._evaluated = False
+        if call.label != "next" or not call.returned:
+            return
+        loader, ordered = call.subject, self._ordered.get(call.args[0])
+        indices = ordered.popleft() if ordered else None
+        iterable = isinstance(getattr(loader, "dataset", None), IterableDataset)
+        if indices is None or iterable or not getattr(loader, "in_order", True):
+            self._pending += rows_of(call.result)
+        else:
+            self._pending += [[index_digest(index)] for index in _listed(indices)]
+
+
+def _listed(indices: Any) -> list[Any]:
+    indices = indices.tolist() if hasattr(indices, "tolist") else indices
+    return indices if isinstance(indices, list) else [indices]
+
+
+def index_digest(index: Any) -> int:
+    index = index.tolist() if hasattr(index, "tolist") else index
+    return index if isinstance(index, int) else zlib.crc32(repr(index).encode())
+
+
+def rows_of(batch: object) -> list[Sample]:
+    """The digests of each row of the batch's first tensor."""
+    tensor = next((each for each in tensors_in(batch) if each.dim()), None)
+    if tensor is None or tensor.layout != torch.strided or tensor.is_nested or not tensor.numel():
+        return []
+    tensor = next(iter(runtime_private.local_tensors(tensor.detach())))
+    length = tensor.shape[1] if tensor.dim() > 1 else 1
+    flat = tensor.cpu().reshape(-1).contiguous().view(torch.uint8)
+    digests = []
+    for row in flat.view(len(tensor), length, -1).numpy():
+        changes = (row[1:] != row[:-1]).any(axis=1).nonzero()[0] + 1
+        trimmed = (row[: changes[-1]], row[changes[0] :]) if len(changes) else ()
+        digests.append([zlib.crc32(part.tobytes()) for part in (row, *trimmed)])
+    return digests
