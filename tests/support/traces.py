@@ -25,10 +25,11 @@ class Rank:
         self.now = self.device_free = self.link_free = 0.0
         self.thread = MAIN
         self.events = []
-        self._origin_ms = 1e9 + clock_ms
+        self._origin_ns = round((1e9 + clock_ms) * 1e6)
         self._correlations = itertools.count(1000)
 
     def event(self, category, name, start, ms, thread=None, **args):
+        start_ns, end_ns = round(start * 1e6), round((start + ms) * 1e6)
         self.events.append(
             {
                 "ph": "X",
@@ -36,8 +37,8 @@ class Rank:
                 "name": name,
                 "pid": 1,
                 "tid": thread or self.thread,
-                "ts": round((self._origin_ms + start) * 1000, 3),
-                "dur": round(ms * 1000, 3),
+                "ts": (self._origin_ns + start_ns) / 1000,
+                "dur": (end_ns - start_ns) / 1000,
                 "args": args,
             }
         )

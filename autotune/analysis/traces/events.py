@@ -86,13 +86,15 @@ def read_events(path: Path) -> Events:
         raise TraceError(path, "not a torch.profiler trace (it holds no operator and no kernel)")
     first = min([float(table["start"][0]) for table in timed] + [mark.start for mark in every_mark])
     # Until here `end` holds the duration: added to a raw timestamp, it would lose its fraction.
-    for table in tables.values():
-        table["start"] = (table["start"] - first) / 1000
+    # Rounding to nanoseconds keeps equal moments equal.
     for table in timed:
-        table["end"] = table["start"] + table["end"] / 1000
-    for mark in every_mark:
-        mark.start = (mark.start - first) / 1000
-        mark.end = mark.start + mark.end / 1000
+        table["end"] = np.rint((table["start"] - first + table["end"]) * 1e3) / 1e6
+    for table in tables.values():
+        table["start"] = np.rint((table["start"] - first) * 1e3) / 1e6
+    times = np.array([(mark.start - first, mark.end) for mark in every_mark]).reshape(-1, 2)
+    rounded = np.rint(times.cumsum(axis=1) * 1e3) / 1e6
+    for mark, start, stop in zip(every_mark, *rounded.T.tolist(), strict=True):
+        mark.start, mark.end = start, stop
     end = np.max([table["end"].max() for table in timed] + [mark.end for mark in every_mark])
     if not 0 < end < _MAX_VALUE:
         raise impossible

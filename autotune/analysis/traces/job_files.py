@@ -27,6 +27,12 @@ def read_job(paths: Sequence[Path]) -> tuple[dict[int, Trace], list[str]]:
     _rank_by_name(traces)
     by_rank = _one_per_rank(_one_job(traces, skipped), skipped)
     notes = [f"Skipped {cause}." for cause in skipped]
+    world_size = next(iter(by_rank.values())).record.world_size
+    if len(by_rank) < world_size:
+        notes.append(
+            f"The traces cover {len(by_rank)} of {world_size} ranks, so time that counts as "
+            "transfer may be waiting for one of the others."
+        )
     return by_rank, notes + _align(list(by_rank.values()))
 
 

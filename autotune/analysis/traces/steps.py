@@ -1,6 +1,6 @@
 """Cuts each step into spans that add up to it."""
 
-from itertools import pairwise
+from itertools import islice, pairwise
 
 import numpy as np
 from msgspec import Struct
@@ -46,7 +46,7 @@ def build_steps(
     # On this clock, which stops during exposed communication, a collective is a single point.
     clock = (reached - exposed.before(reached)).tolist()
     host_ms = np.diff(edges).tolist()
-    exchanges = _exchanges(host, calls)
+    exchanges = _exchanges(host, calls, device is not None)
     ends = np.array([exchange.end_ms for step in exchanges for exchange in step])
     points = iter((ends - exposed.before(ends)).tolist())
     passes = count_between(host.backward_passes.start, host.steps.start, host.steps.end)
@@ -72,24 +72,37 @@ def build_steps(
     return steps
 
 
-def _exchanges(host: Host, calls: list[list[Call]]) -> list[list[_Exchange]]:
-    """One for each collective, except that the buckets of a backward pass count as one."""
+def _exchanges(host: Host, calls: list[list[Call]], on_device: bool) -> list[list[_Exchange]]:
+    """One for each collective. The last bucket of a backward pass is its gradient sync.
+
+    It takes in the buckets before it where they only make sense together: on CPU, where they run
+    at once and end in any order, and in a pass that `no_sync` would rid of them all.
+    """
     launches = np.array([call.launch_ms for step in calls for call in step])
     accumulating = spanned(host.ops[host.ops["kind"] == Op.ACCUMULATE]).holds(launches)
-    passes = iter(np.where(accumulating, host.backward_passes.index(launches), -1).tolist())
+    every_pass = iter(np.where(accumulating, host.backward_passes.index(launches), -1).tolist())
     found = []
     for step in calls:
-        exchanges: dict[object, _Exchange] = {}
-        for position, call in enumerate(step):
-            backward_pass = next(passes)
+        passes = list(islice(every_pass, len(step)))
+        last_pass = max(passes, default=-1)
+        exchanges: dict[int, _Exchange] = {}
+        syncs: dict[tuple[int, str], int] = {}
+        for index, (call, backward_pass) in enumerate(zip(step, passes, strict=True)):
             exchange = _Exchange(call.name, call.group, call.end_ms, call.exposed_ms)
-            key: object = position
-            if backward_pass >= 0 and call.name == "all_reduce":
-                key, exchange.label = (backward_pass, call.group), GRADIENT_SYNC
-                if earlier := exchanges.pop(key, None):
-                    exchange.end_ms = max(exchange.end_ms, earlier.end_ms)
-                    exchange.exposed_ms += earlier.exposed_ms
-            exchanges[key] = exchange
+            exchanges[index] = exchange
+            if backward_pass < 0 or call.name != "all_reduce":
+                continue
+            exchange.label = GRADIENT_SYNC
+            before = syncs.get((backward_pass, call.group))
+            syncs[backward_pass, call.group] = index
+            if before is None:
+                continue
+            if on_device and backward_pass == last_pass:
+                exchanges[before].label = call.name
+            else:
+                earlier = exchanges.pop(before)
+                exchange.end_ms = max(exchange.end_ms, earlier.end_ms)
+                exchange.exposed_ms += earlier.exposed_ms
         found.append(list(exchanges.values()))
     return found
 

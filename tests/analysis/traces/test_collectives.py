@@ -4,8 +4,10 @@ import sys
 import pytest
 
 from autotune.analysis.collectives import collectives_by_rank
+from autotune.analysis.summarize import summarize
 from autotune.analysis.traces import read_job
 from autotune.probes.records import GRADIENT_SYNC
+from autotune.reports.summary import Environment
 from support.traces import Plan, Rank, nccl, write_job
 
 
@@ -89,3 +91,12 @@ def test_a_real_gloo_job(tmp_path):
     for trace in traces.values():
         labels = [span.label for span in trace.record.steps[0].spans if span.phase == "comm"]
         assert labels == [GRADIENT_SYNC, "all_gather", "reduce_scatter"]
+
+
+def test_needless_syncs_are_found_in_a_trace(tmp_path):
+    write_job(tmp_path, Plan(world_size=2, micro_batches=4, bucket_ms=20))
+    traces, _ = read_job([tmp_path])
+    summary = summarize([trace.record for trace in traces.values()], traces, Environment())
+    # Of a pass's two buckets, 8 ms hide behind compute.
+    finding = summary.findings[0]
+    assert (finding.kind, finding.cost_ms) == ("redundant_gradient_sync", pytest.approx(3 * 32))

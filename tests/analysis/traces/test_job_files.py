@@ -13,7 +13,8 @@ def test_bad_files_are_named_and_the_rest_read(tmp_path):
     other_job = write(tmp_path / "other.json", simulate(Plan())[0].document())
     traces, notes = read_job([tmp_path, paths[0]])
     assert list(traces) == [0, 2]
-    assert len(notes) == 3
+    assert len(notes) == 4
+    assert "2 of 3 ranks" in notes[-1]
     for path in (paths[1], tmp_path / "config.json", other_job):
         assert any(str(path) in note for note in notes)
 

@@ -47,11 +47,12 @@ def test_work_launched_before_the_trace_is_in_no_step(tmp_path):
     assert (trace.totals.compute_ms, trace.record.steps[0].ms) == pytest.approx((35, 5))
 
 
-def test_the_buckets_of_a_backward_pass_make_one_span(tmp_path):
+def test_each_backward_pass_has_one_gradient_sync(tmp_path):
     trace = read_plan(tmp_path, world_size=2, bucket_ms=3, micro_batches=2)
     step = trace.record.steps[-1]
     comm = [(span.label, span.group, span.ms) for span in step.spans if span.phase == "comm"]
-    assert comm == [(GRADIENT_SYNC, "0", pytest.approx(3))] * 2
+    sync = (GRADIENT_SYNC, "0", pytest.approx(3))
+    assert comm == [sync, ("all_reduce", "0", pytest.approx(0)), sync]
     assert (step.micro_batches, len(trace.calls[-1])) == (2, 4)
     assert (trace.totals.comm_ms, trace.totals.comm_exposed_ms) == pytest.approx((48, 24))
 
