@@ -119,14 +119,13 @@ def test_processes_share_the_layer_and_lose_no_append(project):
 def test_devices_sockets_and_temporary_files_work(project):
     project.run("""
         import os, socket, subprocess, tempfile
-        from multiprocessing import Manager, shared_memory
+        from multiprocessing import get_context, shared_memory
         open(os.devnull, "w").write("x")
         open("/dev/stdout", "w").write("x")
         memory = shared_memory.SharedMemory(create=True, size=8)
         memory.unlink()
-        if __name__ == "__main__":
-            with Manager() as manager:
-                assert manager.list([1])[0] == 1
+        with get_context("fork").Manager() as manager:
+            assert manager.list([1])[0] == 1
         with tempfile.TemporaryDirectory() as folder:
             subprocess.run(["touch", f"{folder}/f"], check=True)
             os.rename(f"{folder}/f", "moved")

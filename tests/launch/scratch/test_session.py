@@ -1,5 +1,6 @@
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -167,3 +168,14 @@ print(os.listdir())
 """
     command = ["unshare", "-Urm", "sh", "-c", f'{mount} && "$@"', "sh", sys.executable, "-c", code]
     assert subprocess.check_output(command, text=True) == "True ['f']\n[]\n"
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
+def test_torch_compile_builds_and_loads_its_kernels(project):
+    output = project.run("""
+        import torch
+        print(torch.compile(lambda x: x.relu() + 1)(torch.ones(4)).sum().item())
+    """)
+    assert output == "8.0\n"
+    assert project.report.redirected == []
