@@ -145,6 +145,8 @@ class Comparison:
         for reading in self._readings(pick):
             if not total(reading.size) and not total(reading.error):
                 continue
+            if passed and self._skipped(reading.step.number):
+                break  # From here on the runs are an update apart.
             noise = reading.relative(reading.noise)
             if pick is _gradients and MARGIN * noise > DECISIVE:
                 if passed:
@@ -164,6 +166,11 @@ class Comparison:
         if not passed and pick is _gradients:
             raise Inconclusive(_NO_GRADIENT)
         return _worst(name, passed)
+
+    def _skipped(self, update: int) -> bool:
+        """Whether the config's loss scaling met an overflow, and left the weights alone."""
+        before, step = self.run.steps[update - 2 : update]
+        return not step.has_gradient and not total(distances(step.weights, before.weights))
 
     def _scale(self, slack: float) -> Check:
         """A gradient's direction is mostly chance, where its norm is not."""

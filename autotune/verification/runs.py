@@ -48,6 +48,7 @@ class Run:
     # By rank.
     update_counts: list[int]
     ended: bool
+    dropout: list[float] | None
     saves: list[list[dict[str, str]]]
 
     @property
@@ -71,6 +72,7 @@ def join(ranks: Sequence[Fingerprint]) -> Run:
         steps=steps,
         update_counts=[len(rank.updates) for rank in ranks],
         ended=all(rank.ended for rank in ranks),
+        dropout=ranks[0].dropout,
         saves=[rank.saves for rank in ranks],
     )
 

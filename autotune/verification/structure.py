@@ -124,6 +124,17 @@ def _listed(values: list[float]) -> str:
     return " and ".join(f"{value:.7g}" for value in values[:4]) or "not set"
 
 
+def dropout(reference: Run, run: Run) -> Check | None:
+    """With dropout turned off, no gradient can show that its rate has changed."""
+    theirs, ours = reference.dropout, run.dropout
+    if theirs is None or ours is None or not (theirs or ours):
+        return None
+    if ours == theirs:
+        return Check(name="dropout", passed=True, detail=f"{_listed(ours)} in both runs")
+    detail = f"dropout is {_listed(ours)}, where the reference's is {_listed(theirs)}"
+    return Check(name="dropout", passed=False, detail=detail)
+
+
 def loss(reference: Run, run: Run) -> Check:
     for theirs, ours in _pairs(reference, run):
         if theirs.finite_loss and not ours.finite_loss:

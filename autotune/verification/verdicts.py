@@ -15,7 +15,7 @@ from .runs import Run
 _ORDER = (
     *("global batch", "samples", "updates", "learning rate", "first weights", "loss", "ranks"),
     *("gradient scale", "gradient", "unclipped gradient", "weight change", "buffers"),
-    "checkpoints",
+    *("dropout", "checkpoints"),
 )
 _HOW: dict[Draws, str] = {
     "natural": "",
@@ -77,6 +77,20 @@ def _same(evidence: Evidence, checks: dict[str, Check]) -> str:
     if gradient.through and gradient.through < len(evidence.run.steps):
         verdict += f" Gradients were compared up to update {gradient.through}."
     return f"{verdict} This says nothing of final accuracy."
+
+
+def with_other_keys(whole: Verification, rest: Verification) -> Verification:
+    """Add what the config showed without its lossy keys."""
+    keys = format_list([f"`{key}`" for key in rest.config])
+    if rest.outcome == "different":
+        verdict = f"{rest.verdict} That is with {keys} alone, which no lossy key may hide."
+        return replace(rest, config=whole.config, effect=whole.effect, verdict=verdict)
+    if not rest.passed:
+        note = f" Alone, {keys} could not be checked ({rest.outcome}), so only that bound holds."
+        return replace(whole, verdict=whole.verdict + note)
+    detail = f"{rest.effect} without the lossy ones"
+    check = Check(name="other keys", passed=True, detail=detail)
+    return replace(whole, checks=[*whole.checks, check])
 
 
 def did_not_run(blank: Verification, failure: JobFailure) -> Verification:

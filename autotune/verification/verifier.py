@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, get_args
@@ -61,6 +61,14 @@ class Verifier:
         return self._runner.target
 
     def check(self, config: Config) -> Verification:
+        whole = self._check(config)
+        # Under a lossy key's bound, another key could reweight the loss by a few percent unseen.
+        rest = _without_lossy_keys(config)
+        if whole.passed and rest and rest != config and rest != self._reference:
+            return verdicts.with_other_keys(whole, self._check(rest))
+        return whole
+
+    def _check(self, config: Config) -> Verification:
         claimed = knobs.effect_of(config)
         blank = Verification(
             passed=False,
@@ -173,6 +181,7 @@ def _fixed_checks(comparison: Comparison) -> list[Check]:
         structure.global_batch(reference, run),
         structure.updates(reference, run),
         structure.settings(reference, comparison.repeat, run),
+        structure.dropout(reference, run),
         structure.loss(reference, run),
         structure.ranks_agree(reference, run),
         structure.saves(reference, run),
@@ -190,14 +199,25 @@ def _passed(checks: list[Check]) -> bool:
     return all(check.passed for check in checks)
 
 
-def _parts_that_save_memory(config: Config) -> Iterator[dict[str, Any]]:
+def _without_lossy_keys(config: Config) -> dict[str, Any]:
+    keys = [k.key for k in knobs.used_by(config) if k.effect(config[k.key], config) != "lossy"]
+    return _valid_part(config, keys)
+
+
+def _valid_part(config: Config, keys: Iterable[str]) -> dict[str, Any]:
+    """Empty if these keys cannot stand alone."""
+    try:
+        return check_config({key: config[key] for key in keys})
+    except UsageError:
+        return {}
+
+
+def _parts_that_save_memory(config: Config) -> list[dict[str, Any]]:
     """The mildest and smallest first, and never the whole: that would prove nothing."""
-    keys = [knob.key for knob in knobs.used_by(config) if "memory" in knob.relieves]
-    parts = []
-    for size in range(1, min(len(keys) + 1, len(config))):
-        for chosen in itertools.combinations(keys, size):
-            try:
-                parts.append(check_config({key: config[key] for key in chosen}))
-            except UsageError:
-                continue
-    return iter(sorted(parts, key=lambda part: get_args(Effect).index(knobs.effect_of(part))))
+    # A key that relieves nothing by itself says how another one acts, or is the script's own.
+    keys = [k.key for k in knobs.used_by(config) if "memory" in k.relieves or not k.relieves]
+    choices = (
+        chosen for size in range(1, len(config)) for chosen in itertools.combinations(keys, size)
+    )
+    parts = filter(None, (_valid_part(config, chosen) for chosen in choices))
+    return sorted(parts, key=lambda part: get_args(Effect).index(knobs.effect_of(part)))

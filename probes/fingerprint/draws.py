@@ -26,11 +26,37 @@ _DROPOUTS = (
 _DROPOUT_P_POSITION = 4
 
 
-def pin(runtime: Runtime) -> None:
+def pin(runtime: Runtime) -> set[float]:
+    """Return a set that collects the dropout rates that the script asks for, outside graphs."""
+    rates: set[float] = set()
+
+    def note(rate: float) -> None:
+        if not torch.compiler.is_compiling() and rate:
+            rates.add(float(rate))
+
+    def dropout(
+        original: object,
+        /,
+        input: Any,
+        p: float = 0.5,
+        training: bool = True,
+        inplace: bool = False,
+    ) -> Any:
+        note(p if training else 0.0)
+        return input
+
+    def attention(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if len(args) > _DROPOUT_P_POSITION:
+            note(args[_DROPOUT_P_POSITION])
+            args = (*args[:_DROPOUT_P_POSITION], 0.0, *args[_DROPOUT_P_POSITION + 1 :])
+        note(kwargs.pop("dropout_p", 0.0))
+        return original(*args, **kwargs)
+
     for name in _DROPOUTS:
-        runtime.patcher.wrap(functional, name, _no_dropout)
-    runtime.patcher.wrap(functional, "scaled_dot_product_attention", _attention)
+        runtime.patcher.wrap(functional, name, dropout)
+    runtime.patcher.wrap(functional, "scaled_dot_product_attention", attention)
     runtime.patcher.wrap(private.MapFetcher, "fetch", _fetch)
+    return rates
 
 
 def redraw(runtime: Runtime) -> None:
@@ -53,17 +79,6 @@ def redraw(runtime: Runtime) -> None:
 
     runtime.subscribe(["data"], ended=fetched)
     runtime.subscribe(["forward"], forward, lambda call: scope.close())
-
-
-def _no_dropout(original: Callable[..., Any], /, input: Any, *args: Any, **kwargs: Any) -> Any:
-    return input
-
-
-def _attention(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if len(args) > _DROPOUT_P_POSITION:
-        args = (*args[:_DROPOUT_P_POSITION], 0.0, *args[_DROPOUT_P_POSITION + 1 :])
-        return original(*args, **kwargs)
-    return original(*args, **{**kwargs, "dropout_p": 0.0})
 
 
 class _SeededByIndex:

@@ -56,6 +56,8 @@ class Fingerprint:
     updates: list[Update] = field(default_factory=list)
     # True if the script ended by itself.
     ended: bool = False
+    # The rates of the dropout that was turned off, unless torch.compile may have hidden some.
+    dropout: list[float] | None = None
     # For each `torch.save`, the shape of each tensor in it.
     saves: list[dict[str, str]] = field(default_factory=list)
 

@@ -10,7 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from .. import status
 from ..records import write_json
 from ..runtime.events import Call, Runtime
-from ..runtime.private import never_compiled, skip_frames
+from ..runtime.private import compilations, never_compiled, skip_frames
 from ..runtime.ranks import Peers
 from ..runtime.tensors import parameters_of, tensors_in
 from . import draws
@@ -41,8 +41,7 @@ class Recorder:
             self._wrap(utils.clip_grad, name, self._clip, utils)
         self._wrap(torch.serialization, "save", self._save, torch)
         self._wrap(torch.autocast, "__enter__", self._autocast)
-        if request.draws != "natural":
-            draws.pin(runtime)
+        self._dropout = None if request.draws == "natural" else draws.pin(runtime)
 
     def attach(self, on_first_update: Callable[[Peers], object]) -> None:
         runtime, self._on_first_update = self._runtime, on_first_update
@@ -61,6 +60,8 @@ class Recorder:
         fingerprint = self._fingerprint
         fingerprint.rank, fingerprint.world_size = self._peers.rank, self._peers.world_size
         fingerprint.ended, fingerprint.arithmetic = ended, sorted(self._arithmetic)
+        if self._dropout is not None and not compilations()[0]:
+            fingerprint.dropout = sorted(self._dropout)
         write_json(fingerprint_path(self._folder, fingerprint.rank), fingerprint)
 
     def _wrap(self, owner: object, name: str, around: Callable[..., Any], *also: object) -> None:
