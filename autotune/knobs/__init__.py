@@ -2,11 +2,14 @@
 
 from typing import TYPE_CHECKING, get_args
 
+from .accumulation import AccumulationArgs, AccumulationSteps
 from .base import Config, Effect, Knob
+from .compression import GradientCompression
 from .ddp import BucketCap, BucketView, StaticGraph
 from .defer import DeferGradientSync
 from .loader import NumWorkers, PersistentWorkers, PinMemory, PrefetchFactor
 from .precision import Precision
+from .script_args import ScriptArgs
 
 if TYPE_CHECKING:
     from ..probes.runtime.events import Runtime
@@ -14,6 +17,9 @@ if TYPE_CHECKING:
 
 # In the order of installation: a later knob's patches wrap an earlier one's.
 _KNOBS: tuple[Knob, ...] = (
+    ScriptArgs(),
+    AccumulationArgs(),
+    AccumulationSteps(),
     NumWorkers(),
     PrefetchFactor(),
     PersistentWorkers(),
@@ -22,6 +28,7 @@ _KNOBS: tuple[Knob, ...] = (
     BucketView(),
     StaticGraph(),
     DeferGradientSync(),
+    GradientCompression(),
     Precision(),
 )
 

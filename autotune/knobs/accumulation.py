@@ -1,0 +1,171 @@
+"""The number of micro-batches in an update, at the same global batch."""
+
+import re
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from .base import Config, Effect, Knob
+from .script_flags import canonical, is_flag_name, rewrite_flags, was_rewritten
+from .values import check_count, setup_of
+
+if TYPE_CHECKING:
+    from ..probes.runtime.events import Call, Runtime
+    from ..probes.runtime.patching import Patcher
+    from ..reports.summary import Summary
+
+_BATCH_FLAG = re.compile(r"(^|_)((micro|mini)?batch(size)?|bs|bsz|mbs)($|_)|^b$")
+_ACCUMULATION_FLAG = re.compile(
+    r"accum|(^|_)(grad_acc|acc_steps|gas|update_freq|iter_size|(num|n)_micro_?(batches|steps))($|_)"
+)
+_NOT_FOR_TRAINING = re.compile(r"(^|_)(eval|val|valid|validation|test|global|total)($|_)")
+_BATCH_NORM = "BatchNorm takes its statistics over a micro-batch, so their size changes the model"
+
+
+class AccumulationSteps(Knob):
+    key = "accumulation_steps"
+    relieves = ("forward", "backward", "comm_transfer", "comm_wait", "memory")
+
+    def check(self, value: Any) -> None:
+        check_count(value, 1)
+
+    def effect(self, value: Any, config: Config) -> Effect:
+        # Other micro-batches may change the script's loss, and only the gradients can show that.
+        return "exact" if config.get("accumulation_args") else "resampled"
+
+    def hand_edit(self, value: Any, config: Config) -> str:
+        if flags := config.get("accumulation_args"):
+            batch, accumulate = flags
+            return (
+                f"# set {accumulate} to {value}, and {batch} so that their product stays the same"
+            )
+        return (
+            "output = torch.cat([checkpoint(network, chunk, use_reentrant=False) "
+            f"for chunk in inputs.tensor_split({value} // micro_batches)])  # inside forward"
+        )
+
+    def warning(self, value: Any, config: Config) -> str | None:
+        if config.get("accumulation_args"):
+            return (
+                "Whatever the script counts in batches, and what it does with the last samples "
+                "of an epoch, follows the new batch size."
+            )
+        return "The run stops if the model later returns something that has no row for each sample."
+
+    def candidates(self, baseline: "Summary") -> Sequence[Any]:
+        setup = setup_of(baseline, self.key)
+        if setup.batch_norm:
+            self.decline(_BATCH_NORM)
+        own, batch = setup.micro_batches, _micro_batch(baseline)
+        finer = [own * parts for parts in (2, 4) if batch is None or batch >= parts]
+        if batch is None or not recognised_flags(baseline):
+            return finer
+        coarser = [steps for steps in range(1, own) if own * batch % steps == 0]
+        halfway = [steps for steps in coarser[1:] if steps <= own / 2][-1:]
+        return [*coarser[:1], *halfway, *finer]
+
+    def normalise(self, config: dict[str, Any], baseline: "Summary") -> None:
+        own = baseline.setup.micro_batches if baseline.setup else None
+        if config.get(self.key, own) == own:
+            config.pop(self.key, None)
+            config.pop("accumulation_args", None)
+        elif "accumulation_args" not in config and (flags := recognised_flags(baseline)):
+            assert baseline.setup is not None
+            batch, accumulate = (baseline.setup.flags[name] for name in flags)
+            if batch * accumulate % config[self.key] == 0:
+                config["accumulation_args"] = flags
+
+    def prepare(self, value: Any, config: Config, patcher: "Patcher") -> None:
+        if flags := config.get("accumulation_args"):
+            rewrite_flags(patcher, self.key, flags, partial(self._traded, value))
+
+    def install(self, value: Any, config: Config, runtime: "Runtime") -> None:
+        if flags := config.get("accumulation_args"):
+            self._confirm_flags(value, flags, runtime)
+        else:
+            from .splitting import Splitting
+
+            Splitting(value, runtime)
+
+    def _traded(self, steps: int, batch: object, accumulate: object) -> tuple[int, int]:
+        if not (str(batch).isdecimal() and str(accumulate).isdecimal()):
+            self.decline(f"the script's flags are {batch!r} and {accumulate!r}, not whole numbers")
+        samples = int(str(batch)) * int(str(accumulate))
+        if samples % steps:
+            self.decline(f"a rank's {samples} samples do not divide into {steps} micro-batches")
+        return samples // steps, steps
+
+    def _confirm_flags(self, steps: int, flags: Sequence[str], runtime: "Runtime") -> None:
+        from .models import require_by_first_update
+
+        passes = 0
+
+        def count(call: "Call") -> None:
+            nonlocal passes
+            passes += 1
+
+        runtime.subscribe(["backward"], count)
+        require_by_first_update(
+            runtime,
+            "accumulation_args",
+            partial(was_rewritten, self.key, flags[0]),
+            f"`{flags[0]}` and `{flags[1]}` are neither both argparse flags of the script, nor "
+            f"both on its command line with a product that divides by {steps}",
+        )
+        require_by_first_update(
+            runtime,
+            self.key,
+            lambda: passes % steps == 0,
+            f"with `{flags[1]}` at {steps}, the first update does not have {steps} micro-batches",
+        )
+
+
+class AccumulationArgs(Knob):
+    """Names the flags through which `accumulation_steps` acts. Empty, it acts inside `forward`."""
+
+    key = "accumulation_args"
+
+    def check(self, value: Any) -> None:
+        names = isinstance(value, list | tuple) and all(map(is_flag_name, value))
+        if not names or len(value) not in (0, 2) or len({*map(canonical, value)}) != len(value):
+            raise ValueError("must be the script's batch flag and its accumulation flag, as a list")
+
+    def conflict(self, value: Any, config: Config) -> str | None:
+        if value and "accumulation_steps" not in config:
+            return "it does nothing without `accumulation_steps`"
+        return None
+
+    def hand_edit(self, value: Any, config: Config) -> str:
+        return "# see accumulation_steps"
+
+    def install(self, value: Any, config: Config, runtime: "Runtime") -> None:
+        return
+
+
+def recognised_flags(baseline: "Summary") -> list[str] | None:
+    """The batch and accumulation flags: named as usual, and with the values that were measured."""
+    if baseline.setup is None:
+        return None
+    flags, found = baseline.setup.flags, []
+    for pattern, measured in (
+        (_BATCH_FLAG, _micro_batch(baseline)),
+        (_ACCUMULATION_FLAG, baseline.setup.micro_batches),
+    ):
+        names = [
+            name
+            for name, value in flags.items()
+            if value == measured
+            and pattern.search(name.lower())
+            and not _NOT_FOR_TRAINING.search(name.lower())
+            and (pattern is _ACCUMULATION_FLAG or not _ACCUMULATION_FLAG.search(name.lower()))
+        ]
+        if not names:
+            return None
+        found.append(min(names, key=lambda name: ("train" not in name, len(name))))
+    return found
+
+
+def _micro_batch(baseline: "Summary") -> int | None:
+    if not baseline.global_batch or baseline.setup is None:
+        return None
+    return baseline.global_batch // (baseline.world_size * max(baseline.setup.micro_batches, 1))

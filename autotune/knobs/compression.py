@@ -1,0 +1,60 @@
+"""Send gradients between ranks in fewer bytes."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from .base import Config, Effect, Knob
+from .values import check_choice, ddp_setup_of
+
+if TYPE_CHECKING:
+    from ..probes.runtime.events import Runtime
+    from ..reports.summary import Summary
+
+OWN_HOOK = "the script has its own communication hook, and DDP takes only one"
+POWER_SGD_RANK = 4
+# PowerSGD keeps state for each bucket, so it starts after DDP has rebuilt them.
+POWER_SGD_START = 3
+
+
+class GradientCompression(Knob):
+    key = "gradient_compression"
+    relieves = ("comm_transfer",)
+
+    def check(self, value: Any) -> None:
+        check_choice(value, ("fp16", "bf16", "powersgd"))
+
+    def conflict(self, value: Any, config: Config) -> str | None:
+        if value == "powersgd" and config.get("precision") == "fp16":
+            return "PowerSGD carries errors into the next update, and would carry an fp16 overflow"
+        return None
+
+    def effect(self, value: Any, config: Config) -> Effect:
+        return "lossy"
+
+    def hand_edit(self, value: Any, config: Config) -> str:
+        if value == "powersgd":
+            state = f"PowerSGDState(None, {POWER_SGD_RANK}, start_powerSGD_iter={POWER_SGD_START})"
+            return f"model.register_comm_hook(powerSGD_hook.{state}, powerSGD_hook.powerSGD_hook)"
+        return f"model.register_comm_hook(None, default_hooks.{value}_compress_hook)"
+
+    def warning(self, value: Any, config: Config) -> str | None:
+        if value == "fp16":
+            return "A gradient above 65504 becomes infinite in fp16. bf16 has no such limit."
+        if value == "powersgd":
+            return (
+                "PowerSGD's error feedback is not in checkpoints: a resumed run starts without it."
+            )
+        return None
+
+    def candidates(self, baseline: "Summary") -> Sequence[Any]:
+        setup = ddp_setup_of(baseline, self.key)
+        if setup.comm_hook:
+            self.decline(OWN_HOOK)
+        if setup.parameter_dtype in ("float16", "bfloat16"):
+            self.decline(f"the gradients are in {setup.parameter_dtype} already")
+        return ["bf16", "fp16"]
+
+    def install(self, value: Any, config: Config, runtime: "Runtime") -> None:
+        from .comm_hooks import compress_gradients
+
+        compress_gradients(value, runtime)
