@@ -141,6 +141,8 @@ class RankRecord:
     torch: str | None = None
     backend: str | None = None
     threads: int | None = None
+    # Those that call the optimizer, the outermost first: transformers, lightning, accelerate.
+    frameworks: list[str] = field(default_factory=list)
     # The cores that this rank's node gives to the job.
     cpus: float | None = None
     # The CPU time of this process over the timed steps.

@@ -13,6 +13,7 @@ import torch
 
 from . import machine, status
 from .data import Data
+from .frameworks import Frameworks
 from .memory import Memory
 from .model import Model
 from .observer import Observer, Training
@@ -25,7 +26,7 @@ from .timers import Timers
 from .tracing import Tracing
 
 # In the order in which they hear of an event and report.
-OBSERVERS: tuple[type[Observer], ...] = (Model, Timers, Data, Memory, Tracing)
+OBSERVERS: tuple[type[Observer], ...] = (Model, Frameworks, Timers, Data, Memory, Tracing)
 
 _PROGRESS_INTERVAL_S = 0.25
 _NEVER = Schedule(-1, -1, -1)
@@ -148,7 +149,8 @@ class Session:
         peers.publish(str(updates), json.dumps(schedule and dataclasses.astuple(schedule)))
 
     def _find_device(self, optimizer: Any) -> torch.device:
-        tensors = [p for module in self._training.modules.values() for p in module.parameters()]
+        modules = self._training.modules.values()
+        tensors: list[torch.Tensor] = [p for module in modules for p in module.parameters()]
         for each in (optimizer, *self._training.optimizers.values()):
             tensors += parameters_of(each) if hasattr(each, "param_groups") else []
         devices = [tensor.device for tensor in tensors]

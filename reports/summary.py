@@ -49,6 +49,8 @@ class Environment(Struct, kw_only=True):
     # Cores per node and torch threads per rank.
     cpus: float | None = None
     threads: int | None = None
+    # Those that drive the loop, the outermost first: transformers, lightning, accelerate.
+    frameworks: list[str] = []
     # The config that was applied while measuring.
     config: dict[str, Any] = {}
 
@@ -112,6 +114,15 @@ class Loader(Struct, kw_only=True):
     workers_needed: int | None = None
 
 
+class SizeClass(Struct, kw_only=True):
+    """A collective's calls of about one size. `bytes` and `ms` are those of one call."""
+
+    bytes: float
+    count: float
+    ms: float
+    bus_gb_per_s: float | None = None
+
+
 class Collective(Struct, kw_only=True):
     """One operation on one process group, per traced step."""
 
@@ -130,6 +141,7 @@ class Collective(Struct, kw_only=True):
     # The transfer, hidden or not, and in how many of `count` this rank was the last to arrive.
     total_transfer_ms: float | None = None
     arrived_last: float | None = None
+    sizes: list[SizeClass] = []
 
 
 class TraceTotals(Struct, kw_only=True):
@@ -205,6 +217,43 @@ class Finding(Struct, kw_only=True):
     evidence: dict[str, float | str | None] = {}
 
 
+class Lane(Struct, kw_only=True):
+    rank: int
+    start_ms: float
+    # One after the other, with no gap.
+    parts_ms: list[tuple[Part, float]]
+
+
+class Timeline(Struct, kw_only=True):
+    """One step on several ranks."""
+
+    # An index into `RankSummary.series_ms`.
+    step: int
+    # True if the lanes are shifted so that the ranks leave one collective together.
+    aligned: bool
+    lanes: list[Lane]
+
+
+class Operator(Struct, kw_only=True):
+    """An operator or a kernel, per traced step. `calls` and `ms` are means over the ranks."""
+
+    name: str
+    calls: float
+    ms: float
+    most_ms: float
+    most_on_rank: int
+
+
+class MemoryCurve(Struct, kw_only=True):
+    """Tensor memory through one traced step, on the host's clock."""
+
+    rank: int
+    times_ms: list[float]
+    # "activations" is what the forward pass allocated, and "gradients" what the backward pass did.
+    bytes: dict[str, list[int]]
+    parts_ms: list[tuple[Part, float]]
+
+
 class Summary(Struct, kw_only=True):
     schema: int = SCHEMA
     verdict: str
@@ -225,3 +274,9 @@ class Summary(Struct, kw_only=True):
     findings: list[Finding] = []
     # What could not be observed, and where a figure comes from if not from the timers.
     notes: list[str] = []
+    # The median step and, if it stands out, the slowest.
+    timelines: list[Timeline] = []
+    # The costliest first. An operator's time is the host's, without the operators that it calls.
+    operators: list[Operator] = []
+    kernels: list[Operator] = []
+    memory_curve: MemoryCurve | None = None

@@ -10,6 +10,7 @@ import msgspec
 
 from ..probes.records import RankRecord
 from ..reports.summary import PARTS, Environment, Part, RankSummary, Setup, Spread, Summary
+from .closeups import add_closeups
 from .findings import diagnose
 from .imbalance import imbalance_of
 from .job import Job
@@ -34,7 +35,7 @@ def summarize(
         for name in ("torch", "backend", "device_name", "cpus", "threads")
         if getattr(environment, name) is None
     }
-    return Summary(
+    summary = Summary(
         verdict=findings[0].message if findings else verdict_on(job, ranks),
         world_size=first.world_size,
         steps=len(job.all_rows),
@@ -43,7 +44,7 @@ def summarize(
         end_to_end_step_ms=statistics.fmean(row.ms for row in job.all_rows),
         global_batch=global_batch,
         samples_per_s=global_batch * 1e3 / job.step_ms if global_batch else None,
-        environment=msgspec.structs.replace(environment, **known),
+        environment=msgspec.structs.replace(environment, **known, frameworks=first.frameworks),
         setup=_setup(job),
         ranks=ranks,
         imbalance=imbalance_of(job),
@@ -51,6 +52,8 @@ def summarize(
         findings=findings,
         notes=list(dict.fromkeys([*notes, *notes_on(job)])),
     )
+    add_closeups(summary, job)
+    return summary
 
 
 def _rank(job: Job, record: RankRecord) -> RankSummary:

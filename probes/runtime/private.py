@@ -5,7 +5,7 @@
 
 from collections.abc import Callable, Iterable
 from types import CodeType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -21,7 +21,7 @@ SYNC_BUFFERS = "_sync_module_buffers"
 
 def never_compiled(function: Function) -> Function:
     """Hide a function and all that it calls from torch.compile, without importing Dynamo yet."""
-    return torch._disable_dynamo(function)  # type: ignore[return-value]
+    return cast(Function, torch._compile._disable_dynamo(function))
 
 
 def skip_frames(code: CodeType) -> None:
@@ -41,7 +41,7 @@ def default_store() -> Any:
 
 
 def profiler_running() -> bool:
-    return bool(torch.autograd._profiler_enabled())
+    return bool(torch._C._autograd._profiler_enabled())
 
 
 def compilations() -> tuple[int, float]:

@@ -109,9 +109,9 @@ def _backward(runtime: Runtime) -> None:
         if any(outer.phase == "backward" for outer in runtime.stack):
             return original(*args, **kwargs)  # Reentrant checkpointing.
         losses = args[0] if args else kwargs.get("tensors")
-        loss = losses[0] if isinstance(losses, list | tuple) and losses else losses
+        loss: Any = losses[0] if isinstance(losses, list | tuple) and losses else losses
         hooked = runtime.wants_gradients_ready and torch.is_tensor(loss) and loss.requires_grad
-        handle = loss.register_hook(queue) if hooked and loss is not None else None
+        handle = loss.register_hook(queue) if hooked else None
         try:
             return runtime.run(Call("backward", "", losses, args, kwargs), original)
         finally:

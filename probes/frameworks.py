@@ -1,0 +1,30 @@
+"""Which training frameworks drive the loop: they own settings that a plain script would."""
+
+import sys
+import traceback
+
+from .observer import Observer
+from .records import RankRecord, Step
+
+# A script may take only its model from `transformers`, so what counts is who calls the optimizer.
+_CALLERS = {
+    "transformers.trainer": "transformers",
+    "lightning.pytorch.": "lightning",
+    "pytorch_lightning.": "lightning",
+    "accelerate.": "accelerate",
+}
+
+
+class Frameworks(Observer):
+    def attach(self) -> None:
+        self._found: list[str] | None = None
+
+    def step(self, step: Step) -> None:
+        if self._found is None:
+            frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+            modules = [str(frame.f_globals.get("__name__")) for frame in reversed(frames)]
+            names = (name for m in modules for key, name in _CALLERS.items() if m.startswith(key))
+            self._found = list(dict.fromkeys(names))
+
+    def report(self, record: RankRecord) -> None:
+        record.frameworks = self._found or []

@@ -1,0 +1,117 @@
+"""Each private name of torch that the probes rely on still exists, and still means the same."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
+
+from autotune.probes.runtime import private
+from autotune.probes.runtime.patching import Patcher
+
+
+@pytest.fixture
+def group():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.fixture
+def patcher():
+    patcher = Patcher()
+    yield patcher
+    patcher.undo()
+
+
+def results_of(patcher, owner, name):
+    results = []
+
+    def around(original, *args, **kwargs):
+        results.append(original(*args, **kwargs))
+        return results[-1]
+
+    patcher.wrap(owner, name, around)
+    return results
+
+
+def test_a_loader_iterator_takes_its_indices_from_one_method(patcher):
+    indices = results_of(patcher, private.LoaderIterator, private.NEXT_INDEX)
+    iterator = iter(DataLoader(range(3), batch_size=2))
+    assert isinstance(iterator, private.LoaderIterator)
+    assert len(list(iterator)) == 2
+    assert indices == [[0, 1], [2]]
+
+
+def test_an_iterator_knows_its_workers():
+    iterator = iter(DataLoader(range(3), num_workers=1))
+    assert len(private.workers_of(iterator)) == 1
+    assert private.workers_of(iter(DataLoader(range(3)))) == []
+
+
+def test_a_hidden_function_is_not_compiled_but_what_a_skipped_one_calls_is():
+    def compiling(tensor):
+        return tensor + torch.compiler.is_compiling()
+
+    def skipped(tensor):
+        return tensor + torch.compiler.is_compiling(), compiling(tensor), hidden(tensor)
+
+    hidden = private.never_compiled(lambda tensor: compiling(tensor))
+    private.skip_frames(skipped.__code__)
+    graphs, seconds = private.compilations()
+    assert torch.compile(skipped, backend="eager")(torch.zeros(())) == (0, 1, 0)
+    assert private.compilations()[0] == graphs + 1
+    assert private.compilations()[1] > seconds
+
+
+def test_both_ways_to_compile_a_module_are_recognised():
+    module = nn.Linear(2, 2)
+    assert not private.is_compiled(module)
+    assert private.is_compiled(torch.compile(module, backend="eager"))
+    module.compile(backend="eager")
+    assert private.is_compiled(module)
+
+
+def test_a_queued_callback_runs_after_the_last_gradient():
+    weight, seen = torch.ones(2, requires_grad=True), []
+    loss = (3 * weight).sum()
+    loss.register_hook(lambda _: private.after_backward(lambda: seen.append(weight.grad.tolist())))
+    loss.backward()
+    assert seen == [[3, 3]]
+
+
+def test_a_running_profiler_shows():
+    assert not private.profiler_running()
+    with torch.profiler.profile():
+        assert private.profiler_running()
+
+
+@pytest.mark.usefixtures("group")
+def test_the_default_store_is_reachable():
+    private.default_store().set("key", "value")
+    assert private.default_store().get("key") == b"value"
+
+
+@pytest.mark.usefixtures("group")
+def test_ddp_shows_its_buckets_hook_and_buffer_broadcast(patcher):
+    broadcasts = results_of(patcher, DistributedDataParallel, private.SYNC_BUFFERS)
+    layers = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8))
+    model = DistributedDataParallel(layers, bucket_cap_mb=1e-6)
+    assert not private.has_comm_hook(model)
+    for _ in range(3):
+        model(torch.randn(4, 8)).sum().backward()
+    assert sorted(private.bucket_sizes(model)) == [32, 32, 32, 256]
+    assert len(broadcasts) == 3
+    model.register_comm_hook(None, lambda state, bucket: None)
+    assert private.has_comm_hook(model)
+
+
+@pytest.mark.usefixtures("group")
+def test_a_dtensor_gives_up_its_local_tensor():
+    from torch.distributed.tensor import DTensor, init_device_mesh
+
+    local = torch.ones(4)
+    (found,) = private.local_tensors(DTensor.from_local(local, init_device_mesh("cpu", (1,))))
+    assert type(found) is torch.Tensor
+    assert found.data_ptr() == local.data_ptr()
