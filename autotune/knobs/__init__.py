@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, get_args
 
 from .accumulation import AccumulationArgs, AccumulationSteps
+from .align_gc import AlignGc
 from .base import Config, Effect, Knob
 from .compression import GradientCompression
 from .ddp import BucketCap, BucketView, StaticGraph
@@ -30,6 +31,7 @@ _KNOBS: tuple[Knob, ...] = (
     DeferGradientSync(),
     GradientCompression(),
     Precision(),
+    AlignGc(),
 )
 
 KNOBS: dict[str, Knob] = {knob.key: knob for knob in _KNOBS}

@@ -21,6 +21,29 @@ _ACCUMULATION_FLAG = re.compile(
 _NOT_FOR_TRAINING = re.compile(r"(^|_)(eval|val|valid|validation|test|global|total)($|_)")
 _BATCH_NORM = "BatchNorm takes its statistics over a micro-batch, so their size changes the model"
 
+_TRADE = '''
+def micro_batches(batch, accumulate):
+    """From the script's `{batch}` and `{many}`, the values to use instead."""
+    assert batch * accumulate % {steps} == 0
+    return batch * accumulate // {steps}, {steps}
+'''
+_SPLIT = '''
+import torch
+from torch.utils.checkpoint import checkpoint
+
+
+def split_forward(network, own_micro_batches=1):
+    """Call it before wrapping in DDP, on a network whose inputs and output have a row a sample."""
+    forward = network.forward
+
+    def in_parts(*inputs):
+        count = min({steps} // own_micro_batches, len(inputs[0]))
+        parts = zip(*(tensor.tensor_split(count) for tensor in inputs))
+        return torch.cat([checkpoint(forward, *part, use_reentrant=False) for part in parts])
+
+    network.forward = in_parts
+'''
+
 
 class AccumulationSteps(Knob):
     key = "accumulation_steps"
@@ -43,6 +66,22 @@ class AccumulationSteps(Knob):
             "output = torch.cat([checkpoint(network, chunk, use_reentrant=False) "
             f"for chunk in inputs.tensor_split({value} // micro_batches)])  # inside forward"
         )
+
+    def hand_code(self, value: Any, config: Config) -> str | None:
+        if flags := config.get("accumulation_args"):
+            return _TRADE.format(steps=value, batch=canonical(flags[0]), many=canonical(flags[1]))
+        return _SPLIT.format(steps=value)
+
+    def in_framework(self, value: Any, config: Config, framework: str) -> str | None:
+        setting = {
+            "transformers": f"TrainingArguments(gradient_accumulation_steps={value})",
+            "lightning": f"Trainer(accumulate_grad_batches={value})",
+            "accelerate": f"Accelerator(gradient_accumulation_steps={value})",
+        }.get(framework)
+        # A framework's accumulation is no split inside `forward`: it may change the loss.
+        if setting and config.get("accumulation_args"):
+            return f"{setting}, with the batch size that keeps their product"
+        return None
 
     def warning(self, value: Any, config: Config) -> str | None:
         if config.get("accumulation_args"):
@@ -137,6 +176,10 @@ class AccumulationArgs(Knob):
 
     def hand_edit(self, value: Any, config: Config) -> str:
         return "# see accumulation_steps"
+
+    def hand_code(self, value: Any, config: Config) -> str | None:
+        steps = config.get(AccumulationSteps.key)
+        return AccumulationSteps().hand_code(steps, config) if steps else ""
 
     def install(self, value: Any, config: Config, runtime: "Runtime") -> None:
         return

@@ -18,10 +18,10 @@ from .precision import DTYPES, Precision
 
 
 class Autocasting:
-    def __init__(self, value: str, runtime: Runtime, synced_late: bool) -> None:
+    def __init__(self, value: str, runtime: Runtime) -> None:
         self._value = value
         self._dtype: torch.dtype | None = getattr(torch, DTYPES[value]) if value in DTYPES else None
-        self._scaling = LossScaling(runtime, synced_late) if value == "fp16" else None
+        self._scaling = LossScaling(runtime) if value == "fp16" else None
         self._devices: Any = WeakIdKeyDictionary()
         self._called = False
         around_models(runtime, self._calling)

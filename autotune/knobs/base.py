@@ -38,6 +38,17 @@ class Knob(ABC):
     def hand_edit(self, value: Any, config: Config) -> str:
         """The change to the script that does the same, on one line."""
 
+    def hand_code(self, value: Any, config: Config) -> str | None:
+        """Plain PyTorch that does the same: imports, each on one line, and then definitions.
+
+        It may be indented as a whole. With None, `by_hand` quotes `hand_edit` in a comment.
+        """
+        return None
+
+    def in_framework(self, value: Any, config: Config, framework: str) -> str | None:
+        """The setting in the words of `transformers`, `lightning` or `accelerate`, if it has it."""
+        return None
+
     def warning(self, value: Any, config: Config) -> str | None:
         """What may stop a long run, that a short trial cannot see."""
         return None

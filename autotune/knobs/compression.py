@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from .base import Config, Effect, Knob
+from .ddp import ddp_argument
+from .precision import DTYPES
 from .values import check_choice, ddp_setup_of
 
 if TYPE_CHECKING:
@@ -14,6 +16,42 @@ OWN_HOOK = "the script has its own communication hook, and DDP takes only one"
 POWER_SGD_RANK = 4
 # PowerSGD keeps state for each bucket, so it starts after DDP has rebuilt them.
 POWER_SGD_START = 3
+
+_POWER_SGD_OPTIONS = (
+    f"matrix_approximation_rank={POWER_SGD_RANK}, start_powerSGD_iter={POWER_SGD_START}"
+)
+_CAST = '''
+import torch
+import torch.distributed as dist
+
+
+def compress_gradients(model):
+    """Call it once, on the DistributedDataParallel model, before training."""
+
+    def hook(group, bucket):
+        gradients = bucket.buffer()
+        sent = gradients.div_(group.size()).to(torch.{dtype})
+        reduced = dist.all_reduce(sent, group=group, async_op=True).get_future()
+        return reduced.then(lambda done: gradients.copy_(done.value()[0]))
+
+    model.register_comm_hook(model.process_group, hook)
+'''
+_POWER_SGD = f'''
+from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
+
+
+def compress_gradients(model):
+    """Call it once, on the DistributedDataParallel model, before training."""
+
+    def hook(state, bucket):
+        reduced = powerSGD_hook.powerSGD_hook(state, bucket)
+        if model.process_group.name() != "nccl":
+            reduced.wait()  # On gloo, the all-reduces of several buckets would interleave and hang.
+        return reduced
+
+    options = dict({_POWER_SGD_OPTIONS})
+    model.register_comm_hook(powerSGD_hook.PowerSGDState(model.process_group, **options), hook)
+'''
 
 
 class GradientCompression(Knob):
@@ -36,6 +74,26 @@ class GradientCompression(Knob):
             state = f"PowerSGDState(None, {POWER_SGD_RANK}, start_powerSGD_iter={POWER_SGD_START})"
             return f"model.register_comm_hook(powerSGD_hook.{state}, powerSGD_hook.powerSGD_hook)"
         return f"model.register_comm_hook(None, default_hooks.{value}_compress_hook)"
+
+    def hand_code(self, value: Any, config: Config) -> str | None:
+        return _POWER_SGD if value == "powersgd" else _CAST.format(dtype=DTYPES[value])
+
+    def in_framework(self, value: Any, config: Config, framework: str) -> str | None:
+        if framework == "accelerate":
+            argument = f"comm_hook=DDPCommunicationHookType.{value.upper()}"
+            if value == "powersgd":
+                argument = (
+                    "comm_hook=DDPCommunicationHookType.POWER_SGD, "
+                    f"comm_state_option=dict({_POWER_SGD_OPTIONS})"
+                )
+        elif value == "powersgd":
+            argument = (
+                "ddp_comm_hook=powerSGD_hook.powerSGD_hook, "
+                f"ddp_comm_state=powerSGD_hook.PowerSGDState(None, {_POWER_SGD_OPTIONS})"
+            )
+        else:
+            argument = f"ddp_comm_hook=default_hooks.{value}_compress_hook"
+        return ddp_argument(framework, argument)
 
     def warning(self, value: Any, config: Config) -> str | None:
         if value == "fp16":

@@ -15,6 +15,7 @@ _MIB = 1 << 20
 _CAPS_MB = (25, 100, 50, 10, 5, 1, 250, 2, 0.5, 0.25, 1000)
 _MOST_BUCKETS = 100
 _MOST_CANDIDATES = 3
+_KEYS = ("bucket_cap_mb", "gradient_as_bucket_view", "static_graph")
 
 
 class _Argument(Knob):
@@ -23,6 +24,19 @@ class _Argument(Knob):
 
     def hand_edit(self, value: Any, config: Config) -> str:
         return f"DistributedDataParallel(..., {self.key}={value})"
+
+    def hand_code(self, value: Any, config: Config) -> str | None:
+        options = {key: config[key] for key in _KEYS if key in config}
+        lines = [
+            "# DistributedDataParallel(network, ..., **DDP_OPTIONS)",
+            f"DDP_OPTIONS = {options}",
+        ]
+        if options.get("static_graph"):
+            lines.insert(1, "# With a static graph, the very first pass must be outside no_sync().")
+        return "\n".join(lines)
+
+    def in_framework(self, value: Any, config: Config, framework: str) -> str | None:
+        return ddp_argument(framework, f"{self.key}={value}")
 
     def candidates(self, baseline: "Summary") -> Sequence[Any]:
         return [] if getattr(ddp_setup_of(baseline, self.key), self.key) else [True]
@@ -44,6 +58,11 @@ class BucketCap(_Argument):
     def check(self, value: Any) -> None:
         if type(value) not in (int, float) or not 0 < value <= _MIB:
             raise ValueError("must be a positive number of MiB")
+
+    def in_framework(self, value: Any, config: Config, framework: str) -> str | None:
+        if framework == "transformers":
+            return f"TrainingArguments(ddp_bucket_cap_mb={value})"
+        return super().in_framework(value, config, framework)
 
     def candidates(self, baseline: "Summary") -> Sequence[Any]:
         setup = ddp_setup_of(baseline, self.key)
@@ -80,6 +99,14 @@ class StaticGraph(_Argument):
         super().install(value, config, runtime)
         if value:
             StaticGraphGuard(runtime)
+
+
+def ddp_argument(framework: str, argument: str) -> str | None:
+    """Where a framework that builds DDP itself takes an argument for it."""
+    return {
+        "lightning": f"Trainer(strategy=DDPStrategy({argument}))",
+        "accelerate": f"Accelerator(kwargs_handlers=[DistributedDataParallelKwargs({argument})])",
+    }.get(framework)
 
 
 def bucket_layout(gradient_bytes: Sequence[int], cap_mb: float | None) -> list[int]:

@@ -28,6 +28,24 @@ class DeferGradientSync(Knob):
             "...  # forward and backward"
         )
 
+    def hand_code(self, value: Any, config: Config) -> str | None:
+        if not value:
+            return None
+        return '''
+            import contextlib
+
+
+            def gradient_sync(model, last_micro_batch):
+                """`with gradient_sync(model, last):` around each forward and backward pass."""
+                return contextlib.nullcontext() if last_micro_batch else model.no_sync()
+        '''
+
+    def in_framework(self, value: Any, config: Config, framework: str) -> str | None:
+        # The two trainers defer by themselves.
+        if value and framework == "accelerate":
+            return "with accelerator.accumulate(model): ...  # forward, backward and step"
+        return None
+
     def warning(self, value: Any, config: Config) -> str | None:
         if value:
             return (

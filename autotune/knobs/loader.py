@@ -31,6 +31,20 @@ class _LoaderKnob(Knob):
     def hand_edit(self, value: Any, config: Config) -> str:
         return f"DataLoader(..., {self.key}={value})"
 
+    def hand_code(self, value: Any, config: Config) -> str | None:
+        options = {key: config[key] for key in KEYS if key in config}
+        if options.get("num_workers") == 0:
+            options |= {"prefetch_factor": None, "persistent_workers": False}
+        lines = ["# DataLoader(dataset, ..., **LOADER_OPTIONS)", f"LOADER_OPTIONS = {options}"]
+        if options.get("persistent_workers"):
+            lines.insert(1, "# Workers that persist do not see a later change to the dataset.")
+        return "\n".join(lines)
+
+    def in_framework(self, value: Any, config: Config, framework: str) -> str | None:
+        if framework == "transformers":
+            return f"TrainingArguments(dataloader_{self.key}={value})"
+        return None
+
     def install(self, value: Any, config: Config, runtime: "Runtime") -> None:
         from .loading import Loading
 

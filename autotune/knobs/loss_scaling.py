@@ -29,8 +29,8 @@ _UPDATES_TO_CLIMB, _UPDATES_TO_GROW = 50, 2000
 
 
 class LossScaling:
-    def __init__(self, runtime: Runtime, synced_late: bool) -> None:
-        self._runtime, self._synced_late = runtime, synced_late
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
         self._scale, self._patience, self._good_updates = _FIRST_SCALE, _UPDATES_TO_CLIMB, 0
         self._optimizers: WeakSet[Optimizer] = WeakSet()
         # Models, and those of their inputs that collect a gradient.
@@ -82,8 +82,11 @@ class LossScaling:
     def _optimizer(self, call: Call) -> None:
         if not self._flags or call.label == "zero_grad":
             return
-        if self._synced_late and self._overflowed is None:
-            # Another rank's overflow may have arrived only now, and all must skip together.
+        if any(isinstance(s, torch.amp.GradScaler) and s.is_enabled() for s in call.args[:1]):
+            raise Declined(Precision.key, "the script scales its loss itself, with a GradScaler")
+        if self._overflowed is None:
+            # Where gradients are averaged after the backward pass, another rank's overflow has
+            # arrived only now, and all must skip together.
             self._flags += self._unscale(1.0)
         if call.label != "step":
             return

@@ -12,6 +12,32 @@ if TYPE_CHECKING:
 
 DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
 
+_AUTOCAST = '''
+import torch
+
+
+def mixed_precision(device):
+    """`with mixed_precision(device):` around the forward pass and the loss, but not `backward`."""
+    return torch.autocast(device.type, torch.{dtype})
+'''
+_SCALER = '''
+
+def loss_scaler(device):
+    """Make one, before the loop. Call `scaler.scale(loss).backward()` for each micro-batch,
+    `scaler.unscale_(optimizer)` before any clipping, and in place of `optimizer.step()`,
+    `scaler.step(optimizer)` and `scaler.update()`."""
+    return torch.amp.GradScaler(device.type, init_scale=2.0**12)
+'''
+_IN_FRAMEWORKS = {
+    "transformers": {name: f"TrainingArguments({name}=True)" for name in ("tf32", *DTYPES)},
+    "lightning": {
+        "fp32": 'Trainer(precision="32-true")',
+        "bf16": 'Trainer(precision="bf16-mixed")',
+        "fp16": 'Trainer(precision="16-mixed")',
+    },
+    "accelerate": {name: f'Accelerator(mixed_precision="{name}")' for name in DTYPES},
+}
+
 
 class Precision(Knob):
     key = "precision"
@@ -29,6 +55,15 @@ class Precision(Knob):
             return f'torch.set_float32_matmul_precision("{level}")'
         edit = f"with torch.autocast(device.type, torch.{DTYPES[value]}): ...  # forward and loss"
         return f"{edit}, with a torch.amp.GradScaler" if value == "fp16" else edit
+
+    def hand_code(self, value: Any, config: Config) -> str | None:
+        if value not in DTYPES:
+            return f"import torch\n{self.hand_edit(value, config)}"
+        code = _AUTOCAST.format(dtype=DTYPES[value])
+        return code + _SCALER if value == "fp16" else code
+
+    def in_framework(self, value: Any, config: Config, framework: str) -> str | None:
+        return _IN_FRAMEWORKS.get(framework, {}).get(value)
 
     def warning(self, value: Any, config: Config) -> str | None:
         if value == "fp16":
@@ -56,4 +91,4 @@ class Precision(Knob):
     def install(self, value: Any, config: Config, runtime: "Runtime") -> None:
         from .autocasting import Autocasting
 
-        Autocasting(value, runtime, synced_late=bool(config.get("defer_gradient_sync")))
+        Autocasting(value, runtime)

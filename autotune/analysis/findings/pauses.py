@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Iterator
 
+from ...knobs.align_gc import ALIGNED_EVERY
 from ...probes.records import FULL_COLLECTION
 from ...reports.summary import Finding
 from ...reports.units import format_ms
@@ -16,7 +17,6 @@ _WORTH_REPORTING = 0.05
 _SAVES_TO_SEE_A_RATE = 2
 _COLLECTIONS_TO_SEE_A_RATE = 3
 _LONG_COLLECTION_MS = 2.0
-ALIGNED_EVERY = 200
 
 
 def find(job: Job) -> Iterator[Finding]:

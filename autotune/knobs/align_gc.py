@@ -1,0 +1,116 @@
+"""Full garbage collections at the same update on all ranks, instead of on each in turn."""
+
+import gc
+import os
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from ..errors import Declined
+from .base import Config, Knob
+from .values import check_switch
+
+if TYPE_CHECKING:
+    from ..probes.runtime.events import Runtime
+    from ..reports.summary import Summary
+
+ALIGNED_EVERY = 200
+# By now the optimizer has its state, and a measurement has not yet begun.
+_FIRST = 2
+_NEVER = 2**30
+_FULL = 2
+
+
+class AlignGc(Knob):
+    key = "align_gc"
+    relieves = ("gc",)
+
+    def check(self, value: Any) -> None:
+        check_switch(value)
+
+    def hand_edit(self, value: Any, config: Config) -> str:
+        if not value:
+            return "pass  # Python's own garbage collection"
+        return (
+            f"gc.set_threshold(*gc.get_threshold()[:2], 2**30)  # and gc.collect() on all ranks "
+            f"every {ALIGNED_EVERY} updates"
+        )
+
+    def hand_code(self, value: Any, config: Config) -> str | None:
+        if not value:
+            return None
+        return f'''
+            import gc
+
+
+            def collect_garbage(update):
+                """Call it on every rank after each optimizer step, counting from 1."""
+                if update % {ALIGNED_EVERY} == {_FIRST}:
+                    gc.set_threshold(*gc.get_threshold()[:2], 2**30)  # No automatic full pass.
+                    gc.unfreeze()
+                    gc.collect()
+                    gc.freeze()
+        '''
+
+    def warning(self, value: Any, config: Config) -> str | None:
+        if value:
+            return (
+                f"Long-lived objects in reference cycles are freed only every {ALIGNED_EVERY} "
+                "updates, or when the script calls gc.collect()."
+            )
+        return None
+
+    def candidates(self, baseline: "Summary") -> Sequence[Any]:
+        return [True] if any(finding.kind == "gc_pause" for finding in baseline.findings) else []
+
+    def normalise(self, config: dict[str, Any], baseline: "Summary") -> None:
+        if not config.get(self.key):
+            config.pop(self.key, None)
+
+    def install(self, value: Any, config: Config, runtime: "Runtime") -> None:
+        if value:
+            _Collector(runtime)
+
+
+class _Collector:
+    """Does nothing before an update, so launchers and spawned workers keep Python's settings."""
+
+    def __init__(self, runtime: "Runtime") -> None:
+        self._updates = 0
+        # Python's own, while ours are in force.
+        self._thresholds: tuple[int, int, int] | None = None
+        self._asked_at: int | None = None
+        self._collect = gc.collect
+        runtime.on_update(self._updated)
+        runtime.patcher.wrap(gc, "collect", self._asked)
+        runtime.patcher.on_undo(self._release)
+        os.register_at_fork(after_in_child=self._release)
+
+    def _updated(self, optimizer: object) -> None:
+        self._updates += 1
+        if self._updates == 1 and not gc.isenabled():
+            raise Declined(AlignGc.key, "the script has turned automatic collection off itself")
+        if self._updates % ALIGNED_EVERY == _FIRST:
+            young, middle, old = self._thresholds = self._thresholds or gc.get_threshold()
+            # An incremental collector has no third threshold, and paces itself by the second.
+            gc.set_threshold(young, middle if old else _NEVER, _NEVER)
+            self._collect_everything()
+
+    def _asked(self, original: Callable[[int], int], generation: int = _FULL) -> int:
+        if self._thresholds is None or generation != _FULL:
+            return original(generation)
+        # A call in every step is after that step's garbage. Any other may be meant to free a model.
+        in_every_step = self._asked_at == self._updates - 1
+        self._asked_at = self._updates
+        return original(generation) if in_every_step else self._collect_everything()
+
+    def _collect_everything(self) -> int:
+        gc.unfreeze()
+        found = self._collect()
+        gc.freeze()
+        return found
+
+    def _release(self) -> None:
+        if self._thresholds:
+            gc.set_threshold(*self._thresholds)
+            gc.unfreeze()
+            self._thresholds = None
