@@ -12,6 +12,7 @@ _MAX_WARMUP_SECONDS = 60.0
 _STEPS_COMPARED = 2
 _SETTLED_WITHIN = 1.1
 _STEPS_WHEN_GIVING_UP = 3
+_LONGEST_PERIOD = 48
 
 
 @dataclass
@@ -29,6 +30,8 @@ class Window:
     traced_steps: int = 4
     # When settled steps take longer than this, time only a few and trace none.
     give_up_ms: float | None = None
+    # The script is known to repeat itself after this many steps, so whole periods are timed.
+    period: int = 1
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,8 @@ def decide(
             return None
     elif not _settled(seconds, queued_steps):
         return None
+    both = math.lcm(period, window.period)
+    period = both if both <= _LONGEST_PERIOD else max(period, window.period)
     recent = seconds[1:][-max(period, 2 * _STEPS_COMPARED) :]
     step_s = statistics.fmean(recent) if recent else math.inf
     hopeless = bool(recent and window.give_up_ms and min(recent) * 1e3 > window.give_up_ms)

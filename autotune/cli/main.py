@@ -11,6 +11,7 @@ from .options import TargetCommand
 from .output import say
 from .profile import profile
 from .run import run
+from .search import search
 from .verify import verify
 from .view import view
 
@@ -26,6 +27,7 @@ app = typer.Typer(
 )
 for command in (
     profile,
+    search,
     verify,
     run,
 ):

@@ -21,6 +21,8 @@ class Knob(ABC):
     key: ClassVar[str]
     # The parts of the step budget that it can shrink, and "memory" if it can save some.
     relieves: ClassVar[tuple[str, ...]] = ()
+    # False where a short trial cannot show its safety or its worth: `--knobs` must then name it.
+    searched_by_default: ClassVar[bool] = True
 
     @abstractmethod
     def check(self, value: Any) -> None:

@@ -1,1 +1,1 @@
-"""The Optuna study."""
+"""Finds faster settings for a script, and proves them before it recommends them."""

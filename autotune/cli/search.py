@@ -1,0 +1,129 @@
+"""`autotune search`"""
+
+import contextlib
+import shlex
+import sys
+import tempfile
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ..errors import UsageError
+from . import options
+from .output import print_json, say, stdout
+
+
+def _option(metavar: str, help_text: str, panel: str, **more: Any) -> Any:
+    return typer.Option(metavar=metavar, help=help_text, rich_help_panel=panel, **more)
+
+
+_BUDGET, _SPACE = "Budget", "What to try"
+
+
+def search(
+    words: options.Words = None,
+    trials: Annotated[
+        int, _option("N", "The most configs to try, the script's own among them.", _BUDGET, min=1)
+    ] = 20,
+    timeout: Annotated[
+        float | None,
+        _option("SECONDS", "Stop trying in time to confirm the best by then.", _BUDGET, min=1),
+    ] = None,
+    trial_timeout: Annotated[
+        float | None, _option("SECONDS", "End a trial that takes longer.", _BUDGET, min=1)
+    ] = None,
+    seed: Annotated[int, _option("N", "For the sampler.", _BUDGET, min=0, max=2**31)] = 0,
+    dry_run: Annotated[
+        bool,
+        typer.Option(
+            "--dry-run",
+            help="Measure the script as it is, print the plan and its time, and stop.",
+            rich_help_panel=_BUDGET,
+        ),
+    ] = False,
+    knobs: Annotated[str | None, _option("A,B", "Only these config keys.", _SPACE)] = None,
+    exact: Annotated[
+        bool, typer.Option("--exact", help="No lossy value.", rich_help_panel=_SPACE)
+    ] = False,
+    tune: Annotated[
+        list[str] | None,
+        _option("NAME=A,B,C", "These values for a config key, or for the script's flag.", _SPACE),
+    ] = None,
+    memory_limit: Annotated[
+        str | None, _option("SIZE", "Per rank, such as 70GiB. By default, what there is.", _SPACE)
+    ] = None,
+    accumulation_args: Annotated[
+        str | None, _option("BATCH,ACCUMULATE", "The script's two flags, without dashes.", _SPACE)
+    ] = None,
+    steps: options.Steps = None,
+    warmup: options.Warmup = None,
+    allow_write: options.AllowWrite = None,
+    output: options.Output = None,
+    json: options.Json = False,
+    nproc_per_node: options.NprocPerNode = None,
+    nnodes: options.Nnodes = None,
+    node_rank: options.NodeRank = None,
+    rdzv_endpoint: options.RdzvEndpoint = None,
+) -> None:
+    """Find faster settings that train the same model. By default, for the script last profiled."""
+    from .. import last_profile
+    from ..launch.target import Target
+    from ..redaction import redacted
+    from ..reports.terminal import show_search
+    from ..search import options as asked
+    from ..search import results, running
+    from .search_display import SearchDisplay
+
+    wanted = asked.Options(
+        trials=trials,
+        timeout_s=timeout,
+        trial_timeout_s=trial_timeout,
+        seed=seed,
+        steps=steps,
+        warmup=warmup,
+        memory_limit_bytes=None if memory_limit is None else asked.parse_size(memory_limit),
+        knobs=None if knobs is None else asked.parse_knobs(knobs),
+        exact=exact,
+        tune=asked.parse_tune(tune or []),
+        allow_write=allow_write or [],
+    )
+    if accumulation_args is not None:
+        wanted.accumulation_args = asked.parse_accumulation_args(accumulation_args)
+    launch = (nproc_per_node, nnodes, node_rank, rdzv_endpoint)
+    if words:
+        target = Target.parse(words, *launch)
+    elif any(option is not None for option in launch):
+        raise UsageError("name the script too, to search with other launch options than before")
+    else:
+        last = last_profile.recall()
+        target = last.target
+        wanted.allow_write += map(Path, last.allow_write)
+    say(f"Searching for: {shlex.join(redacted(target.arguments()))}")
+    with contextlib.ExitStack() as stack:
+        if dry_run and output is None:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="autotune-")))
+        else:
+            folder = running.search_folder(output)
+        display = stack.enter_context(SearchDisplay())
+        if dry_run:
+            outlook = running.outlook(target, wanted, folder, display)
+            stack.close()
+            print_json(outlook) if json else print(display.describe(outlook))
+            return
+        result = running.search(target, wanted, folder, display)
+    if json:
+        print_json(result)
+    else:
+        following = None
+        if result.interrupted:
+            again = [] if output else ["--output", str(folder)]
+            following = shlex.join(["autotune", "search", *again, *redacted(sys.argv[2:])])
+        elif result.recommended.config:
+            config = str(folder / results.RECOMMENDED)
+            following = shlex.join(["autotune", "run", "--config", config, *result.command])
+        show_search(stdout(), result, folder, following)
+    if result.interrupted:
+        raise KeyboardInterrupt
+    if not results.has_answer(result):
+        raise typer.Exit(1)

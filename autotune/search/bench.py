@@ -1,0 +1,135 @@
+"""Measures one config at a time, each in a process tree of its own."""
+
+import itertools
+import os
+import shutil
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..errors import AutotuneError
+from ..launch.attempt import run_or_relaunch
+from ..launch.failures import JobFailure
+from ..launch.plan import NEEDS_COLD_START, Plan
+from ..launch.target import Target
+from ..launch.warm import WarmParent
+from ..probes import status
+from ..probes.schedule import Window
+from ..profiling import summarize_folder
+from ..redaction import redacted
+from ..reports.summary import Environment, Summary
+from .objective import peak_bytes, sustained_ms
+
+Config = dict[str, Any]
+
+# Forking after CUDA's libraries are loaded is unproven, so a machine with a GPU starts cold.
+_GPU_DEVICES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+
+
+@dataclass
+class Measurement:
+    """It has either a summary or a failure."""
+
+    folder: Path
+    wall_s: float
+    summary: Summary | None = None
+    failure: JobFailure | None = None
+
+    @property
+    def step_ms(self) -> float | None:
+        return sustained_ms(self.summary) if self.summary else None
+
+    @property
+    def peak_bytes(self) -> int | None:
+        return peak_bytes(self.summary) if self.summary else None
+
+
+class Bench:
+    def __init__(
+        self,
+        target: Target,
+        allow_write: list[Path],
+        on_progress: Callable[[str, status.Progress], object],
+        on_relaunch: Callable[[Target], object],
+    ) -> None:
+        self.target, self.allow_write = target, allow_write
+        self.timeout_s: float | None = None
+        self.warm: WarmParent | None = None
+        # What the scratch layer has had to say about any of the runs.
+        self.notes: dict[str, None] = {}
+        self._on_progress, self._on_relaunch = on_progress, on_relaunch
+        self._warm_up()
+
+    def go_cold(self) -> None:
+        if self.warm:
+            self.warm.__exit__(None, None, None)
+        self.warm = None
+
+    def first(
+        self, title: str, config: Config, window: Window, parent: Path, limit_s: float | None
+    ) -> Measurement:
+        """Also finds out how this script must be started. All later runs start the same way."""
+        before = self.target
+        measured = self.measure(title, config, window, parent, limit_s)
+        if not self.warm:
+            return measured
+        on_cpu = measured.summary and all(r.device == "cpu" for r in measured.summary.ranks)
+        timed_out = measured.failure and measured.failure.kind == "timeout"
+        if status.marked(measured.folder, NEEDS_COLD_START) or not (on_cpu or timed_out):
+            self.go_cold()
+        elif self.target != before:
+            # The ranks that the script turned out to want have one thread each.
+            self.go_cold()
+            self._warm_up()
+        else:
+            return measured
+        shutil.rmtree(measured.folder)
+        return self.measure(title, config, window, parent, limit_s)
+
+    def measure(
+        self,
+        title: str,
+        config: Config,
+        window: Window,
+        parent: Path,
+        limit_s: float | None = None,
+        cold: bool = False,
+    ) -> Measurement:
+        """Its folder is a new one in `parent`, and keeps the logs."""
+        folder, began = _next_folder(parent), time.monotonic()
+        self.target, outcome = run_or_relaunch(
+            self.target,
+            Plan(dict(config), str(folder.resolve()), window),
+            self._on_relaunch,
+            allow_write=self.allow_write,
+            timeout_s=min(filter(None, (limit_s, self.timeout_s)), default=None),
+            warm=None if cold else self.warm,
+            on_progress=lambda progress: self._on_progress(title, progress),
+        )
+        self.notes.update(dict.fromkeys(outcome.scratch.notes))
+        measured = Measurement(folder, 0.0, failure=outcome.failure)
+        if not outcome.failure:
+            environment = Environment(command=redacted(self.target.arguments()), config=config)
+            try:
+                measured.summary = summarize_folder(folder, environment)
+            except AutotuneError as error:
+                measured.failure = JobFailure("error", str(error))
+        for bulky in ("traces", "records"):
+            shutil.rmtree(folder / bulky, ignore_errors=True)
+        measured.wall_s = time.monotonic() - began
+        return measured
+
+    def _warm_up(self) -> None:
+        ours = self.target.kind != "command" and not self.target.spans_nodes
+        if ours and sys.platform == "linux" and not any(map(os.path.exists, _GPU_DEVICES)):
+            self.warm = WarmParent(1 if (self.target.nproc_per_node or 1) > 1 else None)
+
+
+def _next_folder(parent: Path) -> Path:
+    folders = (parent / f"{number:03}" for number in itertools.count())
+    folder = next(each for each in folders if not each.exists())
+    folder.mkdir(parents=True)
+    return folder

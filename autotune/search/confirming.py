@@ -1,0 +1,179 @@
+"""Measures the finalists again. A search's best score flatters: it is the luckiest of many."""
+
+import statistics
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from .. import knobs
+from ..reports.units import format_config, format_ms
+from .bench import Bench, Config, Measurement
+from .history import History
+from .intervals import Ratio, speedup
+from .memory_model import least_bytes
+from .objective import trial_window
+from .options import Options
+from .space import Space, choice_of, identity, is_lossy
+
+# The whole interval must lie above this. It also makes up for looking after every round.
+SURE_GAIN = 1.02
+# What a key must be worth to stay. One that rounds the arithmetic must be worth more.
+EARNS_ITS_PLACE, EARNS_ITS_LOSS = 1.03, 1.05
+_PLAINLY_EARNS = 1.25
+_PAIRS_PER_KEY = 2
+_ROUNDS = range(3, 9)
+_PRECISE_ENOUGH = 1.2
+_COLD_WITHIN = 1.25
+
+
+class Unusable(Exception):
+    """A finalist failed when it was run again."""
+
+    def __init__(self, config: Config, measured: Measurement) -> None:
+        assert measured.failure is not None
+        super().__init__(f"when it was run again, {measured.failure.headline}")
+        self.config = config
+
+
+@dataclass
+class Finalist:
+    config: Config
+    peak_bytes: int | None
+    # By dimension. One that is missing is needed to fit in memory, or is the only one.
+    worth: dict[str, float] = field(default_factory=dict)
+    step_ms: float | None = None
+    ratio: Ratio | None = None
+
+
+class Confirmer:
+    def __init__(
+        self,
+        bench: Bench,
+        space: Space,
+        history: History,
+        options: Options,
+        folder: Path,
+        limit: int | None,
+    ) -> None:
+        assert history.anchor is not None
+        self._bench, self._space, self._history = bench, space, history
+        self._options, self._folder, self._limit = options, folder, limit
+        self._anchor = history.anchor
+        self._baseline = history.summary(history.anchor)
+        self._runs: dict[str, list[Measurement]] = {}
+        self.baseline_ms: float | None = None
+        self.notes: list[str] = []
+
+    def trim(self, config: Config) -> Finalist:
+        """Take each change out in turn, the lossy ones first, and keep those that are missed."""
+        finalist = Finalist(config, self._peak(config))
+        choice = choice_of(config)
+        for name in sorted(choice, key=lambda each: not is_lossy(each, choice[each])):
+            rest = {k: v for k, v in choice_of(finalist.config).items() if k != name}
+            without = self._space.config(rest)
+            # The rounds against the baseline will say what the last change is worth.
+            if not without or without == finalist.config:
+                continue
+            worth = self._worth(finalist.config, without)
+            if worth is None:
+                continue
+            if worth >= (EARNS_ITS_LOSS if is_lossy(name, choice[name]) else EARNS_ITS_PLACE):
+                finalist.worth[name] = worth
+            else:
+                finalist.config, finalist.peak_bytes = without, self._peak(without)
+        return finalist
+
+    def confirm(self, finalists: list[Finalist]) -> None:
+        """Fill in their step times and speed-ups, from new runs that alternate with the baseline."""
+        cold = False
+        self._rounds(finalists, cold)
+        leader = min(finalists, key=lambda finalist: finalist.step_ms or 0)
+        if not self._bench.warm or (self._anchor.trial.state == "complete" and not wins(leader)):
+            return
+        cold_ms = self._ms("Starting the winner cold", leader.config, cold=True)
+        assert leader.step_ms is not None
+        if cold_ms > _COLD_WITHIN * leader.step_ms:
+            self.notes.append(
+                f"From a cold start {format_config(leader.config)} took {format_ms(cold_ms)}, and "
+                f"forked {format_ms(leader.step_ms)}, so the speed-up is from cold starts alone."
+            )
+            self._rounds(finalists, cold=True)
+
+    def _rounds(self, finalists: list[Finalist], cold: bool) -> None:
+        own = self._anchor.trial.config
+        # A baseline that cannot run is no opponent, and neither is its stand-in.
+        configs = [*([] if own else [own]), *(finalist.config for finalist in finalists)]
+        times: list[list[float]] = [[] for _ in configs]
+        for number in range(1, _ROUNDS.stop):
+            # Forth and back, so that nobody always runs first.
+            for index in range(len(configs))[:: 1 if number % 2 else -1]:
+                times[index].append(self._ms(f"Confirming, round {number}", configs[index], cold))
+            for finalist, measured in zip(finalists, times[-len(finalists) :], strict=True):
+                finalist.step_ms = statistics.geometric_mean(measured)
+                if number in _ROUNDS and not own:
+                    finalist.ratio = speedup(times[0], measured)
+            if own or (number in _ROUNDS and all(map(self._is_settled, finalists))):
+                break
+        self.baseline_ms = None if own else statistics.geometric_mean(times[0])
+
+    def _is_settled(self, finalist: Finalist) -> bool:
+        ratio = finalist.ratio
+        assert ratio is not None
+        precise = ratio.high / ratio.low <= _PRECISE_ENOUGH
+        if self._anchor.trial.state != "complete":
+            return precise or ratio.high < 1 or ratio.low > 1
+        sure = ratio.low > SURE_GAIN and (precise or ratio.low**2 > ratio.estimate)
+        return sure or ratio.estimate < SURE_GAIN
+
+    def _worth(self, config: Config, without: Config) -> float | None:
+        """None if it cannot do without."""
+        known = self._history.find(without)
+        if known and known.trial.state not in ("complete", "pruned"):
+            return None
+        if self._limit and least_bytes(self._baseline, without) > self._limit:
+            return None
+        title = "Weighing each change"
+        try:
+            if not known or known.trial.peak_bytes is None:
+                first_ms = self._ms(title, without, traced=True)
+                if self._limit and (self._peak(without) or 0) > self._limit:
+                    return None
+            else:
+                first_ms = known.trial.step_ms or 0
+        except Unusable:
+            return None
+        if (rough := first_ms / self._known_ms(config)) >= _PLAINLY_EARNS:
+            return rough
+        ratios = []
+        for _ in range(_PAIRS_PER_KEY):
+            with_ms = self._ms(title, config)
+            try:
+                ratios.append(self._ms(title, without) / with_ms)
+            except Unusable:
+                return None
+        return statistics.geometric_mean(ratios)
+
+    def _known_ms(self, config: Config) -> float:
+        entry = self._history.find(config)
+        runs = [run.step_ms for run in self._runs.get(identity(config), [])]
+        return statistics.median(filter(None, [*runs, entry and entry.trial.step_ms]))
+
+    def _peak(self, config: Config) -> int | None:
+        entry = self._history.find(config)
+        peaks = [run.peak_bytes for run in self._runs.get(identity(config), [])]
+        return max(filter(None, [*peaks, entry and entry.trial.peak_bytes]), default=None)
+
+    def _ms(self, title: str, config: Config, cold: bool = False, traced: bool = False) -> float:
+        entry = self._history.find(config)
+        if not (entry and entry.trial.state == "complete"):
+            entry = self._history.best(knobs.effect_of(config) == "lossy") or self._anchor
+        like = self._history.summary(entry)
+        window = trial_window(self._options, self._baseline, like, None, traced)
+        measured = self._bench.measure(title, config, window, self._folder, cold=cold)
+        if measured.step_ms is None:
+            raise Unusable(config, measured)
+        self._runs.setdefault(identity(config), []).append(measured)
+        return measured.step_ms
+
+
+def wins(finalist: Finalist) -> bool:
+    return finalist.ratio is not None and finalist.ratio.low > SURE_GAIN

@@ -1,0 +1,96 @@
+"""Chooses what to recommend: only what is verified, and confirmed by fresh runs."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from .. import knobs
+from ..errors import AutotuneError
+from ..reports.units import format_config, format_speedup
+from .confirming import EARNS_ITS_LOSS, EARNS_ITS_PLACE, Confirmer, Finalist, Unusable, wins
+from .exploring import Explorer
+from .journal import Entry
+
+_ATTEMPTS = 3
+
+
+@dataclass
+class Decision:
+    # None to keep the script's own settings.
+    winner: Finalist | None = None
+    # Beside a lossy winner.
+    exact: Finalist | None = None
+    baseline_ms: float | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+def decide(explorer: Explorer, folder: Path) -> Decision:
+    history = explorer.history
+    confirmer = Confirmer(
+        explorer.bench, explorer.space, history, explorer.options, folder, explorer.limit
+    )
+    for _ in range(_ATTEMPTS):
+        sources: list[tuple[Entry, Finalist]] = []
+        trying: Entry | None = None
+        try:
+            for lossy in (True, False):
+                if sources and not _is_lossy(sources[0][1]):
+                    break
+                if trying := _contender(explorer, lossy):
+                    sources.append((trying, _finalist(explorer, confirmer, trying)))
+            finalists = [finalist for _, finalist in sources]
+            if finalists:
+                confirmer.confirm(finalists)
+        except Unusable as error:
+            if not error.config:
+                raise AutotuneError(f"the script does not always run: {error}") from None
+            entry = next((e for e, f in sources if f.config == error.config), trying)
+            assert entry is not None
+            entry.trial.state, entry.trial.reason = "failed", str(error)
+        else:
+            return _choose(finalists, confirmer, must_change=_baseline_is_out(explorer))
+    return Decision(notes=["The fastest configs failed when they were run again."])
+
+
+def _baseline_is_out(explorer: Explorer) -> bool:
+    return explorer.history.entries[0].trial.state != "complete"
+
+
+def _contender(explorer: Explorer, lossy: bool) -> Entry | None:
+    """The fastest trial that passes verification, if it is worth measuring again."""
+    own_ms = explorer.history.entries[0].trial.step_ms or 0
+    for entry in explorer.history.ranked(lossy):
+        if not _baseline_is_out(explorer) and EARNS_ITS_PLACE * (entry.trial.step_ms or 0) > own_ms:
+            return None
+        if entry.verification or explorer.verify(entry):
+            return entry
+        explorer.space.declined += entry.declined
+    return None
+
+
+def _finalist(explorer: Explorer, confirmer: Confirmer, entry: Entry) -> Finalist:
+    trimmed = confirmer.trim(entry.trial.config)
+    if explorer.prover.check(trimmed.config).passed:
+        return trimmed
+    return Finalist(entry.trial.config, entry.trial.peak_bytes)
+
+
+def _choose(finalists: list[Finalist], confirmer: Confirmer, must_change: bool) -> Decision:
+    decision = Decision(baseline_ms=confirmer.baseline_ms, notes=confirmer.notes)
+    winners = [finalist for finalist in finalists if must_change or wins(finalist)]
+    exact = next((finalist for finalist in winners if not _is_lossy(finalist)), None)
+    lossy = next(filter(_is_lossy, winners), None)
+    if lossy and exact and EARNS_ITS_LOSS * (lossy.step_ms or 0) > (exact.step_ms or 0):
+        lossy = None
+    decision.winner, decision.exact = lossy or exact, exact if lossy else None
+    for finalist in finalists:
+        if finalist.ratio and finalist not in winners:
+            low, high = map(format_speedup, (finalist.ratio.low, finalist.ratio.high))
+            decision.notes.append(
+                f"Fresh runs did not confirm a gain from {format_config(finalist.config)}: "
+                f"its speed-up lies between {low} and {high}."
+            )
+    return decision
+
+
+def _is_lossy(finalist: Finalist) -> bool:
+    return knobs.effect_of(finalist.config) == "lossy"

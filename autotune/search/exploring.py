@@ -1,0 +1,214 @@
+"""Runs the trials: first the baseline, and then what the proposer asks for."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from .. import knobs
+from ..errors import AutotuneError
+from ..knobs import KNOBS
+from ..launch.target import Target
+from ..probes.schedule import Window
+from ..probes.status import Progress
+from ..reports.search import SearchResult
+from .bench import Bench, Config, Measurement
+from .history import History
+from .journal import Entry, Journal
+from .judging import judge
+from .memory_model import default_limit
+from .objective import baseline_window, trial_window
+from .options import Options
+from .proof import Prover
+from .proposals import Proposer
+from .space import Dimensions, Space, dimensions_of
+
+# For a baseline that runs out of memory, the least changed first.
+_SPLIT: Config = {"accumulation_args": []}
+_LADDER: tuple[Config, ...] = (
+    {"sharding": "zero1"},
+    {"accumulation_steps": 4, **_SPLIT},
+    {"sharding": "zero3"},
+    {"accumulation_steps": 16, **_SPLIT},
+    {"sharding": "zero3", "accumulation_steps": 4, **_SPLIT},
+    {"sharding": "zero3", "accumulation_steps": 16, **_SPLIT},
+    {"precision": "bf16"},
+    {"sharding": "zero3", "accumulation_steps": 16, **_SPLIT, "precision": "bf16"},
+)
+# A trial this much faster than the best is verified, and then built upon.
+_BETTER = 1.02
+_TIMEOUT_S, _TIMEOUT_IN_BASELINES = 60.0, 10
+# To verify and confirm takes about this many runs of the baseline, and of the best.
+_CLOSING_BASELINES, _CLOSING_BESTS = 2.5, 8
+
+
+@dataclass
+class Outlook:
+    """What a search is going to do."""
+
+    step_ms: float
+    diagnosis: str
+    values: dict[str, list[object]]
+    # Keys that apply, but to no part of the step that is worth a trial for now.
+    idle: list[str]
+    trials: int
+    seconds: float
+
+
+class Listener(Protocol):
+    def progress(self, title: str, progress: Progress) -> None: ...
+    def relaunching(self, target: Target) -> None: ...
+    def planned(self, outlook: Outlook) -> None: ...
+    def updated(self, result: SearchResult, seconds_left: float) -> None: ...
+
+
+class Explorer:
+    def __init__(
+        self, bench: Bench, journal: Journal, options: Options, folder: Path, listener: Listener
+    ) -> None:
+        self.bench, self.options = bench, options
+        self.history = History(journal.entries(), folder / "trials")
+        self.limit = options.memory_limit_bytes
+        self.timed_out = False
+        self._journal, self._folder, self._listener = journal, folder, listener
+        self._began = time.monotonic()
+        self._started = False
+        self._values: dict[str, list[object]] = {}
+
+    def prepare(self) -> Outlook:
+        """Measure the baseline, and work out from it what to try."""
+        self.bench.timeout_s = self.options.trial_timeout_s
+        if self.history.anchor is None:
+            self._find_anchor()
+        anchor = self.history.anchor
+        assert anchor is not None
+        self.baseline = self.history.summary(anchor)
+        if self.bench.timeout_s is None:
+            self.bench.timeout_s = _TIMEOUT_S + _TIMEOUT_IN_BASELINES * anchor.trial.wall_s
+        if not self._started and not self._journal.get("warm", bool):
+            self.bench.go_cold()
+        dimensions = self._journal.get("dimensions", Dimensions)
+        if dimensions is None:
+            dimensions = dimensions_of(self.baseline, self.options)
+            self._journal.set("dimensions", dimensions)
+        self._values = dimensions.values
+        self.space = Space(dimensions, self.baseline, self.options)
+        self.space.declined += [each for entry in self.history.entries for each in entry.declined]
+        self.limit = self.limit or default_limit(self.baseline)
+        self.prover = Prover(
+            self.bench, self.space, self.history, self._folder / "verify", self._listener.progress
+        )
+        self._proposer = Proposer(self.space, self.history, self.limit, self.options.seed)
+        relevant = self._proposer.relevant(self.baseline)
+        idle = [name for name in self._values if name not in relevant]
+        return Outlook(
+            anchor.trial.step_ms or 0,
+            self.baseline.verdict,
+            dict(self._values),
+            idle if anchor.trial.state == "complete" else [],
+            self.options.trials,
+            self.seconds_left(),
+        )
+
+    def explore(self) -> Iterator[Entry]:
+        while len(self.history) < self.options.trials and (config := self._proposer.next()):
+            remaining_s = self._remaining_s(self._closing_s())
+            entry = self._try(config, remaining_s) if remaining_s != 0 else None
+            if entry is None:
+                self.timed_out = True
+                return
+            yield entry
+
+    def seconds_left(self) -> float:
+        """At most: a search ends early when nothing worthwhile is left."""
+        walls = [trial.wall_s for trial in self.history]
+        each_s = sum(walls[1:]) / len(walls[1:]) if walls[1:] else walls[0] / 2
+        exploring_s = max(self.options.trials - len(walls), 0) * each_s
+        remaining_s = self._remaining_s(self._closing_s())
+        if remaining_s is not None:
+            exploring_s = min(exploring_s, remaining_s)
+        return exploring_s + self._closing_s()
+
+    def _closing_s(self) -> float:
+        anchor = self.history.anchor
+        assert anchor is not None
+        best = self.history.best() or anchor
+        best_s = best.trial.wall_s / (2 if best is anchor else 1)
+        return _CLOSING_BASELINES * anchor.trial.wall_s + _CLOSING_BESTS * best_s
+
+    def _remaining_s(self, reserved_s: float = 0.0) -> float | None:
+        budget_s = self.options.timeout_s
+        if budget_s is None:
+            return None
+        return max(budget_s - min(reserved_s, budget_s / 2) - (time.monotonic() - self._began), 0)
+
+    def _find_anchor(self) -> None:
+        window = baseline_window(self.options)
+        for config in ({}, *filter(self._is_allowed, _LADDER)):
+            if self.history.find(config):
+                continue
+            if config and (len(self.history) >= self.options.trials or self._remaining_s() == 0):
+                break
+            title = f"Trial {len(self.history)}" if config else "Measuring the baseline"
+            run = self.bench.measure if self._started else self.bench.first
+            measured = run(title, config, window, self.history.folder, self._remaining_s())
+            self._started = True
+            if not config and measured.failure and measured.failure.kind != "out_of_memory":
+                raise AutotuneError(
+                    f"the script does not run as it is: {measured.failure.as_error()}\n\n"
+                    f"Its output is in {measured.folder / 'logs'}."
+                )
+            self._journal.set("warm", self.bench.warm is not None)
+            self._journal.set("ranks", self.bench.target.nproc_per_node)
+            self._record(self._judge(config, window, measured), measured)
+            if self.history.anchor:
+                return
+        raise AutotuneError(
+            f"the script runs out of memory ({self.history.entries[0].trial.reason}), and so did "
+            f"all {len(self.history) - 1} configs that were tried to make it fit. "
+            f"Their output is in {self.history.folder}."
+        )
+
+    def _is_allowed(self, config: Config) -> bool:
+        declined = {each.key for entry in self.history.entries for each in entry.declined}
+        keys = set(config) - set(_SPLIT)
+        lossy = self.options.exact and knobs.effect_of(config) == "lossy"
+        return keys <= set(self.options.knobs or KNOBS) - declined and not lossy
+
+    def _try(self, config: Config, limit_s: float | None) -> Entry | None:
+        """None if the search's own time ran out during the trial."""
+        best = self.history.best(lossy=knobs.effect_of(config) == "lossy")
+        best_ms = best.trial.step_ms if best else None
+        like = self.history.summary(best) if best else self.baseline
+        window = trial_window(self.options, self.baseline, like, best_ms, traced=True)
+        title = f"Trial {len(self.history)}"
+        measured = self.bench.measure(title, config, window, self.history.folder, limit_s)
+        if limit_s and measured.failure and measured.wall_s >= limit_s:
+            return None
+        entry = self._judge(config, window, measured)
+        trial = entry.trial
+        if trial.state == "complete" and _BETTER * (trial.step_ms or 0) < (best_ms or float("inf")):
+            self.verify(entry)
+        self._record(entry, measured)
+        self.space.declined += entry.declined
+        return entry
+
+    def verify(self, entry: Entry) -> bool:
+        """Reject the trial unless it trains the same model."""
+        result = self.prover.check(entry.trial.config)
+        if result.passed:
+            entry.verification = result
+        else:
+            entry.trial.state, entry.trial.reason = "rejected", result.verdict
+            entry.declined = self.prover.blame(entry.trial.config)
+        return result.passed
+
+    def _judge(self, config: Config, window: Window, measured: Measurement) -> Entry:
+        anchor = self.history.anchor
+        baseline = self.history.summary(anchor) if anchor else None
+        return judge(len(self.history), config, window, measured, baseline, self.limit)
+
+    def _record(self, entry: Entry, measured: Measurement) -> None:
+        self.history.add(entry, measured.summary)
+        self._journal.add(entry, self._values)

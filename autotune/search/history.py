@@ -1,0 +1,66 @@
+"""The trials so far, and what follows from them."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from .. import knobs
+from ..errors import UsageError
+from ..profiling import SUMMARY
+from ..reports import storage, summary
+from ..reports.search import Trial
+from ..reports.summary import Summary
+from .bench import Config
+from .journal import Entry
+from .space import identity
+
+
+class History:
+    def __init__(self, entries: list[Entry], folder: Path) -> None:
+        self.entries, self.folder = entries, folder
+        self._summaries: dict[str, Summary] = {}
+
+    def __iter__(self) -> Iterator[Trial]:
+        return (entry.trial for entry in self.entries)
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def add(self, entry: Entry, measured: Summary | None) -> None:
+        if measured:
+            storage.write(self.folder / entry.run / SUMMARY, measured)
+            self._summaries[entry.run] = measured
+        self.entries.append(entry)
+
+    def find(self, config: Config) -> Entry | None:
+        wanted = identity(config)
+        return next((e for e in self.entries if identity(e.trial.config) == wanted), None)
+
+    def summary(self, entry: Entry) -> Summary:
+        if entry.run not in self._summaries:
+            path = self.folder / Path(entry.run).name / SUMMARY
+            try:
+                self._summaries[entry.run] = storage.read(path, Summary, summary.SCHEMA)
+            except ValueError as error:
+                raise UsageError(f"this search cannot go on: {error}") from None
+        return self._summaries[entry.run]
+
+    @property
+    def anchor(self) -> Entry | None:
+        """What all else is compared with: the baseline or, failing that, the first that ran."""
+        return next((entry for entry in self.entries if entry.trial.step_ms is not None), None)
+
+    def ranked(self, lossy: bool = True) -> list[Entry]:
+        """Those that could be recommended, the fastest first."""
+        usable = (
+            entry
+            for entry in self.entries
+            if entry.trial.state == "complete"
+            and (lossy or knobs.effect_of(entry.trial.config) != "lossy")
+        )
+        return sorted(usable, key=lambda entry: entry.trial.step_ms or 0)
+
+    def best(self, lossy: bool = True) -> Entry | None:
+        """The fastest that is known to train the same model."""
+        anchor = self.anchor
+        proven = (e for e in self.ranked(lossy) if e is anchor or e.verification is not None)
+        return next(proven, None)

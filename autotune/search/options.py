@@ -1,0 +1,94 @@
+"""What the user asks of a search."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..config import check_config, check_key, parse_value, spelled_right
+from ..errors import UsageError
+from ..knobs import KNOBS
+from ..knobs.script_flags import is_flag_name
+
+_SIZE = re.compile(r"(\d+(?:\.\d*)?)\s*(?:([kmgt])(i?)b?|b)?", re.IGNORECASE)
+# A number with no unit that is smaller than this was meant to have one.
+_SMALLEST_BARE_BYTES = 1 << 16
+
+
+@dataclass
+class Options:
+    trials: int = 20
+    timeout_s: float | None = None
+    trial_timeout_s: float | None = None
+    seed: int = 0
+    steps: int | None = None
+    warmup: int | None = None
+    memory_limit_bytes: int | None = None
+    # None for every key that applies.
+    knobs: list[str] | None = None
+    exact: bool = False
+    # The values to try, by config key or by the name of the script's own flag.
+    tune: dict[str, list[Any]] = field(default_factory=dict)
+    accumulation_args: list[str] | None = None
+    allow_write: list[Path] = field(default_factory=list)
+
+
+def parse_size(text: str) -> int:
+    """`70GiB` and `70G` count in powers of 1024, and `70GB` in powers of 1000."""
+    match = _SIZE.fullmatch(text.strip())
+    if match:
+        number, prefix, binary = match.groups()
+        base = 1000 if not binary and text.strip().lower().endswith("b") else 1024
+        size = int(float(number) * base ** (" kmgt".index(prefix.lower()) if prefix else 0))
+        if size >= (1 if prefix else _SMALLEST_BARE_BYTES):
+            return size
+    raise UsageError(f"--memory-limit must be a size with a unit, such as 70GiB, not {text!r}")
+
+
+def parse_knobs(text: str) -> list[str]:
+    keys = [spelled_right(key) for key in _items(text)]
+    if not keys:
+        raise UsageError("--knobs must name config keys, such as num_workers,precision")
+    for key in keys:
+        try:
+            check_key(key)
+        except UsageError as error:
+            raise UsageError(f"--knobs: {error}") from None
+    return keys
+
+
+def parse_tune(entries: Sequence[str]) -> dict[str, list[Any]]:
+    tuned: dict[str, list[Any]] = {}
+    for entry in entries:
+        name, _, text = entry.partition("=")
+        name, values = name.strip().lstrip("-"), [parse_value(item) for item in _items(text)]
+        if not values or not is_flag_name(name):
+            raise UsageError(f"--tune must be NAME=A,B,C, such as num_workers=2,4, not {entry!r}")
+        try:
+            if spelled_right(name) in KNOBS:
+                name = spelled_right(name)
+                values = [check_config({name: value})[name] for value in values]
+            else:
+                for value in values:
+                    check_config({"script_args": {name: value}})
+        except UsageError as error:
+            raise UsageError(f"--tune: {error}") from None
+        if name in tuned:
+            raise UsageError(f"--tune names `{name}` twice")
+        tuned[name] = [value for index, value in enumerate(values) if value not in values[:index]]
+    return tuned
+
+
+def parse_accumulation_args(text: str) -> list[str]:
+    flags = [flag.lstrip("-") for flag in _items(text)]
+    if len(flags) != 2 or flags[0] == flags[1] or not all(map(is_flag_name, flags)):
+        raise UsageError(
+            "--accumulation-args must be the script's batch flag and its accumulation flag, "
+            f"such as batch-size,accumulate, not {text!r}"
+        )
+    return flags
+
+
+def _items(text: str) -> list[str]:
+    return [item.strip() for item in text.split(",") if item.strip()]

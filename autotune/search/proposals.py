@@ -1,0 +1,180 @@
+"""What to try next: what the diagnosis asks for, then one change at a time, then the sampler's."""
+
+import itertools
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import optuna
+
+from ..knobs import KNOBS
+from ..reports.summary import PARTS, Summary
+from .bench import Config
+from .history import History
+from .journal import Entry, distributions
+from .memory_model import least_bytes
+from .space import Choice, Space, choice_of, identity, is_lossy
+
+# A change is tried while it could still win this share of the step.
+_WORTHWHILE = 0.03
+# Each value of a key that did not help makes its next value this much less promising.
+_AFTER_A_TIE, _AFTER_A_LOSS = 0.4, 0.1
+_LOSS = 1.1
+# Another value of a key that is in use may help, even if its part of the step is gone.
+_IN_USE = 0.08
+# The sampler stops after this many of its trials in a row have found nothing better.
+_PATIENCE = 3
+_DRAWS = 30
+
+
+class Proposer:
+    def __init__(self, space: Space, history: History, limit: int | None, seed: int) -> None:
+        assert history.anchor is not None
+        self._space, self._history, self._limit, self._seed = space, history, limit, seed
+        self._baseline = history.summary(history.anchor)
+        self._sampled_since: dict[int, int] = {}
+
+    def next(self) -> Config | None:
+        """None when nothing worthwhile is left."""
+        best = self._history.best()
+        if best is None:
+            return next(self._usable(self._savings()), None)
+        exact = self._history.best(lossy=False) or best
+        choices = itertools.chain(
+            self._diagnosed(exact, best), self._changes(exact, best), self._sampled(best)
+        )
+        return next(self._usable(choices), None)
+
+    def potential(self, name: str, summary: Summary) -> float:
+        """The share of the step that this dimension bears on."""
+        if name in self._space.tuned:
+            return 1.0
+        parts = [part for part in PARTS if part in KNOBS[name].relieves]
+        ms = max(sum(rank.budget_ms[part] or 0 for part in parts) for rank in summary.ranks)
+        return ms / summary.step_ms
+
+    def relevant(self, summary: Summary) -> list[str]:
+        return [n for n in self._space.values if self.potential(n, summary) >= _WORTHWHILE]
+
+    def _usable(self, choices: Iterator[Choice]) -> Iterator[Config]:
+        for choice in choices:
+            config = self._space.config(choice)
+            if config is None or self._history.find(config):
+                continue
+            if self._limit is None or least_bytes(self._baseline, config) <= self._limit:
+                yield config
+
+    def _savings(self) -> Iterator[Choice]:
+        """Nothing fits yet: every mix of the keys that save memory, the least changed first."""
+        names = [
+            name
+            for name in self._space.values
+            if name in self._space.tuned or "memory" in KNOBS[name].relieves
+        ]
+        mixes = (
+            {name: value for name, value in zip(names, values, strict=True) if value is not None}
+            for values in itertools.product(*([None, *self._space.allowed(n)] for n in names))
+        )
+        floor = choice_of(self._baseline.environment.config)
+        ordered = sorted(mixes, key=lambda mix: (bool(_lossy_part(mix)), len(mix)))
+        # A change that saved too little stays, and the next is added to it.
+        measured = [t for t in self._history if t.state == "out_of_memory" and t.peak_bytes]
+        smallest = min(measured, key=lambda trial: trial.peak_bytes or 0, default=None)
+        kept = _exact_part(choice_of(smallest.config)) if smallest else {}
+        return ({**floor, **base, **mix} for mix in ordered for base in (kept, {}))
+
+    def _diagnosed(self, exact: Entry, best: Entry) -> Iterator[Choice]:
+        """Every remedy of the best trial's findings at once, the lossy ones last."""
+        base = choice_of(exact.trial.config)
+        remedies: Choice = {}
+        for finding in reversed(self._history.summary(exact).findings):
+            for name, wanted in finding.config.items():
+                if (value := self._space.nearest(name, wanted)) is not None:
+                    remedies[name] = value
+        yield {**base, **_exact_part(remedies)}
+        if best is not exact:
+            yield {**base, **_lossy_part(choice_of(best.trial.config))}
+
+    def _changes(self, exact: Entry, best: Entry) -> Iterator[Choice]:
+        ranked: list[tuple[float, Choice]] = []
+        for name in self._space.values:
+            for order, value in enumerate(self._space.allowed(name)):
+                base = best if is_lossy(name, value) else exact
+                choice = choice_of(base.trial.config)
+                promise = self._promise(name, value, choice, base)
+                if promise >= _WORTHWHILE:
+                    ranked.append((promise * 0.99**order, {**choice, name: value}))
+        return (choice for _, choice in sorted(ranked, key=lambda each: -each[0]))
+
+    def _promise(self, name: str, value: Any, choice: Choice, base: Entry) -> float:
+        summary = self._history.summary(base)
+        promise = max(self.potential(name, summary), _IN_USE if name in choice else 0.0)
+        tried = [t for t in self._history if name in choice_of(t.config)]
+        if name in self._space.tuned and all(choice_of(t.config)[name] != value for t in tried):
+            return promise
+        # Compute shrinks by a little, where a stall or a transfer can vanish.
+        computes = name in KNOBS and {"forward", "backward"} & set(KNOBS[name].relieves)
+        promise *= 0.5 if computes else 1.0
+        promise *= 2.0 if any(f.config.get(name) == value for f in summary.findings) else 1.0
+        for trial in tried:
+            own = choice_of(trial.config)[name]
+            if own == choice.get(name):
+                continue
+            before = self._history.find(self._without(name, trial.config))
+            before_ms = (before or base).trial.step_ms or 0
+            lost = trial.step_ms is None or trial.step_ms > _LOSS * before_ms
+            # That very value was tried on another base, which says more than its siblings do.
+            promise *= (_AFTER_A_LOSS if lost else _AFTER_A_TIE) ** (2 if own == value else 1)
+        return promise
+
+    def _without(self, name: str, config: Config) -> Config:
+        return self._space.config({k: v for k, v in choice_of(config).items() if k != name}) or {}
+
+    def _sampled(self, best: Entry) -> Iterator[Choice]:
+        """Mixes that no single change leads to."""
+        number, chosen = best.trial.number, choice_of(best.trial.config)
+        self._sampled_since[number] = self._sampled_since.get(number, 0) + 1
+        names = {*self.relevant(self._history.summary(best)), *chosen}
+        values = {
+            name: [value for value in self._space.allowed(name) if not self._hopeless(name, value)]
+            for name in self._space.values
+            if name in names
+        }
+        if self._sampled_since[number] > _PATIENCE or not values:
+            return
+        known = distributions(values)
+        study = optuna.create_study(sampler=make_sampler(self._seed + len(self._history)))
+        worst_ms = max(trial.step_ms or 0 for trial in self._history)
+        for trial in self._history:
+            choice = choice_of(trial.config)
+            if all(choice.get(name) in (None, *values[name]) for name in values):
+                # Told as a failure, a bad region would be ignored, and so be tried again and again.
+                score = trial.step_ms if trial.state in ("complete", "pruned") else 2 * worst_ms
+                params = {name: identity(choice.get(name)) for name in values}
+                study.add_trial(
+                    optuna.trial.create_trial(params=params, distributions=known, value=score)
+                )
+        floor = choice_of(self._baseline.environment.config)
+        for _ in range(_DRAWS):
+            asked = study.ask(known)
+            drawn = {name: json.loads(text) for name, text in asked.params.items()}
+            yield {**floor, **{name: value for name, value in drawn.items() if value is not None}}
+            # It was tried before, or cannot be: steer the next draw away from it.
+            study.tell(asked, worst_ms)
+
+    def _hopeless(self, name: str, value: Any) -> bool:
+        """Whether every trial with this value has been far behind, or has failed."""
+        states = [t.state for t in self._history if choice_of(t.config).get(name) == value]
+        return bool(states) and "complete" not in states
+
+
+def make_sampler(seed: int) -> optuna.samplers.BaseSampler:
+    return optuna.samplers.TPESampler(seed=seed, n_startup_trials=0, multivariate=True)
+
+
+def _lossy_part(choice: Choice) -> Choice:
+    return {name: value for name, value in choice.items() if is_lossy(name, value)}
+
+
+def _exact_part(choice: Choice) -> Choice:
+    return {name: value for name, value in choice.items() if not is_lossy(name, value)}

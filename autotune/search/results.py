@@ -1,0 +1,156 @@
+"""Puts a search's state into `search.json`, and writes the files beside it."""
+
+from pathlib import Path
+
+from .. import knobs
+from ..knobs.by_hand import by_hand
+from ..provenance import TunedOn
+from ..redaction import redacted
+from ..reports import storage
+from ..reports.recommended import recommended_yaml
+from ..reports.search import Baseline, Change, Recommendation, SearchResult
+from ..reports.summary import Summary
+from ..reports.tensorboard import write_search_events
+from ..reports.units import format_bytes, format_config, format_count, format_ms, format_speedup
+from .confirming import Finalist
+from .deciding import Decision
+from .exploring import Explorer
+from .space import choice_of
+
+RESULT = "search.json"
+RECOMMENDED = "recommended.yaml"
+RECOMMENDED_EXACT = "recommended-exact.yaml"
+BY_HAND = "by_hand.py"
+
+
+def so_far(explorer: Explorer, wall_s: float) -> SearchResult:
+    """Recommends nothing: no trial has been confirmed yet."""
+    own, best = explorer.history.entries[0].trial, explorer.history.best()
+    verdict = f"Not finished: nothing in {format_count(len(explorer.history), 'trial')} is better."
+    if best and best.trial.config:
+        verdict = (
+            f"Not finished: the best so far is {format_config(best.trial.config)}, "
+            f"at {format_ms(best.trial.step_ms)} a step, not yet confirmed."
+        )
+    errors = (each.message for each in explorer.baseline.findings if each.severity == "error")
+    declined = explorer.space.declined
+    return SearchResult(
+        verdict=verdict,
+        command=redacted(explorer.bench.target.arguments()),
+        world_size=explorer.baseline.world_size,
+        baseline=Baseline(
+            step_ms=own.step_ms, peak_bytes=own.peak_bytes, samples_per_s=own.samples_per_s
+        ),
+        recommended=Recommendation(config={}, step_ms=own.step_ms, peak_bytes=own.peak_bytes),
+        trials=list(explorer.history),
+        declined=[each for index, each in enumerate(declined) if each not in declined[:index]],
+        wall_s=wall_s,
+        notes=[*(f"No setting mends this: {error}" for error in errors), *explorer.bench.notes],
+    )
+
+
+def final(explorer: Explorer, decision: Decision, wall_s: float) -> SearchResult:
+    result = so_far(explorer, wall_s)
+    result.notes = [*decision.notes, *result.notes]
+    if explorer.timed_out:
+        result.notes.append("The time ran out before every promising config had been tried.")
+    if decision.baseline_ms:
+        batch = explorer.baseline.global_batch
+        result.baseline.step_ms = result.recommended.step_ms = decision.baseline_ms
+        result.baseline.samples_per_s = batch and batch * 1e3 / decision.baseline_ms
+    keep = result.recommended
+    if result.trials[0].state == "complete":
+        keep.speedup = 1.0
+    if decision.winner:
+        result.recommended = _recommendation(explorer, decision.winner)
+    if result.recommended.effect == "lossy":
+        if decision.exact:
+            result.best_exact = _recommendation(explorer, decision.exact)
+        elif result.trials[0].state == "complete":
+            result.best_exact = keep
+    result.verdict = _verdict(result, explorer.limit)
+    return result
+
+
+def has_answer(result: SearchResult) -> bool:
+    """False if neither the script's own settings nor any other fit in memory."""
+    return bool(result.recommended.config) or result.trials[0].state == "complete"
+
+
+def save_progress(folder: Path, result: SearchResult) -> None:
+    storage.write(folder / RESULT, result)
+    write_search_events(folder, result)
+
+
+def save_final(folder: Path, result: SearchResult, baseline: Summary) -> None:
+    save_progress(folder, result)
+    # What an earlier run of this search recommended no longer holds.
+    for name in (RECOMMENDED, RECOMMENDED_EXACT, BY_HAND):
+        (folder / name).unlink(missing_ok=True)
+    if not has_answer(result):
+        return
+    tuned_on = TunedOn(baseline.world_size, baseline.environment.device_name or "cpu")
+    for name, chosen in ((RECOMMENDED, result.recommended), (RECOMMENDED_EXACT, result.best_exact)):
+        if chosen:
+            text = f"{recommended_yaml(result, chosen)}\n{tuned_on.as_comment()}\n"
+            (folder / name).write_text(text, encoding="utf-8")
+    if result.recommended.config:
+        code = by_hand(result.recommended.config, baseline.environment.frameworks)
+        (folder / BY_HAND).write_text(code, encoding="utf-8")
+
+
+def _recommendation(explorer: Explorer, finalist: Finalist) -> Recommendation:
+    config, ratio = finalist.config, finalist.ratio
+    verification = explorer.prover.check(config)
+    worth = dict(finalist.worth)
+    if ratio and len(names := list(choice_of(config))) == 1:
+        worth = {names[0]: ratio.estimate}
+    flags = [value for name, value in worth.items() if name not in config]
+    if len(flags) == len(config.get("script_args", ())) == 1:
+        worth["script_args"] = flags[0]
+    changes = [
+        Change(
+            key=knob.key,
+            value=config[knob.key],
+            # A value that could have changed the random draws may be shown not to have.
+            effect="exact"
+            if verification.effect == "exact"
+            else knob.effect(config[knob.key], config),
+            hand_edit=knob.hand_edit(config[knob.key], config),
+            worth=worth.get(knob.key),
+            warning=knob.warning(config[knob.key], config),
+        )
+        for knob in knobs.used_by(config)
+    ]
+    return Recommendation(
+        config=config,
+        step_ms=finalist.step_ms,
+        peak_bytes=finalist.peak_bytes,
+        speedup=ratio.estimate if ratio else None,
+        speedup_interval=(ratio.low, ratio.high) if ratio else None,
+        effect="lossy" if knobs.effect_of(config) == "lossy" else verification.effect,
+        verification=verification,
+        changes=changes,
+    )
+
+
+def _verdict(result: SearchResult, limit: int | None) -> str:
+    chosen, own = result.recommended, result.trials[0]
+    trials, config = format_count(len(result.trials), "trial"), format_config(chosen.config)
+    if not has_answer(result):
+        peaks = [trial.peak_bytes for trial in result.trials if trial.peak_bytes]
+        least = f" The least that a trial needed was {format_bytes(min(peaks))}." if peaks else ""
+        within = f"in {format_bytes(limit)}" if limit else "in memory"
+        return (
+            f"Nothing in {trials} both fits {within} and is shown to train the same model.{least}"
+        )
+    if not chosen.config:
+        return f"Keep your settings: nothing in {trials} is reliably faster."
+    step = format_ms(chosen.step_ms)
+    if own.step_ms is None:
+        return f"The script runs out of memory as it is. It fits with {config}, at {step} a step."
+    change = f"{format_ms(result.baseline.step_ms)} to {step}"
+    if own.state != "complete":
+        memory = f"{format_bytes(own.peak_bytes)} to {format_bytes(chosen.peak_bytes)}"
+        return f"It fits with {config}: memory goes from {memory}, and a step from {change}."
+    return f"{format_speedup(chosen.speedup)} faster with {config}: a step goes from {change}."

@@ -1,0 +1,119 @@
+"""The values that are worth trying on this script, and the configs that they make."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import msgspec
+
+from .. import knobs
+from ..config import check_config
+from ..errors import Declined, UsageError
+from ..knobs import KNOBS
+from ..reports.search import DeclinedValue
+from ..reports.summary import Summary
+from .bench import Config
+from .options import Options
+
+# The value of some dimensions. A dimension is a config key, or one of the script's own flags.
+Choice = dict[str, Any]
+
+_FLAG = "--"
+_NOT_A_DIMENSION = ("script_args", "accumulation_args")
+
+
+class Dimensions(msgspec.Struct):
+    values: dict[str, list[Any]]
+    declined: list[DeclinedValue]
+
+
+def dimensions_of(baseline: Summary, options: Options) -> Dimensions:
+    found = Dimensions({}, [])
+    for name, values in options.tune.items():
+        found.values[name if name in KNOBS else _FLAG + name] = list(values)
+    for key, knob in KNOBS.items():
+        if key in options.tune or (options.knobs is not None and key not in options.knobs):
+            continue
+        if options.knobs is None and not knob.searched_by_default:
+            continue
+        try:
+            offered = list(knob.candidates(baseline))
+        except Declined as declined:
+            found.declined.append(DeclinedValue(key=key, value=None, reason=declined.reason))
+            continue
+        if key == "accumulation_steps" and options.accumulation_args:
+            offered = [*_coarser_steps(baseline), *offered]
+        proposed = [each.config[key] for each in baseline.findings if key in each.config]
+        found.values[key] = list(_distinct([*proposed, *offered]))
+    for key, values in found.values.items():
+        for value in [v for v in values if options.exact and is_lossy(key, v)]:
+            values.remove(value)
+            found.declined.append(DeclinedValue(key=key, value=value, reason="lossy, and --exact"))
+    found.values = {key: values for key, values in found.values.items() if values}
+    return found
+
+
+class Space:
+    def __init__(self, dimensions: Dimensions, baseline: Summary, options: Options) -> None:
+        self.values = dimensions.values
+        self.declined = list(dimensions.declined)
+        self.tuned = {name if name in KNOBS else _FLAG + name for name in options.tune}
+        self._baseline, self._flags = baseline, options.accumulation_args
+
+    def allowed(self, name: str) -> list[Any]:
+        banned = [each.value for each in self.declined if each.key == name]
+        return [value for value in self.values.get(name, []) if value not in banned]
+
+    def config(self, choice: Choice) -> Config | None:
+        """None if it holds a declined value, or keys that conflict."""
+        banned = [(each.key, each.value) for each in self.declined]
+        config: Config = {}
+        for name, value in choice.items():
+            if name.startswith(_FLAG):
+                config.setdefault("script_args", {})[name.removeprefix(_FLAG)] = value
+            else:
+                config[name] = value
+        if "accumulation_steps" in config:
+            if any(key == "accumulation_args" for key, _ in banned):
+                config["accumulation_args"] = []
+            elif self._flags:
+                config["accumulation_args"] = self._flags
+        for knob in KNOBS.values():
+            knob.normalise(config, self._baseline)
+        if any(item in banned for item in choice_of(config).items()):
+            return None
+        try:
+            check_config(config)
+        except UsageError:
+            return None
+        return {key: config[key] for key in KNOBS if key in config}
+
+    def nearest(self, name: str, wanted: Any) -> Any:
+        """Our value for one that a finding asks for: no less than that, if there is one."""
+        values = self.allowed(name)
+        if wanted in values or not values or type(wanted) not in (int, float):
+            return wanted if wanted in values else None
+        return min((value for value in values if value >= wanted), default=max(values))
+
+
+def choice_of(config: Mapping[str, Any]) -> Choice:
+    flags = {_FLAG + name: value for name, value in config.get("script_args", {}).items()}
+    return {**{k: v for k, v in config.items() if k not in _NOT_A_DIMENSION}, **flags}
+
+
+def is_lossy(name: str, value: Any) -> bool:
+    return name in KNOBS and knobs.effect_of({name: value}) == "lossy"
+
+
+def identity(value: object) -> str:
+    return json.dumps(value, sort_keys=True)
+
+
+def _coarser_steps(baseline: Summary) -> list[int]:
+    """A knob offers these only for flags that it recognises by their names."""
+    own = baseline.setup.micro_batches if baseline.setup else 1
+    return [steps for steps in (1, own // 2) if 0 < steps < own and own % steps == 0]
+
+
+def _distinct(values: list[Any]) -> Iterator[Any]:
+    return (value for index, value in enumerate(values) if value not in values[:index])
