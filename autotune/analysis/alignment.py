@@ -12,6 +12,12 @@ from ..reports.summary import PARTS, Part
 _POINT_TO_POINT = ("send", "recv")
 
 
+def part_of(phase: Phase) -> Part:
+    if phase == "comm":
+        return "comm_transfer"
+    return "forward" if phase == "inference" else phase
+
+
 @dataclass(slots=True, eq=False)
 class Meeting:
     """One collective, in which its ranks wait for each other."""
@@ -36,9 +42,7 @@ class Piece:
 
     @property
     def part(self) -> Part:
-        if self.phase == "comm":
-            return "comm_transfer"
-        return "forward" if self.phase == "inference" else self.phase
+        return part_of(self.phase)
 
     @property
     def own_ms(self) -> float:

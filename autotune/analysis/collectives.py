@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from autotune.reports.summary import Collective
 
+from .message_sizes import size_classes
 from .traces import Call, Trace
 from .traces.intervals import Intervals
 from .traces.names import SYNCHRONISING
@@ -99,6 +100,8 @@ def _collective(rank: int, trace: Trace, pairs: list[tuple[Call, _Match | None]]
         row.total_transfer_ms = moving_ms
     if row.bytes and row.group_size and moving_ms:
         row.bus_gb_per_s = row.bytes * _bus_factor(name, row.group_size) / moving_ms / 1e6
+    moved = [(call.bytes, call.end_ms - at) for call, at in zip(calls, moving_from, strict=True)]
+    row.sizes = size_classes(moved, steps, row.group_size and _bus_factor(name, row.group_size))
     return row
 
 

@@ -53,6 +53,7 @@ class Args(Struct, gc=False, frozen=True):
     elements_out: Any = field(default=None, name="Out msg nelems")
     dtype: Any = None
     device_type: int = field(default=0, name="Device Type")
+    address: float = field(default=0.0, name="Addr")
     delta: float = field(default=0.0, name="Bytes")
     allocated: float = field(default=-1.0, name="Total Allocated")
     reserved: float = field(default=-1.0, name="Total Reserved")

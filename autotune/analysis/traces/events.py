@@ -14,12 +14,12 @@ from .intervals import Array, Intervals
 from .names import Op, Work
 
 _COLUMNS = {
-    "ops": ("start", "end", "thread", "kind"),
+    "ops": ("start", "end", "thread", "kind", "name"),
     "launches": ("start", "end", "thread", "blocks", "correlation"),
-    "work": ("start", "end", "kind", "correlation", "device", "bytes"),
-    "memory": ("start", "device_type", "delta", "allocated", "reserved"),
+    "work": ("start", "end", "kind", "correlation", "device", "bytes", "name"),
+    "memory": ("start", "device_type", "delta", "allocated", "reserved", "address"),
 }
-_SMALL = {"thread", "kind", "blocks", "device", "device_type"}
+_SMALL = {"thread", "kind", "blocks", "device", "device_type", "name"}
 _WIDE = {name: np.dtype([(column, "f8") for column in row]) for name, row in _COLUMNS.items()}
 _NARROW = {
     name: np.dtype([(column, "f4" if column in _SMALL else "f8") for column in row])
@@ -31,6 +31,8 @@ _ROLES_WITH_ARGS = {"gloo", "nccl", "enqueue", "details", "comm_kernel"}
 _MAX_VALUE = 1e20
 # Among timestamps past this, the profiler gives 0 to the events whose own it lost.
 _REAL_CLOCK = 1e9
+# A name's meaning, and its number.
+_Numbered = tuple[int, int, str | None, int]
 
 
 class Mark(Struct, gc=False):
@@ -54,6 +56,8 @@ class Events(Struct):
     # By the roles of `names.role`, and "comm_kernel".
     marks: defaultdict[str, list[Mark]]
     end: float
+    # What the `name` columns count in.
+    names: list[str]
 
     def marked(self, *roles: str) -> Intervals:
         return covered([mark for role in roles for mark in self.marks[role]])
@@ -98,7 +102,7 @@ def read_events(path: Path) -> Events:
     end = np.max([table["end"].max() for table in timed] + [mark.end for mark in every_mark])
     if not 0 < end < _MAX_VALUE:
         raise impossible
-    return Events(header, **tables, marks=marks, end=float(end))
+    return Events(header, **tables, marks=marks, end=float(end), names=list(collector.names))
 
 
 class _Threads(dict[int | str, int]):
@@ -115,7 +119,8 @@ class _Collector:
         self._pieces: dict[str, list[Array]] = {name: [] for name in _COLUMNS}
         self._threads = _Threads()
         self._real_clock = False
-        self._meanings: defaultdict[str, dict[str, tuple[int, int, str | None]]] = defaultdict(dict)
+        self._meanings: defaultdict[str, dict[str, _Numbered]] = defaultdict(dict)
+        self.names: dict[str, int] = {}
 
     def add(self, events: list[Event]) -> None:
         """The one loop over every event, so it looks each name up once and calls nothing."""
@@ -128,25 +133,28 @@ class _Collector:
             if category == "ac2g":
                 continue
             try:
-                table, kind, role = meanings[category][event.name]
+                table, kind, role, number = meanings[category][event.name]
             except KeyError:
-                table, kind, role = meanings[category][event.name] = _meaning(category, event.name)
+                table, kind, role = _meaning(category, event.name)
+                number = self.names.setdefault(event.name, len(self.names))
+                meanings[category][event.name] = table, kind, role, number
             args = event.args
             if table == _MEMORY:
                 memory += (event.ts, args.device_type, args.delta, args.allocated, args.reserved)
+                memory.append(args.address)
                 continue
             if table == _SKIP or event.dur < 0:
                 continue
             if table == _OP:
                 if kind == compute and args.sequence >= 0:
                     kind = forward
-                ops += (event.ts, event.dur, threads[event.tid], kind)
+                ops += (event.ts, event.dur, threads[event.tid], kind, number)
             elif table == _LAUNCH:
                 launches += (event.ts, event.dur, threads[event.tid], kind, args.correlation)
             elif table == _WORK:
                 device = args.device if type(args.device) is int else 0
                 size = args.bytes if type(args.bytes) is int else 0
-                work += (event.ts, event.dur, kind, args.correlation, device, size)
+                work += (event.ts, event.dur, kind, args.correlation, device, size, number)
             if role:
                 self._mark(role, event)
         if events and events[len(events) // 2].ts > _REAL_CLOCK:

@@ -8,12 +8,12 @@ from .events import Events
 from .host import PHASES, Host, Phases, probe_stretches
 from .model import Trace
 
-_CPU = 0
+CPU = 0
 
 
 def add_device_memory(trace: Trace, events: Events, host: Host, capacity: int | None) -> None:
     rows = events.memory
-    rows = rows[(rows["device_type"] != _CPU) & (rows["allocated"] >= 0)]
+    rows = rows[(rows["device_type"] != CPU) & (rows["allocated"] >= 0)]
     if not len(rows):
         return
     peak = rows["allocated"].argmax()
@@ -34,7 +34,7 @@ def add_cpu_deltas(trace: Trace, events: Events, host: Host) -> None:
     if host.census is None:
         return
     rows = events.memory
-    rows = rows[(rows["device_type"] == _CPU) & (rows["start"] >= host.census)]
+    rows = rows[(rows["device_type"] == CPU) & (rows["start"] >= host.census)]
     codes = Phases.innermost(probe_stretches(events)).at(rows["start"])
     trace.memory_deltas = [
         (int(delta), PHASES[code])

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct
 
-from autotune.probes.records import RankRecord
+from autotune.probes.records import Phase, RankRecord
 from autotune.reports.summary import TraceTotals
 
 # The group of a collective for which the trace gives none. It has no members, so it never pairs.
@@ -48,6 +48,24 @@ class DeviceUse(Struct):
     pageable_upload_ms: float
 
 
+class Cost(Struct, gc=False):
+    """Of one operator or kernel, per traced step."""
+
+    calls: float
+    ms: float
+
+
+class Levels(Struct):
+    """Bytes held at some moments of one step. On CPU, `total` counts from the census."""
+
+    times_ms: list[float]
+    total: list[int]
+    from_forward: list[int]
+    from_backward: list[int]
+    # The step's phases in order, with their durations.
+    phases: list[tuple[Phase, float]]
+
+
 @dataclass(slots=True)
 class Trace:
     record: RankRecord
@@ -67,3 +85,6 @@ class Trace:
     # traced step that ends after the marker, how many of them lie before its end.
     memory_deltas: list[tuple[int, str]] = field(default_factory=list)
     memory_step_ends: list[int] = field(default_factory=list)
+    memory_levels: Levels | None = None
+    operators: dict[str, Cost] = field(default_factory=dict)
+    kernels: dict[str, Cost] = field(default_factory=dict)

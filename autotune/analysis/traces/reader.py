@@ -11,8 +11,10 @@ from .device import device_use, read_device
 from .events import Events, covered, read_events, starts
 from .host import Host, blocked, computing, read_host
 from .intervals import Intervals
+from .memory_levels import memory_levels
 from .model import UNKNOWN_GROUP, Trace
 from .names import Work
+from .operators import kernel_costs, operator_costs
 from .steps import build_steps, calls_by_step
 
 MAX_WORLD_SIZE = 1 << 20
@@ -63,7 +65,10 @@ def read_trace(path: Path) -> Trace:
         idle_ms = sum(trace.device_use.idle_by_phase_ms.values()) * len(record.steps)
         totals.device_idle_share = min(1.0, idle_ms / sum(step.ms for step in record.steps))
         memory.add_device_memory(trace, events, host, found.memory_bytes if found else None)
+        trace.kernels = kernel_costs(events, host, device)
     memory.add_cpu_deltas(trace, events, host)
+    trace.memory_levels = memory_levels(events, host, device is not None)
+    trace.operators = operator_costs(events, host)
     _add_compilations(record, events, host)
     if not comm_seen:
         record.notes.append("The profiler did not record the GPU, so NCCL's time is not observed.")
