@@ -6,11 +6,11 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from .base import Config, Effect, Knob
-from .script_flags import canonical, is_flag_name, rewrite_flags, was_rewritten
+from .script_flags import canonical, is_flag_name, rewrite_flags
 from .values import check_count, setup_of
 
 if TYPE_CHECKING:
-    from ..probes.runtime.events import Call, Runtime
+    from ..probes.runtime.events import Runtime
     from ..probes.runtime.patching import Patcher
     from ..reports.summary import Summary
 
@@ -19,7 +19,7 @@ _ACCUMULATION_FLAG = re.compile(
     r"accum|(^|_)(grad_acc|acc_steps|gas|update_freq|iter_size|(num|n)_micro_?(batches|steps))($|_)"
 )
 _NOT_FOR_TRAINING = re.compile(r"(^|_)(eval|val|valid|validation|test|global|total)($|_)")
-_BATCH_NORM = "BatchNorm takes its statistics over a micro-batch, so their size changes the model"
+BATCH_NORM = "BatchNorm takes its statistics over a micro-batch, so their size changes the model"
 
 _TRADE = '''
 def micro_batches(batch, accumulate):
@@ -53,8 +53,8 @@ class AccumulationSteps(Knob):
         check_count(value, 1)
 
     def effect(self, value: Any, config: Config) -> Effect:
-        # Other micro-batches may change the script's loss, and only the gradients can show that.
-        return "exact" if config.get("accumulation_args") else "resampled"
+        # Dropout draws its masks for other shapes, and workers take turns at other samples.
+        return "resampled"
 
     def hand_edit(self, value: Any, config: Config) -> str:
         if flags := config.get("accumulation_args"):
@@ -87,14 +87,15 @@ class AccumulationSteps(Knob):
         if config.get("accumulation_args"):
             return (
                 "Whatever the script counts in batches, and what it does with the last samples "
-                "of an epoch, follows the new batch size."
+                "of an epoch, follows the new batch size. So does a loss that is averaged over "
+                "each micro-batch's tokens, which only `autotune verify` can show."
             )
         return "The run stops if the model later returns something that has no row for each sample."
 
     def candidates(self, baseline: "Summary") -> Sequence[Any]:
         setup = setup_of(baseline, self.key)
         if setup.batch_norm:
-            self.decline(_BATCH_NORM)
+            self.decline(BATCH_NORM)
         own, batch = setup.micro_batches, _micro_batch(baseline)
         finer = [own * parts for parts in (2, 4) if batch is None or batch >= parts]
         if batch is None or not recognised_flags(baseline):
@@ -120,7 +121,9 @@ class AccumulationSteps(Knob):
 
     def install(self, value: Any, config: Config, runtime: "Runtime") -> None:
         if flags := config.get("accumulation_args"):
-            self._confirm_flags(value, flags, runtime)
+            from .trading import Trading
+
+            Trading(value, flags, runtime)
         else:
             from .splitting import Splitting
 
@@ -133,30 +136,6 @@ class AccumulationSteps(Knob):
         if samples % steps:
             self.decline(f"a rank's {samples} samples do not divide into {steps} micro-batches")
         return samples // steps, steps
-
-    def _confirm_flags(self, steps: int, flags: Sequence[str], runtime: "Runtime") -> None:
-        from .models import require_by_first_update
-
-        passes = 0
-
-        def count(call: "Call") -> None:
-            nonlocal passes
-            passes += 1
-
-        runtime.subscribe(["backward"], count)
-        require_by_first_update(
-            runtime,
-            "accumulation_args",
-            partial(was_rewritten, self.key, flags[0]),
-            f"`{flags[0]}` and `{flags[1]}` are neither both argparse flags of the script, nor "
-            f"both on its command line with a product that divides by {steps}",
-        )
-        require_by_first_update(
-            runtime,
-            self.key,
-            lambda: passes % steps == 0,
-            f"with `{flags[1]}` at {steps}, the first update does not have {steps} micro-batches",
-        )
 
 
 class AccumulationArgs(Knob):

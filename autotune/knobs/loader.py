@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from ..reports.summary import Loader, Summary
 
 KEYS = ("num_workers", "prefetch_factor", "persistent_workers", "pin_memory")
+NO_LOADER = "the script trains on no DataLoader"
 ITERABLE = (
     "it trains on an IterableDataset, whose samples and their order depend on the number and "
     "the lifetime of its workers"
@@ -56,7 +57,7 @@ class _LoaderKnob(Knob):
     def training_loaders(self, baseline: "Summary") -> list["Loader"]:
         loaders = _training_loaders(baseline)
         if not loaders:
-            self.decline("the script trains on no DataLoader")
+            self.decline(NO_LOADER)
         return loaders
 
 

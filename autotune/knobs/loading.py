@@ -16,7 +16,8 @@ from ..probes.runtime.events import Call, Runtime
 from ..probes.runtime.private import LoaderIterator
 from . import dataset_state, private
 from .dataset_state import GLANCE, THOROUGH, fingerprint
-from .loader import ITERABLE, KEYS
+from .loader import ITERABLE, KEYS, NO_LOADER
+from .models import require_by_first_update
 
 
 @dataclass
@@ -40,15 +41,18 @@ class Loading:
         self._loaders: WeakKeyDictionary[object, _Tuned] = WeakKeyDictionary()
         # For each iterator with workers that the script did not ask for: what they copied.
         self._copies: WeakKeyDictionary[object, tuple[object, int]] = WeakKeyDictionary()
-        self._latest: _Tuned | None = None
-        self._applied = False
+        # An iterator may outlive its loader, as in `for batch in DataLoader(...)`.
+        self._refused: WeakKeyDictionary[object, Declined] = WeakKeyDictionary()
+        # Why the loader of the latest batch was left alone, if it was.
+        self._latest: Declined | None = None
+        self._applied = self._training = False
         self._adding_workers = False
         runtime.patcher.wrap(DataLoader, "__iter__", self._starting)
         runtime.patcher.wrap(LoaderIterator, "__next__", self._fetching)
         runtime.patcher.wrap(LoaderIterator, private.RESET_ITERATOR, self._resetting)
-        runtime.subscribe(["data"], ended=self._fetched)
         runtime.subscribe(["backward"], self._backward)
-        runtime.subscribe(["optimizer"], self._optimizer)
+        runtime.on_update(self._updated)
+        require_by_first_update(runtime, next(iter(wanted)), lambda: self._applied, NO_LOADER)
 
     def _starting(self, original: Callable[..., Any], loader: DataLoader[Any]) -> Any:
         # A loader inside a worker belongs to the dataset, and could not have workers.
@@ -59,7 +63,9 @@ class Loading:
             self._loaders[loader] = _Tuned(own, self._refusal(loader, own))
         tuned = self._loaders[loader]
         if tuned.refusal:
-            return original(loader)
+            iterator = original(loader)
+            self._refused[iterator] = tuned.refusal
+            return iterator
         self._applied = True
         self._set_attributes(loader, tuned)
         had_workers = bool(tuned.own["num_workers"])
@@ -148,6 +154,7 @@ class Loading:
 
     def _fetching(self, original: Callable[..., Any], iterator: object) -> Any:
         batch = original(iterator)
+        self._latest = self._refused.get(iterator)
         copy = self._copies.get(iterator)
         if copy and fingerprint(copy[0], GLANCE) != copy[1]:
             raise Declined(
@@ -157,20 +164,14 @@ class Loading:
             )
         return batch
 
-    def _fetched(self, call: Call) -> None:
-        if call.label == "next" and call.returned:
-            self._latest = self._loaders.get(call.subject, self._latest)
-
     def _backward(self, call: Call) -> None:
-        # The batch that was fetched last before a backward pass is a training batch.
-        if self._latest and self._latest.refusal:
-            raise self._latest.refusal
+        # The batch that was fetched last before a backward pass is a training batch. Later it may
+        # be an evaluation's, and a loader that is left alone is no reason to end a long run.
+        if self._latest and not self._training:
+            raise self._latest
 
-    def _optimizer(self, call: Call) -> None:
-        if call.label == "step" and not self._applied:
-            refusals = (each.refusal for each in self._loaders.values() if each.refusal)
-            key = next(iter(self._wanted))
-            raise next(refusals, Declined(key, "the script trains on no DataLoader"))
+    def _updated(self, optimizer: object) -> None:
+        self._training = True
 
 
 def _continue_or_restart(loader: DataLoader[Any], stale: bool) -> None:

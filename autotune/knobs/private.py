@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 RESET_ITERATOR = "_reset"
 REGISTER_BUILTIN_HOOK = "_register_builtin_comm_hook"
 
+BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 flatten = _pytree.tree_flatten
 unflatten = _pytree.tree_unflatten
 GRAD: Any = vars(torch._C.TensorBase)["grad"]

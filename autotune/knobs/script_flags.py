@@ -1,10 +1,11 @@
 """Changes the values of the script's own flags: as argparse returns them, or else in `sys.argv`."""
 
 import argparse
+import json
 import os
 import sys
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..errors import Declined
 
@@ -13,6 +14,13 @@ if TYPE_CHECKING:
 
 # In the environment, since a script may parse its flags and then spawn the processes that train.
 _REWRITTEN = "AUTOTUNE_REWRITTEN_FLAGS"
+
+
+class Change(NamedTuple):
+    """A flag's values, as they would stand on the command line."""
+
+    own: str
+    new: str
 
 
 def canonical(name: str) -> str:
@@ -32,23 +40,35 @@ def rewrite_flags(
         namespace, rest = original(parser, *args, **kwargs)
         actions = [found for name in names if (found := _action(parser, name))]
         if len(actions) == len(names) and not _is_launcher(parser):
-            values = change(*(getattr(namespace, action.dest, None) for action in actions))
+            own = [getattr(namespace, action.dest, None) for action in actions]
+            values = change(*own)
             for action, value in zip(actions, values, strict=True):
                 setattr(namespace, action.dest, _converted(key, action, value))
-            _note(key, names)
+            _note(key, names, own, values)
         return namespace, rest
 
     patcher.wrap(argparse.ArgumentParser, "parse_known_args", parsing)
     _rewrite_command_line(key, names, change)
 
 
+def rewritten(key: str, name: str) -> Change | None:
+    change = _noted().get(f"{key}={canonical(name)}")
+    return Change(*change) if change else None
+
+
 def was_rewritten(key: str, name: str) -> bool:
-    return f"{key}={canonical(name)}" in os.environ.get(_REWRITTEN, "").split()
+    return rewritten(key, name) is not None
 
 
-def _note(key: str, names: Sequence[str]) -> None:
-    noted = {*os.environ.get(_REWRITTEN, "").split(), *(f"{key}={canonical(n)}" for n in names)}
-    os.environ[_REWRITTEN] = " ".join(sorted(noted))
+def _noted() -> Any:
+    return json.loads(os.environ.get(_REWRITTEN, "{}"))
+
+
+def _note(key: str, names: Sequence[str], own: Sequence[Any], new: Sequence[Any]) -> None:
+    changes = zip(names, own, new, strict=True)
+    noted = {f"{key}={canonical(name)}": [str(old), str(now)] for name, old, now in changes}
+    # Only the first to rewrite a flag has seen the script's own value.
+    os.environ[_REWRITTEN] = json.dumps(noted | _noted())
 
 
 def _action(parser: argparse.ArgumentParser, name: str) -> argparse.Action | None:
@@ -96,14 +116,15 @@ def _rewrite_command_line(
     places = [place for name in names if (place := _place(name))]
     if len(places) < len(names):
         return
+    own = [sys.argv[index].removeprefix(prefix) for index, prefix in places]
     try:
-        values = change(*(sys.argv[index].removeprefix(prefix) for index, prefix in places))
+        values = change(*own)
     except Declined:
         return  # Raised while Python starts, it would be printed and then ignored.
     if not any(isinstance(value, list | bool) for value in values):
         for (index, prefix), value in zip(places, values, strict=True):
             sys.argv[index] = f"{prefix}{value}"
-        _note(key, names)
+        _note(key, names, own, values)
 
 
 def _place(name: str) -> tuple[int, str] | None:

@@ -48,6 +48,12 @@ class Splitting:
             lambda: steps == 1 or self._shared,
             "no call of the model can be split: it is inside compiled code, or takes no batch",
         )
+        require_by_first_update(
+            runtime,
+            AccumulationSteps.key,
+            lambda: steps % (self._passes or 1) == 0,
+            f"{steps} is no multiple of the number of the script's own micro-batches",
+        )
         runtime.on_update(self._updated)
 
     def _backward(self, call: Call) -> None:
@@ -61,10 +67,6 @@ class Splitting:
 
     def _updated(self, optimizer: object) -> None:
         if self._passes:
-            if self._steps % self._passes:
-                _decline(
-                    f"{self._steps} is no multiple of the script's {self._passes} micro-batches"
-                )
             self._parts, self._passes = self._steps // self._passes, None
 
     def _calling(self, call: Forward, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
