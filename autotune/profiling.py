@@ -77,7 +77,9 @@ def summarize_records(
 
 
 def save(folder: Path, summary: Summary) -> None:
+    from .reports.page import write_page
     from .reports.tensorboard import write_summary_events
 
     storage.write(folder / SUMMARY, summary)
+    write_page(folder, summary)
     write_summary_events(folder, summary)

@@ -25,3 +25,12 @@ PALETTE: dict[Part, Look] = {
     "gc": Look("gc", "#882255", "G"),
     "other": Look("other", "#999999", "."),
 }
+
+# A kind of memory has the colour of the part that allocates it. The fifth is Paul Tol's sand.
+MEMORY_COLORS = {
+    "parameters": "#DDCC77",
+    "optimizer": PALETTE["optimizer"].color,
+    "other": PALETTE["other"].color,
+    "gradients": PALETTE["backward"].color,
+    "activations": PALETTE["forward"].color,
+}

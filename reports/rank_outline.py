@@ -26,16 +26,20 @@ def rank_sections(summary: Summary, max_ranks: int) -> list[Section]:
     ranks = telling_ranks(summary, max_ranks)
     if not ranks:
         return []
+    return [
+        budget_section(summary, ranks),
+        Section("Communication, data and memory", _resources(ranks), "times per step"),
+        _notable_collectives(busiest_rank(ranks)),
+    ]
+
+
+def budget_section(summary: Summary, ranks: list[RankSummary]) -> Section:
     subtitle = "mean ms per step"
     if len(ranks) < len(summary.ranks):
         subtitle += f"; the {len(ranks)} most telling of {len(summary.ranks)} ranks"
     remarks = _imbalance(summary) + _interruptions(summary)
     remarks += _other(summary.ranks) + _idleness(summary.ranks)
-    return [
-        Section("Step budget", [*_budget(ranks), *map(Line, remarks)], subtitle),
-        Section("Communication, data and memory", _resources(ranks), "times per step"),
-        _collectives(ranks),
-    ]
+    return Section("Step budget", [*_budget(ranks), *map(Line, remarks)], subtitle)
 
 
 def telling_ranks(summary: Summary, limit: int) -> list[RankSummary]:
@@ -82,7 +86,7 @@ def memory_parts(memory: Memory) -> dict[str, int | None]:
     }
 
 
-def _cell(value: float | None, style: Callable[[float], str] = format_number) -> str:
+def cell(value: float | None, style: Callable[[float], str] = format_number) -> str:
     return MISSING if value is None else style(value)
 
 
@@ -95,7 +99,7 @@ def _budget(ranks: list[RankSummary]) -> list[Block]:
         for rank in ranks
     }
     rows = [
-        [str(rank.rank), _cell(rank.step_ms), *(_cell(rank.budget_ms.get(p)) for p in parts)]
+        [str(rank.rank), cell(rank.step_ms), *(cell(rank.budget_ms.get(p)) for p in parts)]
         for rank in ranks
     ]
     header = ["rank", "step", *(PALETTE[part].label for part in parts)]
@@ -175,10 +179,10 @@ def _resources(ranks: list[RankSummary]) -> list[Block]:
     rows = [
         [
             str(rank.rank),
-            _cell(rank.comm_total_ms, format_ms),
-            _cell(exposed_ms(rank), format_ms),
-            _cell(rank.budget_ms.get("data"), format_ms),
-            *(_cell(sizes(rank)[name], format_bytes) for name in columns),
+            cell(rank.comm_total_ms, format_ms),
+            cell(exposed_ms(rank), format_ms),
+            cell(rank.budget_ms.get("data"), format_ms),
+            *(cell(sizes(rank)[name], format_bytes) for name in columns),
         ]
         for rank in ranks
     ]
@@ -201,25 +205,32 @@ def _peak(ranks: list[RankSummary]) -> list[Block]:
     return [Line(f"{where}: {sizes}.")]
 
 
-def _collectives(ranks: list[RankSummary]) -> Section:
-    rank = max(ranks, key=lambda rank: sum(each.total_ms for each in rank.collectives))
-    costliest = sorted(rank.collectives, key=lambda each: -each.total_ms)
+def busiest_rank(ranks: list[RankSummary]) -> RankSummary:
+    return max(ranks, key=lambda rank: sum(each.total_ms for each in rank.collectives))
+
+
+def _notable_collectives(rank: RankSummary) -> Section:
     exposed = exposed_ms(rank)
     if exposed is None:
-        exposed = sum(each.total_ms for each in costliest)
-    if not costliest or exposed < NOTABLE_SHARE * rank.step_ms:
+        exposed = sum(each.total_ms for each in rank.collectives)
+    if not rank.collectives or exposed < NOTABLE_SHARE * rank.step_ms:
         return Section("Collectives", [])
+    return collectives_section(rank, MAX_COLLECTIVES)
+
+
+def collectives_section(rank: RankSummary, limit: int) -> Section:
+    costliest = sorted(rank.collectives, key=lambda each: -each.total_ms)
     rows = [
         [
             each.name,
             each.group,
             f"{round(each.count, 1):g}",
-            _cell(each.bytes, format_bytes),
-            _cell(each.bus_gb_per_s, lambda speed: f"{speed:.3g}"),
-            _cell(each.total_ms, format_ms),
-            _cell(each.exposed_ms, format_ms),
+            cell(each.bytes, format_bytes),
+            cell(each.bus_gb_per_s, lambda speed: f"{speed:.3g}"),
+            cell(each.total_ms, format_ms),
+            cell(each.exposed_ms, format_ms),
         ]
-        for each in costliest[:MAX_COLLECTIVES]
+        for each in costliest[:limit]
     ]
     subtitle = f"rank {rank.rank}, per traced step"
     if len(rows) < len(costliest):

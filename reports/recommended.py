@@ -2,6 +2,7 @@
 
 import shlex
 import textwrap
+from typing import Any
 
 import yaml
 
@@ -25,9 +26,12 @@ def recommended_yaml(result: SearchResult, recommendation: Recommendation) -> st
     lines.append("schema: 1")
     changes = {change.key: describe_change(change) for change in recommendation.changes}
     for key, value in recommendation.config.items():
-        entry = yaml.safe_dump({key: value}, sort_keys=False, default_flow_style=False)
-        lines += ["", *_details(changes.get(key, [])), entry.rstrip("\n")]
+        lines += ["", *_details(changes.get(key, [])), config_yaml({key: value})]
     return "\n".join(lines) + "\n"
+
+
+def config_yaml(config: dict[str, Any]) -> str:
+    return yaml.safe_dump(config, sort_keys=False, default_flow_style=False).rstrip("\n")
 
 
 def _details(details: list[tuple[str, str]]) -> list[str]:

@@ -17,8 +17,13 @@ def to_json(document: object) -> str:
 
 
 def write(path: Path, document: object) -> None:
+    write_text(path, to_json(document) + "\n")
+
+
+def write_text(path: Path, text: str) -> None:
+    """A reader in another process never sees half of it."""
     partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(to_json(document) + "\n", encoding="utf-8")
+    partial.write_text(text, encoding="utf-8")
     partial.replace(path)
 
 

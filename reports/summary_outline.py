@@ -8,15 +8,15 @@ from .units import format_config, format_count, format_ms, format_ranks, format_
 
 def summary_outline(summary: Summary, max_ranks: int) -> list[Section]:
     sections = [
-        Section(None, [Line(summary.verdict, "strong"), *_context(summary)]),
-        Section("Findings", [_finding(finding, summary) for finding in summary.findings]),
+        Section(None, [Line(summary.verdict, "strong"), *describe_context(summary)]),
+        Section("Findings", [describe_finding(finding, summary) for finding in summary.findings]),
         *rank_sections(summary, max_ranks),
         Section("Notes", [Line(note) for note in summary.notes]),
     ]
     return [section for section in sections if section.blocks]
 
 
-def _context(summary: Summary) -> list[Block]:
+def describe_context(summary: Summary) -> list[Block]:
     environment = summary.environment
     speed = f"{format_ms(summary.step_ms)} a step"
     if summary.samples_per_s is not None:
@@ -33,7 +33,7 @@ def _context(summary: Summary) -> list[Block]:
     return lines
 
 
-def _finding(finding: Finding, summary: Summary) -> Item:
+def describe_finding(finding: Finding, summary: Summary) -> Item:
     head = f"{finding.severity}: {finding.kind}"
     if finding.ranks and summary.world_size > 1:
         everywhere = len(finding.ranks) == summary.world_size

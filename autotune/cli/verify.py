@@ -32,6 +32,7 @@ def verify(
     from ..folders import new_folder
     from ..launch.target import Target
     from ..reports import storage
+    from ..reports.page import write_page
     from ..reports.terminal import show_verification
     from ..verification import Verifier
 
@@ -50,6 +51,7 @@ def verify(
         verifier.fall_back(settings)
         result = verifier.check(settings)
     storage.write(folder / "verify.json", result)
+    write_page(folder, result)
     if result.detail:
         say(f"{result.detail}\n")
     if json:

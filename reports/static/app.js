@@ -1,0 +1,163 @@
+// Draws the views of reports/views, in the TensorBoard tab and in report.html alike.
+// Text enters the page as text nodes only, so nothing from a script can act as markup.
+
+export function element(tag, properties, ...children) {
+  const node = Object.assign(document.createElement(tag), properties);
+  node.append(...children.filter(Boolean));
+  return node;
+}
+
+async function copy(code, button) {
+  try {
+    await navigator.clipboard.writeText(code.textContent);
+  } catch {
+    // A page on another host's plain http has no clipboard object.
+    getSelection().selectAllChildren(code);
+    document.execCommand("copy");
+  }
+  button.textContent = "Copied";
+  setTimeout(() => (button.textContent = "Copy"), 1500);
+}
+
+const BLOCKS = {
+  Line: ({ text, tone }) => element("p", { className: tone }, text),
+
+  Empty: ({ text }) => element("p", { className: "empty" }, text),
+
+  Item: ({ head, details }) => {
+    const rows = details.flatMap(([label, text]) => [
+      element("dt", { className: label === "warning" ? "warning" : "" }, label),
+      element("dd", { className: label === "by hand" ? "code" : "" }, text),
+    ]);
+    return element("div", { className: "item" }, BLOCKS.Line(head), element("dl", {}, ...rows));
+  },
+
+  Card: ({ blocks, tone }, page) =>
+    element("div", { className: `card ${tone}-card` }, ...blocks.map((each) => page.block(each))),
+
+  Snippet: ({ text, caption }) => {
+    const code = element("pre", {}, text);
+    const button = element("button", { onclick: () => copy(code, button) }, "Copy");
+    const box = element("div", { className: "snippet" }, code, button);
+    return element("div", {}, box, caption && element("p", { className: "quiet" }, caption));
+  },
+
+  Grid: ({ header, rows, words, footnote }) => {
+    const row = (tag, cells) =>
+      element("tr", {}, ...cells.map((text, column) => {
+        if (!words.includes(header[column])) return element(tag, {}, text);
+        // A kernel's name can fill a screen.
+        const name = element("div", { onclick: () => name.classList.add("whole") }, text);
+        return element(tag, { className: "words", title: text }, name);
+      }));
+    const body = element("tbody", {}, ...rows.map((cells) => row("td", cells)));
+    const table = element("table", {}, element("thead", {}, row("th", header)), body);
+    const note = footnote && element("p", { className: "quiet" }, footnote);
+    return element("div", { className: "grid" }, table, note);
+  },
+
+  Downloads: ({ paths }, page) => {
+    const links = Object.entries(paths).map(([label, path]) =>
+      element("a", { href: page.host.link(path), download: "" }, label));
+    const note = page.host.linkNote && element("p", { className: "quiet" }, page.host.linkNote);
+    return element("div", {}, element("div", { className: "downloads" }, ...links), note);
+  },
+
+  Chart: (chart, page) => {
+    const node = element("div", { className: "chart", role: "img", ariaLabel: chart.name });
+    node.style.height = `${chart.layout.height ?? 320}px`;
+    page.charts.push([node, chart]);
+    return node;
+  },
+};
+
+function themed(chart) {
+  const color = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`);
+  const layout = structuredClone(chart.layout);
+  for (const name of ["xaxis", "yaxis"]) {
+    layout[name] = { gridcolor: color("rule"), zeroline: false, automargin: true, ...layout[name] };
+    if (layout[name].title) layout[name].title.standoff = 10;
+  }
+  const font = { family: color("font"), size: 13, color: color("text") };
+  return {
+    paper_bgcolor: "rgba(0,0,0,0)",
+    plot_bgcolor: "rgba(0,0,0,0)",
+    font,
+    colorway: [color("text")],
+    margin: { l: 10, r: 40, t: 36, b: 10 },
+    bargap: 0.25,
+    uniformtext: { mode: "hide", minsize: 12 },
+    showlegend: chart.data.length > 1 || chart.data[0]?.mode === "markers",
+    legend: { orientation: "h", traceorder: "normal", x: 0, y: 1.02, yanchor: "bottom" },
+    hoverlabel: { bgcolor: color("panel"), bordercolor: color("quiet"), font, namelength: -1 },
+    modebar: { bgcolor: "rgba(0,0,0,0)", color: color("quiet"), activecolor: color("text") },
+    ...layout,
+  };
+}
+
+// Our own list of buttons: plotly's has one that uploads the chart.
+const CONFIG = { responsive: true, displaylogo: false, modeBarButtons: [["resetScale2d"]] };
+
+// `host` gives what differs between the tab and the file: `plotly()`, a promise of the library;
+// `link(path)`, the address of a file in the output folder; and an optional `linkNote`.
+export class Page {
+  constructor(host, ...heading) {
+    this.host = host;
+    this.views = [];
+    this.charts = [];
+    this.nav = element("nav", { role: "tablist" });
+    this.main = element("main", {});
+    document.body.append(element("header", {}, element("div", {}, this.nav, ...heading)), this.main);
+  }
+
+  setDark(dark) {
+    if (dark === document.documentElement.classList.contains("dark")) return;
+    document.documentElement.classList.toggle("dark", dark);
+    if (this.views.length) this.show(this.views);
+  }
+
+  block(block) {
+    return BLOCKS[block.type](block, this);
+  }
+
+  async show(views, name = this.name) {
+    const view = views.find((each) => each.name === name) ?? views[0];
+    for (const [node] of this.charts) window.Plotly?.purge(node);
+    const charts = [];
+    Object.assign(this, { views, name: view.name, charts });
+    this.nav.replaceChildren(...views.map((each) => {
+      const onclick = () => {
+        this.show(this.views, each.name);
+        this.nav.querySelector("[aria-selected=true]").focus();
+        scrollTo(0, 0);
+      };
+      const properties = { role: "tab", ariaSelected: each === view, hidden: !each.name, onclick };
+      return element("button", properties, each.name);
+    }));
+    this.main.ariaBusy = true;
+    this.main.replaceChildren(...view.panels.map(({ title, subtitle, blocks }) => {
+      const heading = title && element("h2", {}, title, subtitle && element("small", {}, subtitle));
+      const className = title ? "panel" : "opening";
+      return element("section", { className }, heading, ...blocks.map((each) => this.block(each)));
+    }));
+    for (const [node, chart] of charts) {
+      const plotly = await this.host.plotly();
+      if (this.charts !== charts) return;
+      await plotly.newPlot(node, structuredClone(chart.data), themed(chart), CONFIG);
+    }
+    if (this.charts === charts) this.main.ariaBusy = false;
+  }
+}
+
+export function showReport() {
+  const host = {
+    plotly: async () => window.Plotly,
+    link: (path) => `./${path.split("/").map(encodeURIComponent).join("/")}`,
+    linkNote: "The traces are not part of this page: the links work while it is in its folder.",
+  };
+  const page = new Page(host, element("span", { className: "quiet" }, `autotune: ${document.title}`));
+  const dark = matchMedia("(prefers-color-scheme: dark)");
+  page.setDark(dark.matches);
+  dark.addEventListener("change", () => page.setDark(dark.matches));
+  page.show(JSON.parse(document.getElementById("views").textContent));
+}

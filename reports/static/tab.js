@@ -1,0 +1,83 @@
+// The TensorBoard tab: a picker for runs around the page, kept up to date.
+// Every address is relative, so that it works under --path_prefix.
+
+import { Page, element } from "./app.js";
+
+const POLL_MS = 2000;
+const KINDS = { summary: "profile", search: "search", verify: "verification" };
+const NO_RUNS =
+  "This log folder holds no autotune results. Run autotune profile train.py, and point " +
+  "TensorBoard at autotune-runs on a local disk. New results appear here by themselves.";
+
+function load(tag, properties) {
+  return new Promise((onload, onerror) =>
+    document.head.append(element(tag, { ...properties, onload, onerror })));
+}
+
+async function get(address) {
+  const response = await fetch(address);
+  if (!response.ok) throw new Error(`status ${response.status}`);
+  return response.json();
+}
+
+// An iframe does not inherit TensorBoard's theme.
+function followTheme(page) {
+  const body = parent.document.body;
+  const follow = () => page.setDark(body.classList.contains("dark-mode"));
+  new MutationObserver(follow).observe(body, { attributeFilter: ["class"] });
+  follow();
+}
+
+export async function render() {
+  const styled = load("link", { rel: "stylesheet", href: "style.css" });
+  const plotly = load("script", { src: "plotly.min.js" }).then(() => window.Plotly);
+  const picker = element("select", { ariaLabel: "Run" });
+  const trouble = element("span", { className: "warning", role: "status" });
+  const host = {
+    plotly: () => plotly,
+    link: (path) => `trace?${new URLSearchParams({ run: picker.value, path })}`,
+  };
+  const page = new Page(host, trouble, element("label", {}, "Run", picker));
+  followTheme(page);
+
+  let listed, shown;
+  async function refresh() {
+    const runs = await get("runs");
+    const run = runs.find((each) => each.name === picker.value) ?? runs[0];
+    const names = JSON.stringify(runs.map((each) => each.name).sort());
+    // Replacing the options would close an open picker.
+    if (names !== listed) {
+      listed = names;
+      const option = ({ name, kind }) => new Option(`${name} (${KINDS[kind]})`, name);
+      picker.replaceChildren(...runs.map(option));
+      picker.value = run?.name;
+      picker.parentNode.hidden = !run;
+    }
+    const wanted = JSON.stringify(run ?? null);
+    if (wanted === shown) return;
+    const views = run
+      ? await get(`views?${new URLSearchParams({ run: run.name })}`)
+      : [{ name: "", panels: [{ blocks: [{ type: "Empty", text: NO_RUNS }] }] }];
+    await styled;
+    if (run && run.name !== picker.value) return;
+    shown = wanted;
+    await page.show(views);
+  }
+
+  async function update() {
+    try {
+      await refresh();
+      trouble.textContent = "";
+    } catch (error) {
+      trouble.textContent = `Not up to date: ${error.message ?? "a file did not load"}`;
+    }
+  }
+
+  picker.onchange = update;
+  await update();
+  for (;;) {
+    await new Promise((resume) => setTimeout(resume, POLL_MS));
+    // While another of TensorBoard's tabs is open, ours has no size.
+    if (!document.hidden && innerWidth) await update();
+  }
+}

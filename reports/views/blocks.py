@@ -1,0 +1,65 @@
+"""What a page is made of, beyond an outline's blocks. Every string in it is plain text."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..outline import Block, Section
+
+
+@dataclass
+class Chart:
+    """A plotly figure. Only here are strings read as markup: pass foreign ones through `inert`."""
+
+    name: str
+    data: list[dict[str, Any]]
+    layout: dict[str, Any]
+
+
+@dataclass
+class Snippet:
+    """Text with a button that copies it."""
+
+    text: str
+    caption: str = ""
+
+
+@dataclass
+class Card:
+    """Blocks that belong together, such as a finding and its fix."""
+
+    blocks: list["PageBlock"]
+    tone: str = "plain"
+
+
+@dataclass
+class Downloads:
+    """Paths inside the output folder, by their labels."""
+
+    paths: dict[str, str]
+
+
+@dataclass
+class Empty:
+    """Says why there is nothing to show, and how to get it."""
+
+    text: str
+
+
+PageBlock = Block | Chart | Snippet | Card | Downloads | Empty
+
+
+@dataclass
+class Panel:
+    title: str | None
+    blocks: list[PageBlock]
+    subtitle: str | None = None
+
+    @classmethod
+    def of(cls, section: Section) -> "Panel":
+        return cls(section.title, list(section.blocks), section.subtitle)
+
+
+@dataclass
+class View:
+    name: str
+    panels: list[Panel] = field(default_factory=list)

@@ -1,0 +1,107 @@
+"""What the charts share. They are plain plotly.js figures: the page adds the theme's colours."""
+
+import html
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ..units import one_line
+from .blocks import Chart
+
+# For what is no budget part. It stands out on a light and on a dark page.
+ACCENT = "#8A63D2"
+NEUTRAL = "#8C8C8C"
+# Above this many ranks, a row for each is too much to read.
+MAX_ROWS = 16
+ROW_PX = 30
+FRAME_PX = 100
+
+
+class Layer(NamedTuple):
+    label: str
+    color: str
+    values: Sequence[float | None]
+
+
+def inert(text: str) -> str:
+    return html.escape(one_line(text), quote=False)
+
+
+def axis(title: str, **options: Any) -> dict[str, Any]:
+    return {"title": {"text": title}, **options}
+
+
+def counting_axis(title: str, count: int, **options: Any) -> dict[str, Any]:
+    """With no tick at half a step or half a rank."""
+    return axis(title, **({"dtick": 1} if count <= 12 else {}), showgrid=False, **options)
+
+
+def rows_axis(labels: Sequence[str]) -> dict[str, Any]:
+    return {
+        "type": "category",
+        "categoryarray": list(labels),
+        "autorange": "reversed",
+        "showgrid": False,
+        "ticklabelstandoff": 8,
+    }
+
+
+def rows_height(count: int) -> int:
+    return FRAME_PX + ROW_PX * max(count, 2)
+
+
+def rank_labels(ranks: Iterable[int]) -> list[str]:
+    return [f"rank {rank}" for rank in ranks]
+
+
+def byte_unit(largest: float) -> tuple[str, int]:
+    units: Mapping[str, int] = {"GiB": 2**30, "MiB": 2**20}
+    return next(((name, size) for name, size in units.items() if largest >= size), ("KiB", 2**10))
+
+
+def stacked(name: str, ranks: Sequence[int], layers: list[Layer], title: str, unit: str) -> Chart:
+    """A bar for each rank or, for many ranks, one area with the ranks side by side."""
+    layers = [layer for layer in layers if any(layer.values)]
+    if len(ranks) > MAX_ROWS:
+        areas = [area(layer, ranks, unit, "hvh") for layer in layers]
+        layout = {"xaxis": axis("rank"), "yaxis": axis(title), "hovermode": "x unified"}
+        return Chart(name, areas, layout)
+    labels = rank_labels(ranks)
+    bars = [
+        {
+            "type": "bar",
+            "orientation": "h",
+            "name": layer.label,
+            "y": labels,
+            "x": layer.values,
+            "marker": {"color": layer.color},
+            "hovertemplate": f"%{{y}}, {layer.label}: %{{x:.3~r}} {unit}<extra></extra>",
+            **direct_label(layer.label),
+        }
+        for layer in layers
+    ]
+    layout = {"xaxis": axis(title), "yaxis": rows_axis(labels), "barmode": "stack"}
+    return Chart(name, bars, {**layout, "height": rows_height(len(ranks))})
+
+
+def direct_label(text: str) -> dict[str, Any]:
+    """Names a bar that has room for it, so that it is not known by its colour alone."""
+    return {
+        "texttemplate": text,
+        "textposition": "inside",
+        "insidetextanchor": "middle",
+        "textangle": 0,
+    }
+
+
+def area(layer: Layer, x: Sequence[float], unit: str, shape: str) -> dict[str, Any]:
+    return {
+        "type": "scatter",
+        "mode": "lines",
+        "stackgroup": "all",
+        "name": layer.label,
+        "x": x,
+        "y": layer.values,
+        "fillcolor": layer.color,
+        "line": {"width": 0, "shape": shape, "color": layer.color},
+        "hovertemplate": f"%{{y:.3~r}} {unit}",
+    }

@@ -1,0 +1,96 @@
+"""What communication costs each rank, and how fast each collective moves its bytes."""
+
+import itertools
+import math
+
+from ..outline import Line
+from ..palette import PALETTE
+from ..rank_outline import busiest_rank, collectives_section, exposed_ms
+from ..summary import Collective, RankSummary, Summary
+from ..units import format_bytes, format_ms
+from . import charts
+from .blocks import Chart, Empty, PageBlock, Panel, View
+
+_MAX_COLLECTIVES = 20
+_SYMBOLS = ("circle", "square", "diamond", "triangle-up", "x", "star", "triangle-down", "cross")
+
+
+def communication(summary: Summary) -> View:
+    if not any(exposed_ms(rank) or rank.collectives for rank in summary.ranks):
+        why = "the job has one rank" if summary.world_size == 1 else "none was recorded"
+        panel = Panel("Communication", [Empty(f"There is no communication to show: {why}.")])
+        return View("Communication", [panel])
+    rank = busiest_rank(summary.ranks)
+    panels = [_cost(summary.ranks)]
+    if rank.collectives:
+        panels += [Panel.of(collectives_section(rank, _MAX_COLLECTIVES)), _bandwidth(rank)]
+    else:
+        why = "Collectives are read from traced steps, and no trace of this run holds one."
+        panels.append(Panel("Collectives", [Empty(why)]))
+    return View("Communication", panels)
+
+
+def _cost(ranks: list[RankSummary]) -> Panel:
+    layers = [
+        charts.Layer(look.label, look.color, [rank.budget_ms.get(part) for rank in ranks])
+        for part, look in PALETTE.items()
+        if part in ("comm_transfer", "comm_wait")
+    ]
+    hidden = [rank.comm_total_ms and rank.comm_total_ms - (exposed_ms(rank) or 0) for rank in ranks]
+    layers.append(charts.Layer("hidden", "rgba(140,140,140,0.35)", hidden))
+    numbers = [rank.rank for rank in ranks]
+    chart = charts.stacked("communication", numbers, layers, "time per step (ms)", "ms")
+    key = (
+        "Transfer is moving bytes. Wait is waiting for a later rank, which no faster network would "
+        "mend. Hidden time runs behind compute and does not lengthen the step."
+    )
+    return Panel("Time in collectives", [chart, Line(key, "quiet")])
+
+
+def _bandwidth(rank: RankSummary) -> Panel:
+    title = "Bandwidth by message size"
+    known = [each for each in rank.collectives if any(size.bus_gb_per_s for size in each.sizes)]
+    if not known:
+        why = (
+            "The trace does not give both the messages' sizes and their process groups. Record "
+            "it with record_shapes=True on a current torch, or use autotune profile."
+        )
+        return Panel(title, [Empty(why)])
+    known = known[: len(_SYMBOLS)]
+    powers = [math.log(size.bytes, 4) for each in known for size in each.sizes]
+    low, high = math.floor(min(powers) - 0.2), math.ceil(max(powers) + 0.2)
+    ticks = [4**power for power in range(max(low, 0), high + 1)]
+    layout = {
+        "xaxis": charts.axis(
+            "size of one message (logarithmic)",
+            type="log",
+            range=[low * math.log10(4), high * math.log10(4)],
+            tickvals=ticks,
+            ticktext=[format_bytes(size).replace(".0", "") for size in ticks],
+        ),
+        "yaxis": charts.axis("bus bandwidth (GB/s)", rangemode="tozero"),
+    }
+    points = list(itertools.starmap(_points, zip(known, _SYMBOLS, strict=False)))
+    key = "Small messages are slow on any link: judge the link by the largest."
+    if any(each.transfer_ms is None for each in known):
+        key += " Where waiting could not be told from transfer, the link is faster than shown."
+    blocks: list[PageBlock] = [Chart("bandwidth", points, layout), Line(key, "quiet")]
+    return Panel(title, blocks, f"rank {rank.rank}, each call by itself")
+
+
+def _points(collective: Collective, symbol: str) -> dict[str, object]:
+    sizes = collective.sizes
+    return {
+        "type": "scatter",
+        "mode": "markers",
+        "name": charts.inert(f"{collective.name}, group {collective.group}"),
+        "x": [size.bytes for size in sizes],
+        "y": [size.bus_gb_per_s for size in sizes],
+        "text": [
+            f"{format_bytes(size.bytes)} in {format_ms(size.ms)}, {size.count:.3g} a step"
+            for size in sizes
+        ],
+        "marker": {"color": PALETTE["comm_transfer"].color, "symbol": symbol, "size": 12},
+        "cliponaxis": False,
+        "hovertemplate": "%{fullData.name}<br>%{text}: %{y:.3~r} GB/s<extra></extra>",
+    }
