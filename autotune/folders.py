@@ -9,12 +9,16 @@ from .errors import UsageError
 RUNS = Path("autotune-runs")
 
 
+def check_unused(output: Path | None) -> None:
+    if output is not None and output.is_dir() and any(output.iterdir()):
+        raise UsageError(f"the output folder {output} is not empty: name a new one")
+
+
 def new_folder(output: Path | None, name: str) -> Path:
     """Create the folder that the user named, which must be empty, or a new one under `RUNS`."""
     try:
         if output is not None:
-            if output.is_dir() and any(output.iterdir()):
-                raise UsageError(f"the output folder {output} is not empty: name a new one")
+            check_unused(output)
             output.mkdir(parents=True, exist_ok=True)
             return output
         RUNS.mkdir(exist_ok=True)

@@ -83,9 +83,8 @@ class Confirmer:
         return finalist
 
     def confirm(self, finalists: list[Finalist]) -> None:
-        """Fill in their step times and speed-ups, from new runs that alternate with the baseline."""
-        cold = False
-        self._rounds(finalists, cold)
+        """Fill in their step times and speed-ups, from new runs in turn with the baseline."""
+        self._rounds(finalists, cold=False)
         leader = min(finalists, key=lambda finalist: finalist.step_ms or 0)
         if not self._bench.warm or (self._anchor.trial.state == "complete" and not wins(leader)):
             return
@@ -169,6 +168,9 @@ class Confirmer:
         like = self._history.summary(entry)
         window = trial_window(self._options, self._baseline, like, None, traced)
         measured = self._bench.measure(title, config, window, self._folder, cold=cold)
+        if measured.failure and not config:
+            # A finalist that fails is dropped. One mishap of the baseline must not end it all.
+            measured = self._bench.measure(title, config, window, self._folder, cold=cold)
         if measured.step_ms is None:
             raise Unusable(config, measured)
         self._runs.setdefault(identity(config), []).append(measured)

@@ -97,13 +97,23 @@ class Proposer:
 
     def _changes(self, exact: Entry, best: Entry) -> Iterator[Choice]:
         ranked: list[tuple[float, Choice]] = []
+        # A key that has helped may have lost its meaning since, and get it back from a change.
+        helped: Choice = {}
+        for entry in self._history.entries:
+            helped.update(_exact_part(choice_of(entry.trial.config)) if entry.verification else {})
+        in_use = choice_of(exact.trial.config)
+        dormant = {
+            name: value
+            for name, value in helped.items()
+            if self._space.config({name: value, **in_use}) == exact.trial.config
+        }
         for name in self._space.values:
             for order, value in enumerate(self._space.allowed(name)):
                 base = best if is_lossy(name, value) else exact
                 choice = choice_of(base.trial.config)
                 promise = self._promise(name, value, choice, base)
                 if promise >= _WORTHWHILE:
-                    ranked.append((promise * 0.99**order, {**choice, name: value}))
+                    ranked.append((promise * 0.99**order, {**dormant, **choice, name: value}))
         return (choice for _, choice in sorted(ranked, key=lambda each: -each[0]))
 
     def _promise(self, name: str, value: Any, choice: Choice, base: Entry) -> float:
