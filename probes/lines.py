@@ -47,9 +47,10 @@ class LineSampler:
     def _sample(self) -> None:
         last = perf_counter()
         while not self._stopped.wait(_INTERVAL_S):
-            frame = sys._current_frames().get(self._runtime.thread)
             now = perf_counter()
-            if not self._runtime.stack and not self._computing_loss and (line := _line(frame)):
+            between_phases = not self._runtime.stack and not self._computing_loss
+            # A frame that is kept would free its tensors on this thread, unseen by the profiler.
+            if between_phases and (line := _line(sys._current_frames().get(self._runtime.thread))):
                 self._seconds[line] += now - last  # type: ignore[assignment]
             last = now
 
