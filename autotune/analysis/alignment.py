@@ -91,7 +91,7 @@ def _row(index: int, records: Sequence[RankRecord], steps: Sequence[Step]) -> Ro
             seen[name] += 1
             if (group := record.groups.get(span.group)) and span.label not in _POINT_TO_POINT:
                 # Sibling groups may share a name, but never their first member.
-                key = (*name, group[0], seen[name])
+                key: tuple[object, ...] = (*name, group[0], seen[name])
                 meetings[key].pieces.append(piece)
                 members[key] = group
     for key, meeting in meetings.items():

@@ -22,7 +22,7 @@ def memory_of(record: RankRecord, trace: Trace | None) -> Memory | None:
         parameter_bytes=measured.parameter_bytes,
         gradient_bytes=measured.gradient_bytes,
         optimizer_bytes=measured.optimizer_bytes,
-        peak_phase=trace and trace.peak_phase,
+        peak_phase=trace.peak_phase if trace else None,
         reserved_bytes=measured.reserved_bytes,
         process_bytes=measured.process_bytes,
         capacity_bytes=measured.capacity_bytes,

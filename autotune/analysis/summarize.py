@@ -78,14 +78,14 @@ def _rank(job: Job, record: RankRecord) -> RankSummary:
         collectives=collectives,
         loaders=describe_loaders(job, record),
         memory=job.memory[rank],
-        trace=trace and trace.totals,
+        trace=trace.totals if trace else None,
         other_ms={line: share * budget["other"] for line, share in record.other_lines.items()},
     )
 
 
 def _observed(job: Job, record: RankRecord) -> set[Part]:
     pieces = [piece for row in job.all_rows for piece in row.pieces[record.rank]]
-    observed = {piece.part for piece in pieces} | {"comm_transfer", "other"}
+    observed: set[Part] = {"comm_transfer", "other", *(piece.part for piece in pieces)}
     if not job.imported:
         observed |= {"checkpoint", "gc"}
     if any(piece.meeting for piece in pieces) or all(piece.phase != "comm" for piece in pieces):
@@ -111,12 +111,16 @@ def _host_ms(job: Job, rank: int) -> dict[str, float] | None:
 
 
 def _global_batch(job: Job) -> int | None:
-    # Ranks that split one model share their samples, in a pattern that we cannot see.
-    if len(job.ranks) < job.records[0].world_size or (
-        job.model and job.model.parallelism == "tensor"
-    ):
+    if len(job.ranks) < job.records[0].world_size:
         return None
-    totals = [sum(step.samples or 0 for step in row.steps.values()) for row in job.rows]
+    ranks = job.ranks
+    if job.model and (job.model.tensor_parallel or job.model.parallelism == "tensor"):
+        # Ranks that split one model share their samples, which only their loaders can show.
+        fed = [[each.content_digests for each in r.loaders if each.trains] for r in job.records]
+        if not all(fed):
+            return None
+        ranks = list(dict(zip(map(repr, fed), ranks, strict=True)).values())
+    totals = [sum(row.steps[rank].samples or 0 for rank in ranks) for row in job.rows]
     return statistics.median_high(totals) or None
 
 

@@ -15,7 +15,13 @@ LABEL = "traced"
 
 
 def needs_trace(record: RankRecord) -> bool:
-    return record.model is not None and record.model.parallelism in ("fsdp", "tensor")
+    # On CPU, FSDP's collectives hold up the training thread, where the timers see them.
+    model = record.model
+    return model is not None and (
+        model.tensor_parallel
+        or model.parallelism == "tensor"
+        or (model.parallelism == "fsdp" and record.device != "cpu")
+    )
 
 
 def with_traced_comms(record: RankRecord, trace: Trace | None) -> RankRecord:
@@ -45,6 +51,6 @@ def _carved(step: Step, comm_ms: float) -> Step:
         field = "host_ms" if span.device_ms is None else "device_ms"
         spans[index] = dataclasses.replace(span, **{field: span.ms * (1 - comm_ms / compute_ms)})  # type: ignore[arg-type]
     on_device = spans[computing[-1]].device_ms is not None
-    times = (0.0, comm_ms) if on_device else (comm_ms, None)
-    spans.insert(computing[-1] + 1, Span("comm", *times, LABEL, LABEL))
+    host_ms, device_ms = (0.0, comm_ms) if on_device else (comm_ms, None)
+    spans.insert(computing[-1] + 1, Span("comm", host_ms, device_ms, LABEL, LABEL))
     return dataclasses.replace(step, spans=spans)

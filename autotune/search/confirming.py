@@ -154,12 +154,12 @@ class Confirmer:
     def _known_ms(self, config: Config) -> float:
         entry = self._history.find(config)
         runs = [run.step_ms for run in self._runs.get(identity(config), [])]
-        return statistics.median(filter(None, [*runs, entry and entry.trial.step_ms]))
+        return statistics.median(filter(None, [*runs, entry.trial.step_ms if entry else None]))
 
     def _peak(self, config: Config) -> int | None:
         entry = self._history.find(config)
         peaks = [run.peak_bytes for run in self._runs.get(identity(config), [])]
-        return max(filter(None, [*peaks, entry and entry.trial.peak_bytes]), default=None)
+        return max(filter(None, [*peaks, entry.trial.peak_bytes if entry else None]), default=None)
 
     def _ms(self, title: str, config: Config, cold: bool = False, traced: bool = False) -> float:
         entry = self._history.find(config)
