@@ -5,6 +5,11 @@ import re
 from .outline import Bars, Block, Grid, Item, Line, Section
 from .units import one_line, printable
 
+# Only where a character can act, so that the source stays readable. Each match ends in it.
+_ACTIVE = re.compile(
+    r"[\\`*\[\]<>&|#~$]|(?<![a-zA-Z0-9])_|_(?![a-zA-Z0-9])|^[-+=](?!\d)|^\d+[.)](?!\d)"
+)
+
 
 def to_markdown(sections: list[Section]) -> str:
     pieces = []
@@ -18,7 +23,7 @@ def to_markdown(sections: list[Section]) -> str:
 
 def escape(text: str) -> str:
     """Make `text` inert. Backslashes would not do: they leave HTML as it is."""
-    return re.sub(r"[\\`*_\[\]<>&|#!~+=.-]", lambda found: f"&#{ord(found[0])};", one_line(text))
+    return _ACTIVE.sub(lambda found: f"{found[0][:-1]}&#{ord(found[0][-1])};", one_line(text))
 
 
 def _lines(text: str) -> str:

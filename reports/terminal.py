@@ -12,6 +12,8 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from .comparison import Comparison
+from .comparison_outline import comparison_outline
 from .outline import Bars, Block, Grid, Item, Line, Section, Tone
 from .search import SearchResult
 from .search_outline import search_outline
@@ -50,6 +52,10 @@ def show_verification(
     console: Console, result: Verification, folder: Path, next_command: str | None
 ) -> None:
     _show(console, verification_outline(result), folder, next_command)
+
+
+def show_comparison(console: Console, result: Comparison) -> None:
+    _show(console, comparison_outline(result), None, None)
 
 
 def _show(

@@ -1,12 +1,15 @@
 """The `autotune` command. Each subcommand imports what it needs only when it runs."""
 
+import errno
 import signal
 import sys
 
 import typer
 
-from ..errors import AutotuneError
+from ..errors import INTERRUPTED, AutotuneError
+from ..redaction import without_secrets
 from .analyze import analyze
+from .compare import compare
 from .options import TargetCommand
 from .output import say
 from .profile import profile
@@ -14,8 +17,6 @@ from .run import run
 from .search import search
 from .verify import verify
 from .view import view
-
-INTERRUPTED = 130
 
 app = typer.Typer(
     help="Find out why PyTorch training is slow, and make it faster, with no edit to the script.",
@@ -34,6 +35,7 @@ for command in (
     app.command(cls=TargetCommand)(command)
 for other in (
     analyze,
+    compare,
     view,
 ):
     app.command()(other)
@@ -47,7 +49,13 @@ def main() -> None:
     try:
         app(prog_name="autotune")
     except AutotuneError as error:
-        say(f"autotune: {error}")
+        say(without_secrets(f"autotune: {error}"))
         sys.exit(error.exit_code)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        where = error.filename or "the results"
+        say(f"autotune: cannot write {where}: the disk is full. Free some space, or use --output.")
+        sys.exit(AutotuneError.exit_code)
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
