@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from ..reports.verification import Check
 from ..reports.verification_outline import format_error
 from . import tolerances
+from .checkpoints import saved_state
 from .runs import Run, Step, Tensors, distances, ratio, sizes, total
-from .tolerances import DECISIVE, MARGIN, PER_TENSOR
+from .tolerances import DECISIVE, MARGIN, NEGLIGIBLE, PER_TENSOR
 
-# A tensor this much smaller than the model as a whole is rounding error itself.
-_NEGLIGIBLE = 1e-7
 _SCALED = 0.2
 _NO_GRADIENT = "has no update with a finite gradient other than zero"
+_UNSTEADY = "differs from its own repeat by {}, even when it is seeded"
 
 Pick = Callable[[Run, Step], Tensors]
 
@@ -44,6 +44,8 @@ class Comparison:
     # The reference again: nudged, or for `against_draws` with other draws.
     repeat: Run
     run: Run
+    # A second repeat, nudged the other way: what rounding could flip flips in one of the two.
+    mirrored: Run | None = None
 
     def to_rounding(self) -> list[Check]:
         checks = [self._first_weights(), self._close("gradient", _gradients)]
@@ -52,7 +54,8 @@ class Comparison:
         checks.append(self._close("weight change", Run.movement))
         if any(total(sizes(step.buffers)) for step in self.reference.steps):
             checks.append(self._close("buffers", self._shared_buffers))
-        return checks
+        state = saved_state(self.reference, self.repeat, self.run)
+        return [*checks, state] if state else checks
 
     def within_bound(self) -> list[Check]:
         return [
@@ -76,12 +79,16 @@ class Comparison:
         return checks
 
     def _readings(self, pick: Pick) -> Iterator[_Reading]:
-        runs = self.reference, self.repeat, self.run
+        runs = self.reference, self.run, self.repeat, *filter(None, [self.mirrored])
         for steps in zip(*(run.steps for run in runs), strict=False):
             # An update that the reference's own loss scaler skips has nothing to compare.
             if all(step.weights for step in steps) and steps[0].has_gradient:
-                expected, again, found = map(pick, runs, steps)
-                error, noise = distances(found, expected), distances(again, expected)
+                expected, found, *repeats = map(pick, runs, steps)
+                noise: dict[str, float] = {}
+                for again in repeats:
+                    for tensor, gap in distances(again, expected).items():
+                        noise[tensor] = max(gap, noise.get(tensor, 0.0))
+                error = distances(found, expected)
                 yield _Reading(steps[0], expected, found, sizes(expected), error, noise)
 
     def _shared_buffers(self, run: Run, step: Step) -> Tensors:
@@ -109,18 +116,25 @@ class Comparison:
     def _close(self, name: str, pick: Pick) -> Check:
         passed: list[Check] = []
         # Noise comes in bursts, so each floor is the highest so far.
-        floor, floors, unsteady = 0.0, dict[str, float](), False
+        floor, floors = 0.0, dict[str, float]()
         for reading in self._readings(pick):
             first = reading.step.number == 1 and pick is not Run.movement
             stored = sizes(reading.step.weights) if pick is Run.movement else {}
-            if not total(reading.size) and not total(reading.error):
+            whole = total(reading.size)
+            if not whole and not total(reading.error):
                 continue  # As when a schedule starts at zero.
             floor = max(floor, reading.relative(reading.noise))
-            allowed = tolerances.rounding(self.reference.arithmetic, first) + MARGIN * floor
-            unsteady = allowed > DECISIVE
-            if unsteady and pick is _gradients:
-                break
-            allowed += tolerances.STORAGE * reading.relative(stored) if total(reading.size) else 0
+            rounding = tolerances.rounding(self.reference.arithmetic, first)
+            allowed = rounding + MARGIN * floor
+            if allowed > DECISIVE and pick is _gradients:
+                # Only a match that needs no floor, or a gap beyond even this one, shows anything.
+                if (error := reading.relative(reading.error)) <= rounding:
+                    allowed = rounding
+                elif passed:
+                    break
+                elif error <= allowed:
+                    raise Inconclusive(_UNSTEADY.format(format_error(floor)))
+            allowed += tolerances.STORAGE * reading.relative(stored) if whole else 0
             check = _judge(name, reading, allowed, floor)
             if not check.passed:
                 return check
@@ -128,15 +142,16 @@ class Comparison:
                 size = reading.size.get(tensor, 0.0)
                 floors[tensor] = max(floors.get(tensor, 0.0), reading.noise.get(tensor, 0.0))
                 slack = tolerances.STORAGE * stored.get(tensor, 0.0)
-                slack += _NEGLIGIBLE * total(reading.size) if pick is not Run.movement else 0.0
+                if pick is Run.movement:
+                    slack += floor * min(whole, tolerances.FLIPPED_SIGN * size)
+                else:
+                    slack += NEGLIGIBLE * whole
                 limit = min(PER_TENSOR * allowed, max(allowed, 0.5)) * size
                 limit += 2 * MARGIN * floors[tensor] + slack
                 if not error <= limit:
                     return _tensor_failed(name, reading, tensor, limit)
             passed.append(check)
         if not passed and pick is _gradients:
-            if unsteady:
-                raise Inconclusive(f"differs from its own repeat by {format_error(floor)}")
             raise Inconclusive(_NO_GRADIENT)
         return _worst(name, passed)
 
@@ -148,16 +163,20 @@ class Comparison:
             if passed and self._skipped(reading.step.number):
                 break  # From here on the runs are an update apart.
             noise = reading.relative(reading.noise)
-            if pick is _gradients and MARGIN * noise > DECISIVE:
+            bound = later if passed else first
+            if pick is not _gradients or MARGIN * noise <= DECISIVE:
+                bound += noise
+            elif not (error := reading.relative(reading.error)) <= bound:
                 if passed:
                     break
-                raise Inconclusive(f"differs from its own repeat by {format_error(noise)}")
-            check = _judge(name, reading, (later if passed else first) + noise, noise)
+                if error <= bound + MARGIN * noise:
+                    raise Inconclusive(_UNSTEADY.format(format_error(noise)))
+            check = _judge(name, reading, bound, noise)
             if not check.passed:
                 return check
             # Only while both runs have the same weights, and where the tensor is more than noise.
             for tensor, size in reading.size.items() if pick is _gradients and not passed else ():
-                steady = size > 100 * reading.noise[tensor] + _NEGLIGIBLE * total(reading.size)
+                steady = size > 100 * reading.noise[tensor] + NEGLIGIBLE * total(reading.size)
                 if steady and reading.error[tensor] > tolerances.LOSSY_TENSOR * size:
                     return _tensor_failed(name, reading, tensor, tolerances.LOSSY_TENSOR * size)
             passed.append(check)

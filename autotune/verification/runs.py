@@ -1,8 +1,9 @@
 """Joins the ranks' fingerprints into one run, whatever way its tensors were split among them."""
 
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -39,6 +40,13 @@ class Step:
 
 
 @dataclass
+class Checkpoint:
+    update: int
+    shapes: dict[str, str]
+    values: Tensors
+
+
+@dataclass
 class Run:
     world_size: int
     arithmetic: set[str]
@@ -49,7 +57,8 @@ class Run:
     update_counts: list[int]
     ended: bool
     dropout: list[float] | None
-    saves: list[list[dict[str, str]]]
+    # By rank, update and order within that update.
+    checkpoints: dict[tuple[int, int, int], Checkpoint]
 
     @property
     def sketched(self) -> list[Step]:
@@ -73,8 +82,16 @@ def join(ranks: Sequence[Fingerprint]) -> Run:
         update_counts=[len(rank.updates) for rank in ranks],
         ended=all(rank.ended for rank in ranks),
         dropout=ranks[0].dropout,
-        saves=[rank.saves for rank in ranks],
+        checkpoints=dict(_checkpoints(ranks)),
     )
+
+
+def _checkpoints(ranks: Sequence[Fingerprint]) -> Iterator[tuple[tuple[int, int, int], Checkpoint]]:
+    for rank in ranks:
+        for update, saves in itertools.groupby(rank.saves, lambda save: save.update):
+            for order, save in enumerate(saves):
+                values = _whole([save.values])[0]
+                yield (rank.rank, update, order), Checkpoint(update, save.shapes, values)
 
 
 def _step(number: int, ranks: Sequence[Update]) -> Step:

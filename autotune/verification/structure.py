@@ -1,4 +1,4 @@
-"""The checks that no class of config may bend: updates, samples, schedule, ranks and saves."""
+"""The checks that no class of config may bend: updates, samples, schedule and ranks."""
 
 import math
 from collections import Counter, defaultdict
@@ -82,7 +82,7 @@ def _other_samples(ours: Step, theirs: Step, missing: int, expected: int) -> str
 
 def unmatched(ours: list[Sample], theirs: list[Sample]) -> tuple[list[Sample], list[Sample]]:
     """What is left of each after pairing equal samples, and then those equal but for padding."""
-    for mine, other in ((0, 0), (1, 0), (0, 1), (2, 0), (0, 2), (1, 1), (2, 2)):
+    for mine, other in ((0, 0), (1, 0), (0, 1), (2, 0), (0, 2), (3, 3), (4, 4)):
         waiting = defaultdict(list)
         for sample in theirs:
             waiting[sample[min(other, len(sample) - 1)]].append(sample)
@@ -157,19 +157,6 @@ def ranks_agree(reference: Run, run: Run) -> Check | None:
                 return Check(name="ranks", passed=False, detail=detail, update=step.number)
     but = f", but for {format_count(len(own), 'tensor')} that the reference's do not share"
     return Check(name="ranks", passed=True, detail=f"all hold the same weights{but if own else ''}")
-
-
-def saves(reference: Run, run: Run) -> Check | None:
-    count = 0
-    for their_saves, our_saves in zip(reference.saves, run.saves, strict=False):
-        for theirs, ours in zip(their_saves, our_saves, strict=False):
-            count += 1
-            for path, shape in theirs.items():
-                if (found := ours.get(path, "missing")) != shape:
-                    detail = f"in a checkpoint `{path}` is {found}, where the reference has {shape}"
-                    return Check(name="checkpoints", passed=False, detail=detail)
-    detail = f"the same tensors and shapes in {format_count(count, 'save')}"
-    return Check(name="checkpoints", passed=True, detail=detail) if count else None
 
 
 def _pairs(reference: Run, run: Run) -> Iterator[tuple[Step, Step]]:

@@ -1,21 +1,25 @@
 """Puts what was seen into words."""
 
+import math
 from dataclasses import dataclass
+from typing import get_args
 
 from msgspec.structs import replace
 
+from ..knobs import effect_of
 from ..launch.failures import JobFailure
 from ..probes.fingerprint.format import Draws
 from ..reports.units import format_config, format_count, format_list
 from ..reports.verification import Check, Effect, Verification
 from ..reports.verification_outline import format_error
 from .runs import Run
+from .tolerances import rounding
 
 # Causes before what follows from them, so that the first to fail names the fault.
 _ORDER = (
     *("global batch", "samples", "updates", "learning rate", "first weights", "loss", "ranks"),
     *("gradient scale", "gradient", "unclipped gradient", "weight change", "buffers"),
-    *("dropout", "checkpoints"),
+    *("dropout", "checkpoints", "saved state"),
 )
 _HOW: dict[Draws, str] = {
     "natural": "",
@@ -27,14 +31,15 @@ _HOW: dict[Draws, str] = {
 @dataclass
 class Evidence:
     run: Run
-    effect: Effect
     checks: list[Check]
+    # Whether the two runs differ in a lossy key, and are held to its bound.
+    bounded: bool
     # Of the runs that decided.
     draws: Draws = "natural"
 
 
 def compared(blank: Verification, evidence: Evidence) -> Verification:
-    checks = sorted(evidence.checks, key=lambda check: _ORDER.index(check.name))
+    checks = sorted(evidence.checks, key=_precedence)
     failed = next((check for check in checks if not check.passed), None)
     run = evidence.run
     if failed:
@@ -49,11 +54,22 @@ def compared(blank: Verification, evidence: Evidence) -> Verification:
         outcome="different" if failed else "same",
         updates=len(run.steps),
         verdict=verdict + _about_reference(blank),
-        effect=evidence.effect,
+        effect=blank.effect if failed else _shown(evidence, blank),
         world_size=run.world_size,
         to_the_end=run.ended,
         checks=checks,
     )
+
+
+def _precedence(check: Check) -> tuple[float, int]:
+    return math.inf if check.passed else check.update or 1, _ORDER.index(check.name)
+
+
+def _shown(evidence: Evidence, blank: Verification) -> Effect:
+    """The class of the config, with what the reference itself may have changed."""
+    own: Effect = "exact" if evidence.draws == "natural" else "resampled"
+    classes = ("lossy" if evidence.bounded else own, effect_of(blank.reference))
+    return max(classes, key=get_args(Effect).index)
 
 
 def _same(evidence: Evidence, checks: dict[str, Check]) -> str:
@@ -61,16 +77,17 @@ def _same(evidence: Evidence, checks: dict[str, Check]) -> str:
     span += ", to the script's end," if evidence.run.ended else ""
     equal = format_list([n for n in ("samples", "global batch", "learning rate") if n in checks])
     gradient = checks["gradient"]
-    error, noise = format_error(gradient.error), gradient.noise or 0.0
+    error = format_error(gradient.error)
     if evidence.draws == "redrawn":
         numbers = "gradients and weights differ about as much as other random draws make them"
-    elif evidence.effect == "lossy":
+    elif evidence.bounded:
         bound = format_error(gradient.tolerance)
         numbers = f"the first gradients are within their bound ({error} off, {bound} allowed)"
         numbers += f"{_HOW[evidence.draws]}, with a finite loss"
     else:
-        # Beyond this the floor is no longer rounding in any format.
-        within = "the script's own run-to-run noise" if noise > 0.01 else "rounding"
+        within = "rounding"
+        if (gradient.error or 0) > rounding(evidence.run.arithmetic, first=gradient.update == 1):
+            within = f"the script's own run-to-run noise of {format_error(gradient.noise)}"
         numbers = f"gradients and weights match to {within} (gradient error {error})"
         numbers += _HOW[evidence.draws]
     verdict = f"Over {span} the {equal} did not change, and {numbers}."
@@ -102,7 +119,7 @@ def no_reference(blank: Verification, failure: JobFailure) -> Verification:
     verdict = f"Nothing was compared, since {format_config(blank.reference)} did not run: "
     verdict += f"{failure.headline}."
     if failure.kind == "out_of_memory":
-        verdict += " Verify on a smaller model or batch, which fits without the config."
+        verdict += " Verify on a smaller model or batch, where the script's own settings fit."
     return replace(blank, outcome="inconclusive", verdict=verdict, detail=failure.detail or None)
 
 

@@ -2,29 +2,30 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, get_args
+from typing import Any
 
 from .. import knobs
-from ..config import check_config
-from ..errors import UsageError
-from ..knobs.base import Config, Effect
+from ..knobs.base import Config
 from ..launch.target import Target
 from ..launch.warm import WarmParent
 from ..probes.fingerprint.format import Draws, Request
 from ..probes.status import Progress
 from ..reports.verification import Check, Verification
-from . import structure, tolerances, verdicts
+from . import checkpoints, parts, structure, tolerances, verdicts
 from .numerics import Comparison, Inconclusive
 from .runner import RunFailed, Runner
 from .runs import Run
 from .verdicts import Evidence
 
 _TITLES: dict[Draws, str] = {"natural": "", "pinned": ", draws pinned", "redrawn": ", other draws"}
+_REPEATS = {0: "", 1: " again", -1: " once more"}
+# How many overflows take a GradScaler from its first scale to none.
+_HALVINGS = 16
 # The checks that other random draws may excuse.
-_NUMBERS = {"gradient", "unclipped gradient", "weight change", "buffers"}
+_NUMBERS = {"gradient", "unclipped gradient", "weight change", "buffers", "saved state"}
 
 
 class _NoReference(RunFailed):
@@ -51,9 +52,9 @@ class Verifier:
         self._runner = Runner(
             target, folder, allow_write, warm, timeout_s, on_progress, on_relaunch
         )
-        self._updates = updates
+        self._updates = self._asked = updates
         self._reference = dict(reference)
-        self._runs: dict[tuple[str, Draws, bool], Run | _NoReference] = {}
+        self._runs: dict[tuple[str, int, Draws, int], Run | _NoReference] = {}
 
     @property
     def target(self) -> Target:
@@ -63,23 +64,24 @@ class Verifier:
     def check(self, config: Config) -> Verification:
         whole = self._check(config)
         # Under a lossy key's bound, another key could reweight the loss by a few percent unseen.
-        rest = _without_lossy_keys(config)
-        if whole.passed and rest and rest != config and rest != self._reference:
+        rest = parts.without_lossy_keys(config)
+        hidden = rest and rest not in (config, self._reference)
+        if whole.passed and hidden and not parts.lossy_part(self._reference):
             return verdicts.with_other_keys(whole, self._check(rest))
         return whole
 
     def _check(self, config: Config) -> Verification:
-        claimed = knobs.effect_of(config)
         blank = Verification(
             passed=False,
             updates=0,
             verdict="",
             config=dict(config),
-            effect=claimed,
+            effect=knobs.effect_of(config),
             reference=self._reference,
         )
         try:
-            return verdicts.compared(blank, self._gather(config, claimed))
+            self._outlast_overflows()
+            return verdicts.compared(blank, self._gather(config))
         except _NoReference as error:
             return verdicts.no_reference(blank, error.failure)
         except RunFailed as error:
@@ -88,9 +90,9 @@ class Verifier:
             return verdicts.inconclusive(blank, str(error))
 
     def fall_back(self, config: Config) -> None:
-        """If the reference runs out of memory, take the least part of `config` that does not."""
+        """If the reference runs out of memory, take the least-changed config that does not."""
         tried = self._reference
-        for reference in itertools.chain([tried], _parts_that_save_memory(config)):
+        for reference in itertools.chain([tried], parts.stand_ins(config)):
             self._reference = reference
             try:
                 self._reference_run("natural")
@@ -101,23 +103,17 @@ class Verifier:
                 return
         self._reference = tried
 
-    def _gather(self, config: Config, claimed: Effect) -> Evidence:
-        lossy = "lossy" in (claimed, knobs.effect_of(self._reference))
-        natural = self._compare(config, "natural")
-        fixed = _fixed_checks(natural)
-        checks = fixed + _checks(natural, lossy)
-        if _passed(checks):
-            return Evidence(natural.run, "lossy" if lossy else "exact", checks)
+    def _gather(self, config: Config) -> Evidence:
+        lossy = parts.lossy_part(config) != parts.lossy_part(self._reference)
+        natural, evidence = self._compare(config, "natural", lossy)
         # A lossy key may share the config with a resampled one, or change the draws itself.
-        may_redraw = claimed != "exact" or knobs.effect_of(self._reference) != "exact"
-        if not may_redraw or not _passed(fixed):
-            return Evidence(natural.run, claimed, checks)
-        evidence, pinned = Evidence(natural.run, "lossy" if lossy else "resampled", checks), natural
-        if self._matters(natural, self._reference_run("pinned")):
-            pinned, evidence.draws = self._compare(config, "pinned"), "pinned"
-            evidence.checks = _fixed_checks(pinned) + _checks(pinned, lossy)
-        failed = {check.name for check in evidence.checks if not check.passed}
-        if not failed or not failed <= _NUMBERS:
+        may_redraw = {knobs.effect_of(config), knobs.effect_of(self._reference)} != {"exact"}
+        if not may_redraw or not _fails_only(evidence.checks, {"samples", *_NUMBERS}):
+            return evidence
+        pinned = natural
+        if _matters(natural, self._reference_run("pinned")):
+            pinned, evidence = self._compare(config, "pinned", lossy)
+        if not _fails_only(evidence.checks, _NUMBERS):
             return evidence
         return self._against_draws(pinned, evidence) or evidence
 
@@ -128,35 +124,34 @@ class Verifier:
         reordered = structure.samples(pinned.reference, redrawn)
         if reordered and reordered.update and reordered.update > 1:
             redrawn = dataclasses.replace(redrawn, steps=redrawn.steps[: reordered.update - 1])
-        if not self._matters(pinned, redrawn):
+        if not _matters(pinned, redrawn):
             return None
         slack = tolerances.rounding(pinned.reference.arithmetic, first=False)
-        slack = tolerances.LOSSY_FIRST if evidence.effect == "lossy" else slack
+        slack = tolerances.LOSSY_FIRST if evidence.bounded else slack
         numbers = Comparison(pinned.reference, redrawn, pinned.run).against_draws(slack)
         kept = [check for check in evidence.checks if check.name not in _NUMBERS]
-        return Evidence(evidence.run, evidence.effect, kept + numbers, "redrawn")
+        return dataclasses.replace(evidence, checks=kept + numbers, draws="redrawn")
 
-    @staticmethod
-    def _matters(comparison: Comparison, changed: Run) -> bool:
-        """Whether `changed`, a run of the reference, is further from it than rounding explains."""
-        other = dataclasses.replace(comparison, run=changed)
-        return not _passed(_checks(other, lossy=False))
-
-    def _compare(self, config: Config, draws: Draws) -> Comparison:
+    def _compare(self, config: Config, draws: Draws, lossy: bool) -> tuple[Comparison, Evidence]:
         reference = self._reference_run(draws)
         # Before the repeat, which is not needed for a config that cannot run.
         run = self._runner.run(f"config{_TITLES[draws]}", config, Request(self._updates, draws))
-        repeat = self._reference_run(draws, nudge=True)
+        repeat = self._reference_run(draws, nudge=1)
         for check in (structure.updates(reference, repeat), structure.samples(reference, repeat)):
             if check and not check.passed:
                 what = "trains on other samples" if check.name == "samples" else "ends elsewhere"
                 raise Inconclusive(f"{what} each time, even when it is seeded")
-        return Comparison(reference, repeat, run)
+        comparison = Comparison(reference, repeat, run)
+        checks = _checks(comparison, lossy)
+        if not lossy and _near_miss(checks):
+            comparison.mirrored = self._reference_run(draws, nudge=-1)
+            checks = _checks(comparison, lossy)
+        return comparison, Evidence(run, checks, lossy, draws)
 
-    def _reference_run(self, draws: Draws, nudge: bool = False) -> Run:
-        key = (repr(self._reference), draws, nudge)
+    def _reference_run(self, draws: Draws, nudge: int = 0) -> Run:
+        key = (repr(self._reference), self._updates, draws, nudge)
         if key not in self._runs:
-            title = f"reference{' again' if nudge else ''}{_TITLES[draws]}"
+            title = f"reference{_REPEATS[nudge]}{_TITLES[draws]}"
             try:
                 request = Request(self._updates, draws, nudge)
                 self._runs[key] = self._runner.run(title, self._reference, request)
@@ -166,6 +161,13 @@ class Verifier:
             raise result
         return result
 
+    def _outlast_overflows(self) -> None:
+        """A GradScaler starts too high, and may skip every update that was asked for."""
+        run = self._reference_run("natural")
+        skipped = not run.ended and not any(step.has_gradient for step in run.steps)
+        if skipped and self._updates == self._asked:
+            self._updates += _HALVINGS
+
 
 def verify(target: Target, config: Config, folder: Path, **options: Any) -> Verification:
     """Check one config. `options` are those of `Verifier`."""
@@ -174,50 +176,41 @@ def verify(target: Target, config: Config, folder: Path, **options: Any) -> Veri
     return verifier.check(config)
 
 
-def _fixed_checks(comparison: Comparison) -> list[Check]:
-    """What no random draw can excuse."""
-    reference, run = comparison.reference, comparison.run
-    checks = [
+def _checks(comparison: Comparison, lossy: bool) -> list[Check]:
+    reference, repeat, run = comparison.reference, comparison.repeat, comparison.run
+    found = [
         structure.global_batch(reference, run),
+        structure.samples(reference, run),
         structure.updates(reference, run),
-        structure.settings(reference, comparison.repeat, run),
+        structure.settings(reference, repeat, run),
         structure.dropout(reference, run),
         structure.loss(reference, run),
         structure.ranks_agree(reference, run),
-        structure.saves(reference, run),
+        checkpoints.saves(reference, repeat, run),
     ]
-    return list(filter(None, checks))
-
-
-def _checks(comparison: Comparison, lossy: bool) -> list[Check]:
-    same_samples = structure.samples(comparison.reference, comparison.run)
-    numbers = comparison.within_bound() if lossy else comparison.to_rounding()
-    return [same_samples, *numbers] if same_samples else numbers
-
-
-def _passed(checks: list[Check]) -> bool:
-    return all(check.passed for check in checks)
-
-
-def _without_lossy_keys(config: Config) -> dict[str, Any]:
-    keys = [k.key for k in knobs.used_by(config) if k.effect(config[k.key], config) != "lossy"]
-    return _valid_part(config, keys)
-
-
-def _valid_part(config: Config, keys: Iterable[str]) -> dict[str, Any]:
-    """Empty if these keys cannot stand alone."""
+    checks = list(filter(None, found))
     try:
-        return check_config({key: config[key] for key in keys})
-    except UsageError:
-        return {}
+        return checks + (comparison.within_bound() if lossy else comparison.to_rounding())
+    except Inconclusive:
+        if all(check.passed for check in checks):
+            raise
+        return checks
 
 
-def _parts_that_save_memory(config: Config) -> list[dict[str, Any]]:
-    """The mildest and smallest first, and never the whole: that would prove nothing."""
-    # A key that relieves nothing by itself says how another one acts, or is the script's own.
-    keys = [k.key for k in knobs.used_by(config) if "memory" in k.relieves or not k.relieves]
-    choices = (
-        chosen for size in range(1, len(config)) for chosen in itertools.combinations(keys, size)
-    )
-    parts = filter(None, (_valid_part(config, chosen) for chosen in choices))
-    return sorted(parts, key=lambda part: get_args(Effect).index(knobs.effect_of(part)))
+def _fails_only(checks: list[Check], names: set[str]) -> bool:
+    failed = {check.name for check in checks if not check.passed}
+    return bool(failed) and failed <= names
+
+
+def _near_miss(checks: list[Check]) -> bool:
+    if not _fails_only(checks, _NUMBERS):
+        return False
+    first = min((check for check in checks if not check.passed), key=lambda c: c.update or 0)
+    return first.error is not None and first.error < tolerances.NEAR_MISS + (first.tolerance or 0)
+
+
+def _matters(comparison: Comparison, changed: Run) -> bool:
+    """Whether `changed`, a run of the reference, is further from it than rounding explains."""
+    other = dataclasses.replace(comparison, run=changed)
+    checks = [structure.samples(other.reference, changed), *other.to_rounding()]
+    return any(check and not check.passed for check in checks)

@@ -15,7 +15,8 @@ SIDE = 6
 # `pinned` turns dropout off and ties each sample's augmentation to its index. `redrawn` does the
 # same, and gives all remaining draws another seed once training has begun.
 Draws = Literal["natural", "pinned", "redrawn"]
-# The digests of one sample: as it is, and without what may be padding at either end.
+# The digests of one sample: as it is; without what may be padding at its end, and at its start;
+# and with one element of each of those left on.
 Sample = list[int]
 # By parameter name: which part of the tensor this rank holds, and the sketch of that part.
 Sketches = dict[str, tuple[str, str]]
@@ -26,7 +27,8 @@ class Request:
     updates: int
     draws: Draws = "natural"
     # Move the first weights in their last bits, to see how far rounding carries in this script.
-    nudge: bool = False
+    # -1 moves each the other way than 1 does.
+    nudge: int = 0
 
 
 @dataclass
@@ -46,6 +48,17 @@ class Update:
 
 
 @dataclass
+class Save:
+    """One call of `torch.save`. The dictionaries are by a tensor's path in what was saved."""
+
+    # How many updates came before it.
+    update: int
+    shapes: dict[str, str]
+    # Of the floating-point tensors. Empty if that update's sketches were not kept.
+    values: Sketches
+
+
+@dataclass
 class Fingerprint:
     rank: int = 0
     world_size: int = 1
@@ -58,8 +71,7 @@ class Fingerprint:
     ended: bool = False
     # The rates of the dropout that was turned off, unless torch.compile may have hidden some.
     dropout: list[float] | None = None
-    # For each `torch.save`, the shape of each tensor in it.
-    saves: list[dict[str, str]] = field(default_factory=list)
+    saves: list[Save] = field(default_factory=list)
 
 
 def keeps_sketches(update: int) -> bool:
@@ -89,6 +101,7 @@ def read_fingerprints(folder: Path) -> list[Fingerprint]:
             if document["schema"] != SCHEMA:
                 raise ValueError(f"it has schema {document['schema']}, not {SCHEMA}")
             document["updates"] = [Update(**update) for update in document["updates"]]
+            document["saves"] = [Save(**save) for save in document["saves"]]
             found.append(Fingerprint(**document))
         except (ValueError, KeyError, TypeError) as error:
             raise ValueError(f"cannot read {path}: {error}") from error

@@ -6,10 +6,6 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from . import private
-from .sketch import locate, scatter
-
-_NUDGE_ULPS = 32
-_NUDGE_BLOCK = 1 << 20
 
 Named = dict[str, torch.Tensor]
 
@@ -76,18 +72,3 @@ class Parameters:
                     name += "'"
                 named[name] = tensor
         return named
-
-
-def nudge(weight: torch.Tensor) -> None:
-    """Change each element in its last bits, in the same way on every replica."""
-    if is_lazy(weight) or not weight.is_floating_point() or not weight.requires_grad:
-        return
-    local = locate(weight.data)[0]
-    if not local.numel():
-        return
-    # Well over one rounding error, so that a ReLU or a sign that rounding could flip does flip.
-    size = torch.finfo(local.dtype).eps * (_NUDGE_ULPS if local.element_size() >= 4 else 1)
-    rows = torch.atleast_1d(local)
-    for block in rows.split(max(1, _NUDGE_BLOCK * len(rows) // rows.numel())):
-        pattern = scatter(torch.arange(block.numel(), device=block.device)).view(block.shape)
-        block.copy_(block.double() * (1 + size * pattern))

@@ -1,6 +1,6 @@
 """The private API of torch that only fingerprints use.
 
-`tests/verification/test_private.py` fails when torch moves any of it.
+`tests/probes/fingerprint/test_private.py` fails when torch moves any of it.
 """
 
 from typing import Any

@@ -15,8 +15,10 @@ from ..runtime.ranks import Peers
 from ..runtime.tensors import parameters_of, tensors_in
 from . import draws
 from .format import Fingerprint, Request, Sketches, Update, fingerprint_path, keeps_sketches
-from .parameters import Named, Parameters, nudge
+from .nudging import nudge_gradients, nudge_weight
+from .parameters import Named, Parameters
 from .samples import Samples
+from .saves import describe_save
 from .sketch import sketch
 
 
@@ -72,7 +74,7 @@ class Recorder:
         new = self._parameters.meet(call.subject)
         if self._request.nudge and not self._fingerprint.first_weights:
             for weight in new:
-                nudge(weight)
+                nudge_weight(weight, self._request.nudge)
         enters = self._parameters.is_first(call.subject)
         self._samples.trained_on((call.args[1:], call.kwargs) if enters else None)
 
@@ -88,6 +90,12 @@ class Recorder:
             self._update.finite_loss &= all(bool(loss.isfinite().all()) for loss in losses)
             self._raw = _gradients(self._parameters.weights())
             self._used.clear()
+            if any(outer.label == "step" for outer in self._runtime.stack):
+                self._nudge(self._parameters.weights().values())
+
+    def _nudge(self, weights: Iterable[torch.Tensor]) -> None:
+        if self._request.nudge:
+            nudge_gradients(weights, self._arithmetic, self._request.nudge)
 
     def _clip(self, original: Callable[..., Any], /, parameters: Any, *args: Any, **kw: Any) -> Any:
         tensors = [parameters] if torch.is_tensor(parameters) else list(parameters)
@@ -97,9 +105,12 @@ class Recorder:
 
     @never_compiled
     def _stepping(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        if _closure(args, kwargs):
+            return  # Any gradient that is there belongs to the update before.
         # A fused optimizer unscales for itself.
         scale = getattr(optimizer, "grad_scale", None)
         self._use(parameters_of(optimizer), 1.0 if scale is None else 1 / float(scale))
+        self._nudge(parameters_of(optimizer))
 
     @never_compiled
     def _use(self, tensors: Iterable[torch.Tensor], scale: float = 1.0) -> None:
@@ -118,7 +129,7 @@ class Recorder:
             for key, value in _numbers(group):
                 self._update.settings.setdefault(key, []).append(value)
         # With a closure, the model has not been called yet.
-        if not _closure(call):
+        if not _closure(call.args, call.kwargs):
             self._parameters.among(parameters_of(call.subject), adopt=True)
             self._note_first_weights()
         elif not self._fingerprint.first_weights:
@@ -132,7 +143,7 @@ class Recorder:
 
     def _step_ended(self, call: Call) -> None:
         if call.label == "step":
-            if _closure(call):
+            if _closure(call.args, call.kwargs):
                 named = self._parameters.among(parameters_of(call.subject), adopt=True)
                 unused = (named.keys() & self._raw.keys()) - self._used
                 self._update.gradients.update({name: self._raw[name] for name in unused})
@@ -150,6 +161,9 @@ class Recorder:
         if updates and not keeps_sketches(len(updates)):
             last = updates[-1]
             last.gradients, last.raw_gradients, last.weights, last.buffers = {}, {}, {}, {}
+            for save in self._fingerprint.saves:
+                if save.update == len(updates):
+                    save.values = {}
         update, self._update = self._update, Update()
         update.fetched, update.inputs = self._samples.take()
         update.weights = _sketches(self._parameters.weights())
@@ -162,12 +176,12 @@ class Recorder:
 
     def _save(self, original: Callable[..., Any], /, obj: object, *args: Any, **kw: Any) -> Any:
         if self._peers is not None:
-            self._fingerprint.saves.append(dict(_shapes(obj, "")))
+            self._fingerprint.saves.append(describe_save(obj, len(self._fingerprint.updates)))
         return original(obj, *args, **kw)
 
 
-def _closure(call: Call) -> bool:
-    return any(map(callable, (*call.args[1:], *call.kwargs.values())))
+def _closure(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
+    return any(map(callable, (*args[1:], *kwargs.values())))
 
 
 def _sketches(tensors: Named) -> Sketches:
@@ -199,12 +213,3 @@ def _formats(weights: Iterable[torch.Tensor]) -> Iterator[str]:
             library = backends.cudnn.conv if weight.dim() > 2 else backends.cuda.matmul
             if library.fp32_precision == "tf32":
                 yield "tf32"
-
-
-def _shapes(value: object, path: str, depth: int = 8) -> Iterator[tuple[str, str]]:
-    if isinstance(value, torch.Tensor):
-        shard = "a shard of " if hasattr(value, "device_mesh") else ""
-        yield path, f"{shard}{list(value.shape)}"
-    elif depth and isinstance(value, Mapping | list | tuple):
-        for key, child in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _shapes(child, f"{path}/{key}" if path else str(key), depth - 1)

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils.data import IterableDataset
 
 from ..runtime import private as runtime_private
 from ..runtime.events import Call, Runtime
@@ -67,12 +66,12 @@ class Samples:
         if call.label != "next" or not call.returned:
             return
         loader, ordered = call.subject, self._ordered.get(call.args[0])
-        indices = ordered.popleft() if ordered else None
-        iterable = isinstance(getattr(loader, "dataset", None), IterableDataset)
-        if indices is None or iterable or not getattr(loader, "in_order", True):
+        # An IterableDataset's sampler hands out None.
+        indices = _listed(ordered.popleft() if ordered else None)
+        if any(index is None for index in indices) or not getattr(loader, "in_order", True):
             self._pending += rows_of(call.result)
         else:
-            self._pending += [[index_digest(index)] for index in _listed(indices)]
+            self._pending += [[index_digest(index)] for index in indices]
 
 
 def _listed(indices: Any) -> list[Any]:
@@ -96,6 +95,9 @@ def rows_of(batch: object) -> list[Sample]:
     digests = []
     for row in flat.view(len(tensor), length, -1).numpy():
         changes = (row[1:] != row[:-1]).any(axis=1).nonzero()[0] + 1
-        trimmed = (row[: changes[-1]], row[changes[0] :]) if len(changes) else ()
-        digests.append([zlib.crc32(part.tobytes()) for part in (row, *trimmed)])
+        parts = [row]
+        if len(changes):
+            start, end = changes[0], changes[-1]
+            parts += [row[:end], row[start:], row[: end + 1], row[start - 1 :]]
+        digests.append([zlib.crc32(part.tobytes()) for part in parts])
     return digests

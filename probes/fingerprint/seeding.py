@@ -20,8 +20,14 @@ def seed_for(*parts: object) -> int:
 def seed_by_default() -> None:
     """Seed each generator before the script can reach it, so that the script's own seed wins."""
     random.seed(seed_for("random"))
-    when_imported("numpy.random", lambda module: module.seed(seed_for("numpy")))
+    when_imported("numpy.random", _seed_numpy)
     when_imported("torch", _seed_torch)
+
+
+def _seed_numpy(module: ModuleType) -> None:
+    module.seed(seed_for("numpy"))
+    # Where `default_rng()` gets its entropy. Loader workers and pinned draws reseed `random`.
+    module.bit_generator.randbits = lambda bits: seed_for(random.getrandbits(bits))
 
 
 def _seed_torch(torch: ModuleType) -> None:

@@ -5,6 +5,7 @@ import contextlib
 import os
 import random
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -16,6 +17,7 @@ WORDS, TAGS, WIDTH, IGNORED = 50, 5, 24, -100
 parser = argparse.ArgumentParser()
 add = parser.add_argument
 add("--steps", type=int, default=12)
+add("--seed", type=int, default=0)
 add("--batch", type=int, default=4)
 add("--accumulate", type=int, default=2)
 add("--workers", type=int, default=0)
@@ -27,8 +29,10 @@ add("--jitter", type=float, default=0.0, help="noise drawn inside the model")
 add("--entropy", type=float, default=0.0, help="noise that no seed controls")
 add("--batch-norm", action="store_true")
 add("--bf16", action="store_true")
+add("--smooth", action="store_true", help="GELU in place of ReLU")
 add("--unseeded", action="store_true")
 add("--read-ahead", action="store_true")
+add("--room", type=int, help="how many rows fit in the device's memory")
 add("--fault", default="none")
 add("--save")
 args = parser.parse_args()
@@ -46,7 +50,8 @@ class Sentences(Dataset):
     def __getitem__(self, index):
         words = tags = self.rows[index]
         if args.augment:
-            swapped = torch.rand(len(words)) < args.augment
+            chance = np.random.default_rng().random if args.unseeded else torch.rand
+            swapped = torch.as_tensor(chance(len(words)) < args.augment)
             words = torch.where(swapped, random.randrange(1, WORDS), words)
         return words, tags % TAGS
 
@@ -61,8 +66,9 @@ class Tagger(nn.Module):
     def __init__(self):
         super().__init__()
         self.words = nn.Embedding(WORDS, WIDTH)
+        activation = nn.GELU if args.smooth else nn.ReLU
         self.blocks = nn.ModuleList(
-            nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.ReLU(), nn.Dropout(args.dropout))
+            nn.Sequential(nn.Linear(WIDTH, WIDTH), activation(), nn.Dropout(args.dropout))
             for _ in range(2)
         )
         self.norm = (nn.BatchNorm1d if args.batch_norm else nn.LayerNorm)(WIDTH)
@@ -70,6 +76,8 @@ class Tagger(nn.Module):
         self.offset = nn.Parameter(torch.zeros(1))
 
     def forward(self, words):
+        if args.room and len(words) > args.room and torch.is_grad_enabled():
+            raise torch.OutOfMemoryError("the device is out of memory")
         hidden = self.words(words)
         if args.jitter:
             hidden = hidden + args.jitter * torch.randn_like(hidden)
@@ -119,7 +127,7 @@ def main():
     dist.init_process_group("gloo")
     rank = dist.get_rank()
     if not args.unseeded:
-        torch.manual_seed(rank)
+        torch.manual_seed(100 * args.seed + rank)
     data = Sentences()
     sampler = DistributedSampler(data, rank=0 if args.fault == "duplicates" else rank)
     loader = DataLoader(
@@ -135,6 +143,7 @@ def main():
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.98 ** (step + shift))
     model = network if args.fault == "no-sync" else DistributedDataParallel(network)
     batches = one_ahead(epochs(loader)) if args.read_ahead else epochs(loader)
+    first = {name: each.detach().clone() for name, each in network.named_parameters()}
 
     for step in range(args.steps - (args.fault == "short")):
         for _ in range(args.accumulate):
@@ -160,8 +169,13 @@ def main():
         state = network.state_dict()
         if args.fault == "half-checkpoint":
             state["head.weight"] = state["head.weight"][:2]
-        if args.save:
-            torch.save(state, args.save)
+        if args.fault == "stale-checkpoint":
+            state["head.weight"] = first["head.weight"]
+        moments = optimizer.state_dict()["state"]
+        if args.fault == "half-the-moments":
+            moments[1]["exp_avg"][WORDS // 2 :] = 0
+        if args.save and args.fault != "lost-checkpoint":
+            torch.save({"model": state, "moments": moments}, args.save)
     dist.destroy_process_group()
 
 
