@@ -59,6 +59,9 @@ class Deferring:
         for model in self._replicas.within(call.subject):
             state = self._models.get(model) or self._adopt(model)
             state.deferring = None
+            if state.unsynced and all(p.grad is None for p in model.parameters()):
+                # The script has thrown these passes away, as after a loss that was not finite.
+                private.forget_used_parameters(model)
             if not model.require_backward_grad_sync:
                 continue
             if state.read_at:

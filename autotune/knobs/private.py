@@ -87,7 +87,7 @@ def is_joining(model: DistributedDataParallel) -> bool:
 def forget_used_parameters(model: DistributedDataParallel) -> None:
     """DDP notes which parameters took part until its next all-reduce, which ours stood in for."""
     if model.find_unused_parameters and not model.static_graph:
-        model.reducer._get_local_used_map().zero_()
+        model.reducer._reset_state()
 
 
 def awaits_first_backward(model: DistributedDataParallel) -> bool:

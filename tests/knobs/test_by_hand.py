@@ -1,0 +1,62 @@
+import ast
+
+import pytest
+
+from autotune.knobs import KNOBS
+from autotune.knobs.by_hand import by_hand
+from support.knobs import CLASSIFIER, FLAGS, FOLDER, reports, same_weights
+
+MANY = {
+    "num_workers": 1,
+    "prefetch_factor": 3,
+    "persistent_workers": True,
+    "pin_memory": False,
+    "bucket_cap_mb": 0.002,
+    "gradient_as_bucket_view": True,
+    "defer_gradient_sync": True,
+    "accumulation_steps": 4,
+    "accumulation_args": [],
+    "align_gc": True,
+}
+OTHERS = [
+    {"accumulation_steps": 1, "accumulation_args": FLAGS, "static_graph": True},
+    {"precision": "bf16", "gradient_compression": "bf16"},
+    {"precision": "fp16", "gradient_compression": "fp16"},
+    {"precision": "fp32", "gradient_compression": "powersgd", "bucket_cap_mb": 0.002},
+]
+
+
+@pytest.mark.parametrize(
+    "config", [MANY, *(pytest.param(each, marks=pytest.mark.slow) for each in OTHERS)], ids=str
+)
+def test_the_lines_do_what_the_config_does(jobs, config):
+    jobs.script(by_hand(config), "by_hand.py")
+    edited = reports(jobs, FOLDER / "edited.py")[0]
+    tuned = reports(jobs, CLASSIFIER, config=config)[0]
+    assert edited.pop("weights") == same_weights(tuned, within=1e-6)
+    assert edited == {key: tuned[key] for key in edited}
+
+
+def test_the_file_imports_only_torch_and_the_standard_library():
+    nodes = ast.walk(ast.parse(by_hand(MANY | OTHERS[2])))
+    imported = {
+        alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names
+    }
+    assert imported == {"contextlib", "gc", "torch", "torch.distributed"}
+
+
+def test_what_has_no_code_becomes_a_comment():
+    text = by_hand({"script_args": {"note": "two\nlines", "tile": 4}, "align_gc": False})
+    assert "--tile 4" in text
+    assert len(ast.parse(text).body) == 1
+    assert "keeps the script's own settings" in by_hand({})
+
+
+def test_a_framework_gets_its_own_words_where_it_owns_the_setting():
+    config = {"num_workers": 4, "precision": "bf16", "bucket_cap_mb": 50}
+    text = by_hand(config, ["transformers"])
+    for setting in ("dataloader_num_workers=4", "bf16=True", "ddp_bucket_cap_mb=50"):
+        assert f"TrainingArguments({setting})" in text
+    assert "TrainingArguments" not in by_hand(config, ["lightning"])
+    assert KNOBS["num_workers"].in_framework(4, config, "lightning") is None
+    assert KNOBS["accumulation_steps"].in_framework(4, {}, "lightning") is None

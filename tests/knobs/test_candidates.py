@@ -1,0 +1,101 @@
+"""What each knob offers the search, and how configs that come to the same are made equal."""
+
+import subprocess
+import sys
+
+import pytest
+
+from autotune.config import check_config
+from autotune.errors import Declined, UsageError
+from autotune.knobs import KNOBS
+from autotune.knobs.accumulation import recognised_flags
+from autotune.reports.summary import Environment, Loader, RankSummary, Setup, Summary
+
+FLAGS = {"batch_size": 8, "eval_batch_size": 8, "gradient_accumulation_steps": 4, "epochs": 4}
+
+
+def baseline(device="cpu", loader=None, **setup):
+    own = {"parallelism": "ddp", "micro_batches": 4, "gradient_syncs": 4, "flags": FLAGS}
+    own["gradient_sizes_bytes"] = [4 << 20] * 40
+    loaders = [Loader(dataset="Points", trains=True, batch_size=1, **loader or {})]
+    ranks = [
+        RankSummary(rank=rank, host="a", device=device, step_ms=1, budget_ms={}, loaders=loaders)
+        for rank in range(2)
+    ]
+    return Summary(
+        verdict="",
+        world_size=2,
+        steps=10,
+        step_ms=1,
+        global_batch=64,
+        environment=Environment(cpus=4),
+        setup=Setup(**own | setup),
+        ranks=ranks,
+    )
+
+
+def normalised(config, summary):
+    for knob in KNOBS.values():
+        knob.normalise(config, summary)
+    return config
+
+
+@pytest.mark.parametrize("key", KNOBS)
+def test_candidates_are_values_of_the_key(key):
+    for value in KNOBS[key].candidates(baseline("cuda:0", parameters=40 << 20)):
+        assert check_config({key: value})
+        assert "\n" not in KNOBS[key].hand_edit(value, {key: value})
+
+
+@pytest.mark.parametrize("key", KNOBS)
+@pytest.mark.parametrize("value", [None, -1, "other", [1], float("nan")])
+def test_a_bad_value_is_refused_by_name(key, value):
+    with pytest.raises(UsageError, match=f"`{key}` must be"):
+        check_config({key: value})
+
+
+@pytest.mark.parametrize(
+    ("key", "summary", "reason"),
+    [
+        ("num_workers", baseline(loader={"iterable": True}), "IterableDataset"),
+        ("pin_memory", baseline(), "GPU"),
+        ("bucket_cap_mb", baseline(gradient_sizes_bytes=[64]), "same number of buckets"),
+        ("static_graph", baseline(parallelism="fsdp"), "DistributedDataParallel"),
+        ("defer_gradient_sync", baseline(gradient_syncs=1), "only once"),
+        ("gradient_compression", baseline(comm_hook=True), "own communication hook"),
+        ("precision", baseline(autocast_dtype="bfloat16"), "own autocast"),
+        ("accumulation_steps", baseline(batch_norm=True), "BatchNorm"),
+    ],
+)
+def test_the_baseline_may_rule_a_key_out(key, summary, reason):
+    with pytest.raises(Declined, match=reason):
+        KNOBS[key].candidates(summary)
+
+
+def test_only_workers_that_wait_may_outnumber_the_cores():
+    def most(cpu_share):
+        summary = baseline(loader={"workers_needed": 4, "cpu_share": cpu_share})
+        return max(KNOBS["num_workers"].candidates(summary))
+
+    assert (most(1.0), most(0.25)) == (2, 8)
+
+
+def test_flags_are_recognised_by_name_and_by_what_was_measured():
+    assert recognised_flags(baseline()) == ["batch_size", "gradient_accumulation_steps"]
+    assert recognised_flags(baseline(flags=FLAGS | {"batch_size": 32})) is None
+    assert KNOBS["accumulation_steps"].candidates(baseline()) == [1, 2, 8, 16]
+    assert KNOBS["accumulation_steps"].candidates(baseline(flags={})) == [8, 16]
+
+
+def test_configs_that_come_to_the_same_are_equal():
+    idle = {"num_workers": 0, "prefetch_factor": 4, "precision": "fp32", "accumulation_steps": 4}
+    assert normalised(idle | {"script_args": {"epochs": 4}}, baseline()) == {}
+    merged = normalised({"accumulation_steps": 1, "defer_gradient_sync": True}, baseline())
+    assert merged == {"accumulation_steps": 1, "accumulation_args": recognised_flags(baseline())}
+    split = {"accumulation_steps": 8, "accumulation_args": []}
+    assert normalised(dict(split), baseline()) == split
+
+
+def test_the_knobs_import_without_torch():
+    code = "import sys, autotune.knobs.by_hand; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

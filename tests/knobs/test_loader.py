@@ -1,0 +1,114 @@
+import pytest
+
+from support.knobs import CLASSIFIER, declined, reports, same_weights, toy_script
+
+WORKERS = {"num_workers": 2}
+PERSISTENT = WORKERS | {"persistent_workers": True}
+
+NUMBERS = """
+    import os, random
+
+    class Numbers(torch.utils.data.Dataset):
+        offset = 0
+
+        def __init__(self):
+            self.generator = random.Random(0)
+
+        def __len__(self):
+            return 12
+
+        def __getitem__(self, index):
+            return index + self.offset, os.getpid(), self.generator.random()
+
+    dataset = Numbers()
+    model = DDP(nn.Linear(1, 1))
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+"""
+
+
+def looping(jobs, loader="DataLoader(dataset, 2, shuffle=True)", each_epoch="", each_step=""):
+    return toy_script(
+        jobs,
+        NUMBERS,
+        f"""
+        loader, samples, pids, draws = {loader}, [], [], []
+        for epoch in range(3):
+            {each_epoch}
+            pids.append(set())
+            for step, (numbers, processes, drawn) in enumerate(loader):
+                model(numbers[:, None].float()).sum().backward()
+                optimizer.step()
+                samples += numbers.tolist()
+                pids[-1].update(processes.tolist())
+                draws += drawn.tolist()
+                {each_step}
+        pids = [sorted(each) for each in pids]
+        toy.report(samples=samples, pids=pids, draws=draws, after=torch.rand(()).item())
+        """,
+    )
+
+
+def test_workers_load_and_the_weights_are_the_same(jobs):
+    config = WORKERS | {"prefetch_factor": 3}
+    plain, tuned = (reports(jobs, CLASSIFIER, config=each) for each in ({}, config))
+    assert [rank["workers"] for rank in plain + tuned] == [0, 0, 2, 2]
+    assert tuned[0]["weights"] == same_weights(plain[0], within=0)
+
+
+def test_persistent_workers_keep_the_shuffles_and_see_a_change_between_epochs(jobs):
+    script = looping(jobs, each_epoch="dataset.offset = 100 * (epoch == 2)")
+    plain, tuned = (reports(jobs, script, config=config)[0] for config in ({}, PERSISTENT))
+    assert plain["samples"][:12] != plain["samples"][12:24]
+    assert (tuned["samples"], tuned["after"]) == (plain["samples"], plain["after"])
+    first, second, third = tuned["pids"]
+    assert len(first) == 2
+    assert first == second != third
+    # Each worker has a copy of the dataset's generator, and must not repeat another's draws.
+    assert len(set(tuned["draws"])) == 36
+
+
+def test_a_change_in_the_middle_of_an_epoch_stops_the_run(jobs):
+    script = looping(jobs, each_step="if (epoch, step) == (1, 1): dataset.offset = 100")
+    message = declined(jobs, script, config=WORKERS)
+    assert "`num_workers`: the script changed its dataset in the middle of an epoch" in message
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("own", "config"),
+    [
+        ("", WORKERS),
+        ("", PERSISTENT),
+        ("num_workers=1", {"num_workers": 0}),
+        ("num_workers=1", PERSISTENT),
+        ("num_workers=1, persistent_workers=True", {"num_workers": 0}),
+        ("num_workers=1, persistent_workers=True", {"persistent_workers": False}),
+    ],
+)
+def test_a_sampler_that_counts_its_own_epochs(jobs, own, config):
+    counting = (
+        "type('Counting', (), dict(epoch=0, __len__=lambda self: 12, __iter__=lambda self: "
+        "setattr(self, 'epoch', self.epoch + 1) "
+        "or iter(random.Random(self.epoch).sample(range(12), 12))))()"
+    )
+    script = looping(jobs, f"DataLoader(dataset, 2, sampler={counting}, {own})")
+    plain, tuned = (reports(jobs, script, config=each)[0] for each in ({}, config))
+    assert (tuned["samples"], tuned["after"]) == (plain["samples"], plain["after"])
+
+
+@pytest.mark.slow
+def test_rank_0_may_evaluate_on_a_stream_that_is_left_alone(jobs):
+    stream = (
+        "type('Stream', (torch.utils.data.IterableDataset,), "
+        "dict(__iter__=lambda self: iter([-1, -2])))()"
+    )
+    script = looping(jobs, each_step=f"if rank == 0: samples += map(int, DataLoader({stream}))")
+    plain, tuned = (reports(jobs, script, config=config)[0] for config in ({}, WORKERS))
+    assert tuned["samples"] == plain["samples"]
+    assert len(tuned["pids"][0]) == 2
+
+
+@pytest.mark.slow
+def test_a_dataset_with_an_open_file_gets_no_workers(jobs):
+    script = looping(jobs, each_epoch="dataset.file = open(__file__)")
+    assert "Numbers holds an open" in declined(jobs, script, config=WORKERS)

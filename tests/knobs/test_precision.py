@@ -1,0 +1,82 @@
+import math
+
+import pytest
+
+from support.knobs import CLASSIFIER, declined, reports, same_weights, toy_script
+
+FP16 = {"precision": "fp16"}
+
+
+def test_the_model_runs_in_the_chosen_type_and_clips_true_gradients(jobs):
+    plain, *lossy = (
+        reports(jobs, CLASSIFIER, config=config)[0] for config in ({}, {"precision": "bf16"}, FP16)
+    )
+    dtypes = [each["dtype"] for each in (plain, *lossy)]
+    assert dtypes == ["torch.float32", "torch.bfloat16", "torch.float16"]
+    for each in lossy:
+        assert each["norm"] == pytest.approx(plain["norm"], rel=0.02)
+        assert each["weights"] == same_weights(plain, within=5e-3)
+
+
+def weighted(jobs, weight, step="optimizer.step()", before=""):
+    return toy_script(
+        jobs,
+        before,
+        f"""
+        network = toy.Network()
+        model = DDP(network)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        batches, norms, moved = toy.epochs(toy.loader_of(toy.Points())), [], []
+        for step in range(16):
+            for index in range(2):
+                (toy.loss_of(model, next(batches)) * ({weight})).backward()
+            norms.append(nn.utils.clip_grad_norm_(model.parameters(), 1.0).item())
+            head = network.head.weight.clone()
+            {step}
+            optimizer.zero_grad()
+            moved.append(not torch.equal(head, network.head.weight))
+        toy.report(network, norms=norms, moved=moved)
+        """,
+    )
+
+
+def test_gradients_too_small_for_fp16_survive(jobs):
+    script = weighted(jobs, "1e-7")
+    plain, tuned = (reports(jobs, script, config=config)[0] for config in ({}, FP16))
+    assert tuned["norms"] == pytest.approx(plain["norms"], rel=0.02, abs=0)
+
+
+@pytest.mark.parametrize(
+    "others", [{}, pytest.param({"defer_gradient_sync": True}, marks=pytest.mark.slow)]
+)
+def test_an_overflow_on_one_rank_skips_that_update_on_all(jobs, others):
+    script = weighted(jobs, "1e6 if (rank, step, index) == (1, 3, 0) else 1")
+    first, second = reports(jobs, script, config=FP16 | others)
+    assert first["moved"] == second["moved"] == [step != 3 for step in range(16)]
+    assert first["weights"] == second["weights"]
+    assert all(map(math.isfinite, first["weights"]))
+
+
+@pytest.mark.slow
+def test_a_loss_that_no_scale_can_hold_stops_the_run(jobs):
+    assert "without any loss scaling" in declined(jobs, weighted(jobs, "1e9"), config=FP16)
+
+
+@pytest.mark.slow
+def test_a_script_with_its_own_scaler_is_not_scaled_twice(jobs):
+    script = weighted(
+        jobs,
+        "scaler.scale(torch.ones(()))",
+        step="scaler.step(optimizer); scaler.update()",
+        before="scaler = torch.amp.GradScaler('cpu')",
+    )
+    assert "scales its loss itself" in declined(jobs, script, config=FP16)
+
+
+@pytest.mark.slow
+def test_a_script_with_its_own_autocast_is_left_as_it_is(jobs):
+    plain, tuned = (
+        reports(jobs, CLASSIFIER, "--amp", config=config)[0]
+        for config in ({}, {"precision": "bf16"})
+    )
+    assert tuned["weights"] == same_weights(plain, within=0)

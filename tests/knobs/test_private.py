@@ -1,0 +1,63 @@
+"""Fails when torch moves a private name that the knobs use."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
+
+from autotune.knobs import private
+
+
+def test_tensors():
+    tensor = torch.ones(2, requires_grad=True)
+    inside = []
+    tensor.register_hook(lambda gradient: inside.append(private.in_backward()))
+    tensor.sum().backward()
+    assert (inside, private.in_backward()) == ([True], False)
+    gradient = private.GRAD.__get__(tensor)
+    before = private.version_of(gradient)
+    private.scale([gradient], 4)
+    assert private.version_of(gradient) > before
+    assert (private.scale_and_check([gradient], 0.5).item(), gradient.tolist()) == (0, [2, 2])
+    assert private.scale_and_check([gradient / 0], 1).item() == 1
+    assert private.sparse_values(gradient.to_sparse()).tolist() == [2, 2]
+    assert private.unflatten(*private.flatten({"a": (1, 2)})) == {"a": (1, 2)}
+    assert issubclass(nn.SyncBatchNorm, private.BatchNorm)
+
+
+def test_loaders():
+    loader = DataLoader(range(2), num_workers=1, persistent_workers=True)
+    iterator = iter(loader)
+    assert private.kept_iterator(loader) is iterator
+    assert callable(getattr(iterator, private.RESET_ITERATOR))
+    assert not private.is_exhausted(iterator)
+    assert [int(next(iterator)) for _ in range(2)] == [0, 1]
+    assert private.is_exhausted(iterator)
+    private.forget_iterator(loader)
+    assert iter(loader) is not iterator
+
+
+@pytest.fixture
+def group():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.mark.usefixtures("group")
+def test_ddp():
+    network = nn.Linear(1, 1)
+    network.bias.requires_grad_(False)
+    model = DistributedDataParallel(network, static_graph=True)
+    assert [id(each) for each in private.reduced_parameters(model)] == [id(network.weight)]
+    assert (private.is_joining(model), private.listed_comm_hooks(model)) == (False, [])
+    assert callable(getattr(model, private.REGISTER_BUILTIN_HOOK))
+    assert private.awaits_first_backward(model)
+    model(torch.ones(1)).backward()
+    assert not private.awaits_first_backward(model)
+    private.check_reduction_finished(model)
+    private.forget_used_parameters(
+        DistributedDataParallel(nn.Linear(1, 1), find_unused_parameters=True)
+    )

@@ -1,0 +1,14 @@
+"""One process, with neither DDP, a DataLoader nor flags."""
+
+import torch
+import toy
+
+torch.manual_seed(0)
+points = toy.Points().inputs
+network = toy.Network()
+optimizer = torch.optim.Adam(network.parameters())
+for _ in range(8):
+    batch = points[torch.randint(len(points), (16,))]
+    toy.loss_of(network, (batch, batch[:, : toy.CLASSES].argmax(1))).backward()
+    optimizer.step()
+    optimizer.zero_grad()

@@ -1,0 +1,46 @@
+"""Runs the knobs' test scripts, and reads what they report."""
+
+import json
+import shutil
+import textwrap
+
+import pytest
+
+from .jobs import SCRIPTS
+
+FOLDER = SCRIPTS / "knobs"
+CLASSIFIER = FOLDER / "classifier.py"
+FLAGS = ["batch-size", "accumulate"]
+
+_IMPORTS = """\
+import torch, toy
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.utils.data import DataLoader
+rank = toy.start()
+"""
+
+
+def toy_script(jobs, *parts):
+    """A script that has joined its group, and has `toy` and the usual names at hand."""
+    shutil.copy(FOLDER / "toy.py", jobs.project)
+    return jobs.script(_IMPORTS + "\n".join(map(textwrap.dedent, parts)))
+
+
+def reports(jobs, *words, **options):
+    """What each rank passed to `toy.report`."""
+    logs = jobs.train(*words, **options)
+    return [json.loads(log.partition("REPORT ")[2].splitlines()[0]) for log in logs]
+
+
+def declined(jobs, *words, **options):
+    """The message with which the job stopped."""
+    failure = jobs.launch(*words, timeout_s=120, **options).failure
+    assert failure is not None, "the job ran to its end"
+    assert failure.kind == "declined", failure.as_error()
+    return failure.headline
+
+
+def same_weights(report, within=1e-5):
+    return pytest.approx(report["weights"], abs=within, rel=0)
