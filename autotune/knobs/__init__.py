@@ -11,6 +11,7 @@ from .defer import DeferGradientSync
 from .loader import NumWorkers, PersistentWorkers, PinMemory, PrefetchFactor
 from .precision import Precision
 from .script_args import ScriptArgs
+from .sharding import Sharding
 
 if TYPE_CHECKING:
     from ..probes.runtime.events import Runtime
@@ -31,6 +32,7 @@ _KNOBS: tuple[Knob, ...] = (
     DeferGradientSync(),
     GradientCompression(),
     Precision(),
+    Sharding(),
     AlignGc(),
 )
 

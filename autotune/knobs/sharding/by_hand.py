@@ -1,0 +1,91 @@
+"""Each kind of sharding in plain PyTorch, and in the words of the frameworks."""
+
+EDITS = {
+    "none": "pass  # the script's own DistributedDataParallel",
+    "zero1": "optimizer = ZeroRedundancyOptimizer(parameters, type(optimizer), **settings)",
+    "zero2": "fully_shard(part, reshard_after_forward=False)  # each block, then the model; no DDP",
+    "zero3": "fully_shard(part)  # each block, then the model; no DDP",
+    "hybrid": "fully_shard(part, mesh=nodes_by_devices)  # each block, then the model; no DDP",
+}
+
+IN_FRAMEWORKS = {
+    "transformers": {
+        "zero2": 'TrainingArguments(fsdp="shard_grad_op auto_wrap")',
+        "zero3": 'TrainingArguments(fsdp="full_shard auto_wrap")',
+        "hybrid": 'TrainingArguments(fsdp="hybrid_shard auto_wrap")',
+    },
+    "lightning": {
+        value: "Trainer(strategy=FSDPStrategy(auto_wrap_policy={Block}, "
+        f'sharding_strategy="{name}"))'
+        for value, name in (
+            ("zero2", "SHARD_GRAD_OP"),
+            ("zero3", "FULL_SHARD"),
+            ("hybrid", "HYBRID_SHARD"),
+        )
+    },
+    "accelerate": {
+        value: "Accelerator(fsdp_plugin=FullyShardedDataParallelPlugin(fsdp_version=2, "
+        f'auto_wrap_policy="transformer_based_wrap", reshard_after_forward={value == "zero3"}))'
+        for value in ("zero2", "zero3")
+    },
+}
+
+_ZERO1 = '''\
+from torch.distributed.optim import ZeroRedundancyOptimizer
+
+
+def sharded(optimizer):
+    """`optimizer = sharded(optimizer)`, after the DDP wrap and before any scheduler is built."""
+    return ZeroRedundancyOptimizer(optimizer.param_groups, type(optimizer))
+
+
+def whole_state(model, optimizer):
+    """Every rank must call this. Rank 0 gets the checkpoint, and the others None."""
+    optimizer.consolidate_state_dict(to=0)
+    if optimizer.global_rank == 0:
+        return {"model": model.module.state_dict(), "optimizer": optimizer.state_dict()}
+    return None
+'''
+
+_FSDP = '''\
+import torch.distributed as dist
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+
+def shard(model, blocks{arguments}):
+    """In place of the DDP wrap, and before the optimizer is built. No blocks may share a weight.
+
+    From here on every rank must take part in each call of the model, also to evaluate.
+    """
+    for tensor in model.state_dict().values():
+        dist.broadcast(tensor, src=0)
+    device = next(model.parameters()).device.type
+{mesh}
+    for block in blocks:
+        fully_shard(block, mesh=mesh, reshard_after_forward={reshard})
+    return fully_shard(model, mesh=mesh, reshard_after_forward=False)
+
+
+def whole_state(model, optimizer):
+    """Every rank must call this. Rank 0 gets the checkpoint, and the others None."""
+    options = StateDictOptions(full_state_dict=True, cpu_offload=True)
+    weights, state = get_state_dict(model, optimizer, options=options)
+    return {{"model": weights, "optimizer": state}} if dist.get_rank() == 0 else None
+'''
+
+_ALL_RANKS = "    mesh = init_device_mesh(device, (dist.get_world_size(),))"
+_REPLICAS = """\
+    shape = (replicas, dist.get_world_size() // replicas)
+    mesh = init_device_mesh(device, shape, mesh_dim_names=("replicate", "shard"))"""
+
+
+def code(value: str) -> str | None:
+    if value == "none":
+        return None
+    if value == "zero1":
+        return _ZERO1
+    if value == "hybrid":
+        return _FSDP.format(arguments=", replicas=2", mesh=_REPLICAS, reshard=True)
+    return _FSDP.format(arguments="", mesh=_ALL_RANKS, reshard=value == "zero3")

@@ -1,0 +1,110 @@
+"""The `sharding` key."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from ...errors import Declined
+from ..base import Config, Knob
+from ..values import check_choice, ddp_setup_of, setup_of
+from . import by_hand
+
+if TYPE_CHECKING:
+    from ...probes.runtime.events import Runtime
+    from ...reports.summary import Summary
+
+# The values that put FSDP in the place of DDP.
+FSDP = ("zero2", "zero3", "hybrid")
+# Optimizers that update each element by itself, and those that need all of a parameter.
+ELEMENTWISE = (
+    *("Adadelta", "Adagrad", "Adam", "Adamax", "AdamW", "ASGD"),
+    *("NAdam", "RAdam", "RMSprop", "Rprop", "SGD"),
+)
+PER_PARAMETER = ("Adafactor", "Muon", "SparseAdam")
+
+ONE_RANK = "a single rank has no other to share its state with"
+OWN_SHARDING = "the script shards its model itself"
+OWN_HOOK = "the script's communication hook needs DDP's all-reduce. zero1 keeps that"
+UNUSED = (
+    "with `find_unused_parameters`, ranks may run different parts of the model, and FSDP needs "
+    "all to run the same. zero1 does not"
+)
+
+_DDP_KEYS = (
+    *("bucket_cap_mb", "gradient_as_bucket_view", "static_graph"),
+    *("defer_gradient_sync", "gradient_compression"),
+)
+
+
+class Sharding(Knob):
+    key = "sharding"
+    relieves = ("memory", "optimizer")
+
+    def check(self, value: Any) -> None:
+        check_choice(value, ("none", "zero1", *FSDP))
+
+    def conflict(self, value: Any, config: Config) -> str | None:
+        if value in FSDP:
+            for key in _DDP_KEYS:
+                if config.get(key):
+                    return f"{value} does away with DDP's all-reduce, which `{key}` tunes"
+        return None
+
+    def hand_edit(self, value: Any, config: Config) -> str:
+        return by_hand.EDITS[value]
+
+    def hand_code(self, value: Any, config: Config) -> str | None:
+        return by_hand.code(value)
+
+    def in_framework(self, value: Any, config: Config, framework: str) -> str | None:
+        return by_hand.IN_FRAMEWORKS.get(framework, {}).get(value)
+
+    def warning(self, value: Any, config: Config) -> str | None:
+        if value == "none":
+            return None
+        needs_all = "A checkpoint needs every rank: none can be written once a rank has died."
+        if value == "zero1":
+            return needs_all
+        return (
+            f"{needs_all} The run stops if only some ranks change the weights or train, or if a "
+            "gradient is taken outside the wrapped model's forward pass."
+        )
+
+    def candidates(self, baseline: "Summary") -> Sequence[Any]:
+        if setup_of(baseline, self.key).parallelism in ("fsdp", "tensor"):
+            self.decline(OWN_SHARDING)
+        setup = ddp_setup_of(baseline, self.key)
+        if "ZeroRedundancyOptimizer" in setup.optimizers:
+            self.decline("the script shards its optimizer itself")
+        if "LBFGS" in setup.optimizers:
+            self.decline("LBFGS needs all parameters at once")
+        whole_parameters = set(setup.optimizers) & set(PER_PARAMETER)
+        if setup.comm_hook or setup.find_unused_parameters or whole_parameters:
+            return ["zero1"]
+        # On one machine, hybrid saves less than zero3 and has no slow link to avoid.
+        nodes = len({rank.host for rank in baseline.ranks})
+        return ["zero1", "zero3", "zero2", *["hybrid"] * (1 < nodes < baseline.world_size)]
+
+    def normalise(self, config: dict[str, Any], baseline: "Summary") -> None:
+        if config.get(self.key) == "none":
+            del config[self.key]
+        elif config.get(self.key) in FSDP:
+            for key in _DDP_KEYS:
+                config.pop(key, None)
+
+    def install(self, value: Any, config: Config, runtime: "Runtime") -> None:
+        if value == "zero1":
+            from .zero1 import Zero1
+
+            Zero1(runtime, syncs_late=bool(config.get("defer_gradient_sync")))
+        elif value in FSDP:
+            from .fsdp import Fsdp
+
+            Fsdp(runtime, value)
+        else:
+            from .sharder import forbid_own_sharding
+
+            forbid_own_sharding(runtime)
+
+
+def decline(reason: str) -> NoReturn:
+    raise Declined(Sharding.key, reason)

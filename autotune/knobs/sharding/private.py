@@ -1,0 +1,135 @@
+"""Every use of torch's private API by sharding.
+
+`tests/knobs/sharding/test_private.py` fails when torch moves one of them.
+"""
+
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+BUILD_REDUCER = "_ddp_init_helper"
+CONVERT = "_apply"
+UNSCALE = "_unscale_grads_"
+TOTAL_NORM, CLIP_WITH_NORM = "_get_total_norm", "_clip_grads_with_norm_"
+PRE_BACKWARD = "_pre_backward"
+ADD_STATE_DICT_HOOKS = "_register_state_dict_hooks"
+FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+HOOK_FLAGS = ("_forward_pre_hooks_with_kwargs",)
+SLOTS = "_parameters"
+
+_BROADCAST_BYTES = 32 << 20
+
+# A context in which tensor subclasses do not see the functions that are called on them.
+unguarded: Any = torch._C.DisableTorchFunctionSubclass
+
+
+class NoReducer:
+    """Stands for DDP's reducer and its logger, so that DDP does all that it does but reduce."""
+
+    def _nothing(self, *args: object) -> None:
+        return
+
+    prepare_for_forward = prepare_for_backward = set_runtime_stats_and_log = _nothing
+    _rebuild_buckets = _set_static_graph = _check_reducer_finalized = _nothing
+    _set_ddp_runtime_logging_sample_rate = set_error_and_log = _nothing
+
+    def _get_ddp_logging_data(self) -> SimpleNamespace:
+        return SimpleNamespace(strs_map={}, ints_map={})
+
+
+def managed_parameters(model: DistributedDataParallel) -> list[nn.Parameter]:
+    """Without those that the script has told DDP to ignore."""
+    return model._module_parameters
+
+
+def broadcast(tensors: list[torch.Tensor], source: int, group: Any) -> None:
+    dist._broadcast_coalesced(group, tensors, _BROADCAST_BYTES, source)
+
+
+def slots(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def has_hooks(parameter: Any) -> bool:
+    hooks = parameter._backward_hooks or parameter._post_accumulate_grad_hooks
+    return bool(hooks or hasattr(parameter, "_in_backward_optimizers"))
+
+
+def mark_as_parameter(tensor: Any) -> None:
+    """`isinstance(tensor, nn.Parameter)` holds from now on, whatever its class."""
+    tensor._is_param = True
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._base is not None
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """Unlike the address of its data, this tells empty storages apart."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+def is_sharded(value: object) -> bool:
+    return hasattr(type(value), "_local_tensor")
+
+
+def shard_of(value: Any) -> Any:
+    """The part of a DTensor that this rank holds. Anything else is returned as it is."""
+    return value._local_tensor if is_sharded(value) else value
+
+
+def sharded_like(shard: torch.Tensor, parameter: Any) -> torch.Tensor:
+    from torch.distributed.tensor import DTensor
+
+    mesh, placements = parameter.device_mesh, parameter.placements
+    made = DTensor.from_local(
+        shard, mesh, placements, shape=parameter.shape, stride=parameter.stride()
+    )
+    made._local_tensor = shard  # Instead of a view of it.
+    return made
+
+
+def fsdp_classes() -> tuple[type, type]:
+    """What FSDP keeps for each module, and for each group of parameters."""
+    from torch.distributed.fsdp._fully_shard import _fsdp_param_group, _fsdp_state
+
+    return _fsdp_state.FSDPState, _fsdp_param_group.FSDPParamGroup
+
+
+class Unit:
+    """What FSDP keeps for a module that `fully_shard` has just been given."""
+
+    def __init__(self, module: Any) -> None:
+        self.state = state = module._get_fsdp_state()
+        groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+        self._groups = [group for group in groups if group is not None]
+        for parameter in self._parameters():
+            parameter._post_load_hook_handle.remove()
+
+    def wrap_hooks(self, wrap: Callable[[Any], Any]) -> Iterator[int]:
+        """Replace the hooks that run before and after the module's forward. Yield their keys."""
+        for handle in (self.state._pre_forward_hook_handle, self.state._post_forward_hook_handle):
+            hooks = handle.hooks_dict_ref()
+            hooks[handle.id] = wrap(hooks[handle.id])
+            yield handle.id
+
+    def show(self, gathered: bool) -> None:
+        """Where FSDP has gathered parameters, put those or their shards on the modules."""
+        for group in self._groups:
+            if group.is_unsharded:
+                for each in group.fsdp_params:
+                    each._setattr_on_modules(
+                        each.unsharded_param if gathered else each.sharded_param
+                    )
+
+    def reshard(self) -> None:
+        for group in self._groups:
+            group._to_sharded()
+
+    def _parameters(self) -> list[Any]:
+        return [parameter for group in self._groups for parameter in group.fsdp_params]

@@ -1,0 +1,174 @@
+"""Whole tensors for the script, gathered by this rank alone when the script wants them.
+
+What the script changes in one goes back into the shards when the ranks next meet, provided that
+all have made the same change.
+"""
+
+import contextlib
+import itertools
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NoReturn
+from weakref import WeakValueDictionary
+
+import torch
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ...probes.runtime.tensors import parameters_of
+from ..private import version_of
+from . import private
+from .knob import decline
+from .sharder import Sharder
+from .wire import Answer, Refused
+
+# A kind, two numbers and a key: ("gradient", 7, 0, "") or ("state", 0, 7, "exp_avg").
+Name = tuple[str, int, int, str]
+
+
+@dataclass
+class Whole:
+    name: Name
+    sharded: Any
+    tensor: nn.Parameter
+    version: int
+
+    @property
+    def touched(self) -> bool:
+        return version_of(self.tensor) != self.version
+
+
+class Wholes:
+    def __init__(self, sharder: Sharder) -> None:
+        self._sharder = sharder
+        self._counter = itertools.count()
+        self._parameters: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
+        self._numbers: Any = WeakIdKeyDictionary()
+        # As the last change left them: this rank may drop a gradient that another is yet to read.
+        self._gradients: dict[int, torch.Tensor] = {}
+        self._names: dict[object, Name] = {}
+        self._held: dict[Name, Whole] = {}
+
+    def __contains__(self, parameter: object) -> bool:
+        return private.is_sharded(parameter) and parameter in self._numbers
+
+    def add(self, parameter: torch.Tensor) -> None:
+        self._numbers[parameter] = number = next(self._counter)
+        self._parameters[number] = parameter
+
+    def lookup(self, kind: str, number: int) -> Answer:
+        found = (self._gradients if kind == "gradient" else self._parameters).get(number)
+        if found is None:
+            raise Refused(f"does not have its shard of this {kind} any more")
+        return {"": private.shard_of(found)}
+
+    def name_of(self, sharded: Any) -> Name:
+        if not self._names or _place(sharded) not in self._names:
+            self._names = {_place(tensor): name for name, tensor in self._everything()}
+        if (name := self._names.get(_place(sharded))) is None:
+            decline("the script uses a gradient or an optimizer's state that has been replaced")
+        return name
+
+    def get(self, sharded: Any) -> Whole:
+        """Call `hold` to keep it."""
+        name = self.name_of(sharded)
+        if (whole := self._held.get(name)) is None:
+            with torch.inference_mode(False):
+                tensor = nn.Parameter(self._gather(name, sharded, sharded.device))
+                tensor.register_hook(_refuse_gradient)
+            whole = Whole(name, sharded, tensor, version_of(tensor))
+        return whole
+
+    def hold(self, whole: Whole) -> None:
+        """Keep it until the ranks next meet."""
+        self._held[whole.name] = whole
+
+    def holds(self, sharded: Any) -> bool:
+        return bool(self._held) and self.name_of(sharded) in self._held
+
+    def forget_gradient(self, parameter: torch.Tensor) -> None:
+        self._held.pop(("gradient", self._numbers[parameter], 0, ""), None)
+
+    def on_cpu(self, sharded: Any) -> torch.Tensor:
+        name = self.name_of(sharded)
+        if name in self._held:
+            return self._held[name].tensor.detach().to("cpu", copy=True)
+        return self._gather(name, sharded, torch.device("cpu"))
+
+    def changes(self) -> tuple[list[Whole], int]:
+        """Those that differ from their shards, and a checksum of them."""
+        changed, checksum = [], 0
+        with private.unguarded():
+            for whole in sorted(self._held.values(), key=lambda each: each.name):
+                if not whole.touched:
+                    continue
+                # The script may have put the old values back, as after evaluating an average.
+                before = self._gather(whole.name, whole.sharded, torch.device("cpu"))
+                if not torch.equal(_bytes(before), now := _bytes(whole.tensor)):
+                    changed.append(whole)
+                    checksum = zlib.crc32(now.numpy().data, checksum)
+        return changed, checksum
+
+    @contextlib.contextmanager
+    def changing(self, changed: list[Whole]) -> Iterator[None]:
+        """All ranks have met."""
+        with private.unguarded(), torch.no_grad():
+            for whole in changed:
+                private.shard_of(whole.sharded).copy_(self.own_rows(whole.tensor))
+        for table in (self._held, self._gradients, self._names):
+            table.clear()
+        try:
+            yield
+        finally:
+            with private.unguarded():
+                numbered = self._parameters.items()
+                self._gradients = {n: p.grad for n, p in numbered if p.grad is not None}
+
+    def own_rows(self, whole: torch.Tensor) -> torch.Tensor:
+        return self._rows(whole.detach(), self._sharder.lockstep.wire.index)
+
+    def _rows(self, whole: torch.Tensor, index: int) -> torch.Tensor:
+        height = -(-len(whole) // len(self._sharder.lockstep.wire.ranks))
+        return whole[index * height : (index + 1) * height]
+
+    def _gather(self, name: Name, sharded: Any, device: torch.device) -> torch.Tensor:
+        lockstep = self._sharder.lockstep
+        whole = torch.empty(sharded.shape, dtype=sharded.dtype, device=device)
+        with torch.no_grad():
+            self.own_rows(whole).copy_(private.shard_of(sharded))
+            for index in lockstep.wire.others:
+                if (rows := self._rows(whole, index)).numel():
+                    rows.copy_(lockstep.read(index, *name)[name[-1]])
+        return whole
+
+    def _everything(self) -> Iterator[tuple[Name, Any]]:
+        for number, parameter in self._parameters.items():
+            yield ("parameter", number, 0, ""), parameter
+        for number, gradient in self._gradients.items():
+            yield ("gradient", number, 0, ""), gradient
+        for number, optimizer in self._sharder.adopted.items():
+            for position, parameter in enumerate(parameters_of(optimizer)):
+                for key, value in optimizer.state.get(parameter, {}).items():
+                    if private.is_sharded(value):
+                        yield ("state", number, position, key), value
+
+
+def _place(sharded: Any) -> object:
+    """The same for a tensor and for its `.data` and `detach()`."""
+    shard = private.shard_of(sharded)
+    return private.storage_id(shard), shard.storage_offset(), sharded.shape
+
+
+def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().cpu().reshape(-1).view(torch.uint8)
+
+
+def _refuse_gradient(gradient: torch.Tensor) -> NoReturn:
+    decline(
+        "the loss depends on a parameter outside the forward pass of its block, or bypasses the "
+        "DDP wrapper, as an L2 term or a call of `.module` does. zero1 allows that"
+    )
+
+
+_refuse_gradient.__torch_unserializable__ = True  # type: ignore[attr-defined]
