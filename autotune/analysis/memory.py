@@ -36,7 +36,8 @@ def memory_of(record: RankRecord, trace: Trace | None) -> Memory | None:
         memory.peak_bytes = max(levels)
         memory.peak_phase = ("other", *phases)[levels.index(memory.peak_bytes)]
         activations = _largest_rise_in_forward(trace.memory_deltas)
-        at_step_ends = [levels[end] for end in (0, *trace.memory_step_ends)]
+        # The census is itself taken at the end of a step.
+        at_step_ends = [levels[end] for end in sorted({0, *trace.memory_step_ends})]
         if len(at_step_ends) > 2:
             # The least, so that one larger batch is no leak.
             least = min(after - before for before, after in pairwise(at_step_ends))

@@ -1,17 +1,21 @@
 """`autotune search`"""
 
-import contextlib
 import shlex
 import sys
 import tempfile
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from ..errors import UsageError
 from . import options
+from .nodes import across_nodes
 from .output import print_json, say, stdout
+
+if TYPE_CHECKING:
+    from ..launch.target import Target
+    from ..search.options import Options
 
 
 def _option(metavar: str, help_text: str, panel: str, **more: Any) -> Any:
@@ -70,10 +74,7 @@ def search(
     from .. import last_profile
     from ..launch.target import Target
     from ..redaction import redacted
-    from ..reports.terminal import show_search
     from ..search import options as asked
-    from ..search import results, running
-    from .search_display import SearchDisplay
 
     wanted = asked.Options(
         trials=trials,
@@ -100,28 +101,45 @@ def search(
         target = last.target
         wanted.allow_write += map(Path, last.allow_write)
     say(f"Searching for: {shlex.join(redacted(target.arguments()))}")
-    with contextlib.ExitStack() as stack:
-        if dry_run and output is None:
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="autotune-")))
-        else:
-            folder = running.search_folder(output)
-        display = stack.enter_context(SearchDisplay())
+    with across_nodes(target, wanted.allow_write):
         if dry_run:
-            outlook = running.outlook(target, wanted, folder, display)
-            stack.close()
-            print_json(outlook) if json else print(display.describe(outlook))
-            return
+            _show_outlook(target, wanted, output, json)
+        else:
+            _search(target, wanted, output, json)
+
+
+def _show_outlook(target: "Target", wanted: "Options", output: Path | None, json: bool) -> None:
+    from ..search import running
+    from .search_display import SearchDisplay
+
+    with tempfile.TemporaryDirectory(prefix="autotune-") as unkept, SearchDisplay() as display:
+        folder = running.search_folder(output or Path(unkept))
+        outlook = running.outlook(target, wanted, folder, display)
+    if json:
+        print_json(outlook)
+    else:
+        print(display.describe(outlook))
+
+
+def _search(target: "Target", wanted: "Options", output: Path | None, json: bool) -> None:
+    from ..redaction import redacted
+    from ..reports.terminal import show_search
+    from ..search import results, running
+    from .search_display import SearchDisplay
+
+    folder = running.search_folder(output)
+    with SearchDisplay() as display:
         result = running.search(target, wanted, folder, display)
+    following = None
+    if result.interrupted:
+        again = [] if output else ["--output", str(folder)]
+        following = shlex.join(["autotune", "search", *again, *redacted(sys.argv[2:])])
+    elif result.recommended.config:
+        config = str(folder / results.RECOMMENDED)
+        following = shlex.join(["autotune", "run", "--config", config, *result.command])
     if json:
         print_json(result)
     else:
-        following = None
-        if result.interrupted:
-            again = [] if output else ["--output", str(folder)]
-            following = shlex.join(["autotune", "search", *again, *redacted(sys.argv[2:])])
-        elif result.recommended.config:
-            config = str(folder / results.RECOMMENDED)
-            following = shlex.join(["autotune", "run", "--config", config, *result.command])
         show_search(stdout(), result, folder, following)
     if result.interrupted:
         raise KeyboardInterrupt

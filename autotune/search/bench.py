@@ -123,7 +123,7 @@ class Bench:
         return measured
 
     def _warm_up(self) -> None:
-        ours = self.target.kind != "command" and not self.target.spans_nodes
+        ours = self.target.kind != "command"
         if ours and sys.platform == "linux" and not any(map(os.path.exists, _GPU_DEVICES)):
             self.warm = WarmParent(1 if (self.target.nproc_per_node or 1) > 1 else None)
 

@@ -21,7 +21,7 @@ EARNS_ITS_PLACE, EARNS_ITS_LOSS = 1.03, 1.05
 _PLAINLY_EARNS = 1.25
 _PAIRS_PER_KEY = 2
 _ROUNDS = range(3, 9)
-_PRECISE_ENOUGH = 1.2
+_ROUNDS_FOR_A_SMALL_GAIN = 5
 _COLD_WITHIN = 1.25
 
 
@@ -110,17 +110,18 @@ class Confirmer:
                 finalist.step_ms = statistics.geometric_mean(measured)
                 if number in _ROUNDS and not own:
                     finalist.ratio = speedup(times[0], measured)
-            if own or (number in _ROUNDS and all(map(self._is_settled, finalists))):
+            if own or (number in _ROUNDS and all(self._is_settled(f, number) for f in finalists)):
                 break
         self.baseline_ms = None if own else statistics.geometric_mean(times[0])
 
-    def _is_settled(self, finalist: Finalist) -> bool:
+    def _is_settled(self, finalist: Finalist, rounds: int) -> bool:
+        """To stop as soon as the interval looks narrow would make it too narrow."""
         ratio = finalist.ratio
         assert ratio is not None
-        precise = ratio.high / ratio.low <= _PRECISE_ENOUGH
         if self._anchor.trial.state != "complete":
-            return precise or ratio.high < 1 or ratio.low > 1
-        sure = ratio.low > SURE_GAIN and (precise or ratio.low**2 > ratio.estimate)
+            return True
+        plain = ratio.estimate > _PLAINLY_EARNS and ratio.low**2 > ratio.estimate
+        sure = ratio.low > SURE_GAIN and (plain or rounds >= _ROUNDS_FOR_A_SMALL_GAIN)
         return sure or ratio.estimate < SURE_GAIN
 
     def _worth(self, config: Config, without: Config) -> float | None:

@@ -132,7 +132,7 @@ class Proposer:
                 continue
             before = self._history.find(self._without(name, trial.config))
             before_ms = (before or base).trial.step_ms or 0
-            lost = trial.step_ms is None or trial.step_ms > _LOSS * before_ms
+            lost = trial.state != "complete" or (trial.step_ms or 0) > _LOSS * before_ms
             # That very value was tried on another base, which says more than its siblings do.
             promise *= (_AFTER_A_LOSS if lost else _AFTER_A_TIE) ** (2 if own == value else 1)
         return promise

@@ -7,6 +7,7 @@ from ..knobs.by_hand import by_hand
 from ..provenance import TunedOn
 from ..redaction import redacted
 from ..reports import storage
+from ..reports.page import write_page
 from ..reports.recommended import recommended_yaml
 from ..reports.search import Baseline, Change, Recommendation, SearchResult
 from ..reports.summary import Summary
@@ -82,8 +83,13 @@ def save_progress(folder: Path, result: SearchResult) -> None:
     write_search_events(folder, result)
 
 
-def save_final(folder: Path, result: SearchResult, baseline: Summary) -> None:
+def save_result(folder: Path, result: SearchResult) -> None:
     save_progress(folder, result)
+    write_page(folder, result)
+
+
+def save_final(folder: Path, result: SearchResult, baseline: Summary) -> None:
+    save_result(folder, result)
     # What an earlier run of this search recommended no longer holds.
     for name in (RECOMMENDED, RECOMMENDED_EXACT, BY_HAND):
         (folder / name).unlink(missing_ok=True)

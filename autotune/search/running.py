@@ -45,7 +45,7 @@ def search(target: Target, options: Options, folder: Path, listener: Listener) -
         except KeyboardInterrupt:
             result = results.so_far(explorer, time.monotonic() - began)
             result.interrupted = True
-            results.save_progress(folder, result)
+            results.save_result(folder, result)
             return result
         result = results.final(explorer, decision, time.monotonic() - began)
         results.save_final(folder, result, explorer.baseline)

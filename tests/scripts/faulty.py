@@ -46,7 +46,8 @@ class Rows:
         return args.rows
 
     def __getitem__(self, index):
-        time.sleep(args.read_ms / 1e3 * AFFECTED)
+        if args.read_ms and AFFECTED:
+            time.sleep(args.read_ms / 1e3)
         draw = random.Random(index)
         features = torch.tensor([draw.uniform(-1, 1) for _ in range(8)])
         # Most sequences are short, and a few are very long.
@@ -112,6 +113,7 @@ def main():
                         network(features, tokens)
             if len(ends) == args.updates:
                 return ends
+    return ends
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ _WORTH_REPORTING = 0.10
 # Ranks never take quite the same time, so lateness by turns must be larger to mean something.
 _WORTH_REPORTING_BY_TURNS = 0.12
 _STEPS_TO_SEE_TURNS = 8
+_HABIT_STEPS, _HABIT_SHARE = 4, 0.25
 # Saving and garbage collection have findings of their own.
 _COMPUTING: tuple[Part, ...] = ("forward", "backward", "optimizer", "other")
 
@@ -47,7 +48,9 @@ def _persistent(job: Job, parts: tuple[Part, ...]) -> Finding | None:
         return None
     shares = late_shares(job, parts)
     # A few long hiccups raise a rank's mean too. A straggler is late more often than all others.
-    ranks = [rank for rank, ms in totals.items() if ms >= worst / 2]
+    latest = excess[max(totals, key=totals.__getitem__)]
+    cause = max(parts, key=latest.__getitem__)
+    ranks = [rank for rank, by_part in excess.items() if by_part[cause] >= latest[cause] / 2]
     others = [share for rank, share in shares.items() if rank not in ranks]
     late_share = statistics.fmean(shares[rank] for rank in ranks)
     late_steps = late_share * len(job.rows)
@@ -56,7 +59,6 @@ def _persistent(job: Job, parts: tuple[Part, ...]) -> Finding | None:
     cost_ms = job.cost_ms(levelled(job, {rank: excess[rank] for rank in ranks}))
     if job.share(cost_ms) < _WORTH_REPORTING:
         return None
-    cause = max(parts, key=lambda part: sum(excess[rank][part] for rank in ranks))
     extra_ms = statistics.fmean(excess[rank][cause] for rank in ranks)
     fix = dataloader.Remedy(_SLOW_DEVICE, job.speedup_from(cost_ms))
     if cause == "data":
@@ -89,6 +91,16 @@ def _persistent(job: Job, parts: tuple[Part, ...]) -> Finding | None:
     )
 
 
+def _is_a_habit(job: Job, parts: tuple[Part, ...]) -> bool:
+    """Whether many steps wait long, and not just a few hiccups."""
+    waits = []
+    for row in job.rows:
+        own = [sum(budget[part] for part in parts) for budget in row.budgets.values()]
+        waits.append(max(own) - statistics.fmean(own))
+    long = sum(job.share(ms) >= _WORTH_REPORTING_BY_TURNS for ms in waits)
+    return long >= max(_HABIT_STEPS, _HABIT_SHARE * len(waits))
+
+
 def _by_turns(job: Job, parts: tuple[Part, ...]) -> Finding | None:
     if len(job.rows) < _STEPS_TO_SEE_TURNS:
         return None
@@ -107,7 +119,7 @@ def _by_turns(job: Job, parts: tuple[Part, ...]) -> Finding | None:
 
     cost_ms = job.cost_ms(evened)
     shares = late_shares(job, parts)
-    if job.share(cost_ms) < _WORTH_REPORTING_BY_TURNS or sum(shares.values()) < 0.5:
+    if job.share(cost_ms) < _WORTH_REPORTING_BY_TURNS or not _is_a_habit(job, parts):
         return None
     cause = most_uneven(job, parts)
     fix = dataloader.Remedy(

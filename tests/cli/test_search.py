@@ -1,0 +1,166 @@
+"""The main job, with real ranks. Faults are long sleeps, so that a busy machine hides none."""
+
+import json
+import shutil
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+from autotune.config import load_config
+from support.jobs import BIN, SCRIPTS, cli, command_environment
+
+STALL = ["--nproc-per-node", "2", "train.py", "--read-ms", "15", "--forward-ms", "15"]
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    (tmp_path / "project").mkdir()
+    shutil.copy(SCRIPTS / "faulty.py", tmp_path / "project/train.py")
+    monkeypatch.chdir(tmp_path / "project")
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+
+
+def search(*words, **options):
+    return json.loads(cli("search", "--json", "-o", "out", *words, **options).stdout)
+
+
+def with_faults(lines):
+    """Each runs in the ranks, after the model is wrapped."""
+    source = Path("train.py").read_text()
+    marker = "    loader = DataLoader("
+    added = "".join(f"    {line}\n" for line in lines)
+    Path("train.py").write_text(source.replace(marker, added + marker))
+
+
+def test_profile_then_search_then_run():
+    assert "Next: autotune search" in cli("profile", "--steps", "6", *STALL).stdout
+    done = cli("search", "--trials", "2", "--steps", "8")
+    (folder,) = Path("autotune-runs").glob("*-search")
+    result = json.loads((folder / "search.json").read_text())
+    chosen = result["recommended"]
+    assert list(chosen["config"]) == ["num_workers"]
+    assert 1 < chosen["speedup_interval"][0] <= chosen["speedup"] <= chosen["speedup_interval"][1]
+    assert chosen["verification"]["passed"]
+    assert load_config(folder / "recommended.yaml") == chosen["config"]
+    assert "DataLoader" in (folder / "by_hand.py").read_text()
+    assert "Plan: up to 2 trials" in done.stderr
+    assert f"Next: autotune run --config {folder}/recommended.yaml {' '.join(STALL)}" in done.stdout
+    trained = cli("run", "--config", folder / "recommended.yaml", "train.py", "--updates", "8")
+    assert json.loads(trained.stdout)["step_ms"] > 0
+    assert "tuned on 2 x cpu, and the job runs on 1 x cpu" in trained.stderr
+
+
+@pytest.mark.slow
+def test_a_crash_a_hang_and_an_out_of_memory_each_cost_one_trial():
+    with_faults(
+        [
+            "assert args.tile != 2 or RANK == 0, 'a bad tile'",
+            "time.sleep(1000 * (args.tile == 3 and RANK == 1))",
+            "torch.empty(1 << 50 if args.tile == 5 else 1)",
+        ]
+    )
+    result = search(
+        *(
+            "--knobs",
+            "pin_memory",
+            "--tune",
+            "tile=2,3,5,4",
+            "--trial-timeout",
+            "15",
+            "--trials",
+            "5",
+        ),
+        *("--steps", "6", "--nproc-per-node", "2", "train.py", "--forward-ms", "120"),
+    )
+    states = [trial["state"] for trial in result["trials"]]
+    assert states == ["complete", "failed", "failed", "out_of_memory", "complete"]
+    assert "rank 1 failed: AssertionError: a bad tile" in result["trials"][1]["reason"]
+    assert result["recommended"]["config"] == {"script_args": {"tile": 4}}
+
+
+@pytest.mark.slow
+def test_a_faster_flag_that_changes_the_gradients_is_declined():
+    with_faults(["args.forward_ms /= args.loss_scale"])
+    result = search(
+        *("--knobs", "pin_memory", "--tune", "loss-scale=4", "--steps", "5"),
+        *("--nproc-per-node", "2", "train.py", "--forward-ms", "120"),
+    )
+    assert [trial["state"] for trial in result["trials"]] == ["complete", "rejected"]
+    assert result["verdict"].startswith("Keep your settings")
+    assert "gradient" in result["declined"][-1]["reason"]
+    assert load_config("out/recommended.yaml") == {}
+
+
+@pytest.mark.slow
+def test_a_memory_limit_that_plain_ddp_breaks():
+    result = search(
+        *("--memory-limit", "42MiB", "--exact", "--trials", "4", "--steps", "4"),
+        *("--nproc-per-node", "2", "train.py", "--hidden", "1024", "--forward-ms", "0"),
+    )
+    assert result["baseline"]["peak_bytes"] > 42 << 20 >= result["recommended"]["peak_bytes"]
+    assert result["recommended"]["verification"]["passed"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_a_search_that_is_stopped_goes_on(number):
+    words = ["--trials", "3", "--steps", "6", *STALL]
+    command = [BIN / "autotune", "search", "-o", "out", *words]
+    with subprocess.Popen(command, env=command_environment(), stdout=subprocess.PIPE) as process:
+        while process.poll() is None and not Path("out/trials/002").exists():
+            time.sleep(0.02)
+        process.send_signal(number)
+        printed = process.communicate()[0].decode()
+    if number == signal.SIGINT:
+        assert process.returncode == 130
+        assert "Next: autotune search -o out" in printed
+    before = json.loads(Path("out/search.json").read_text())["trials"]
+    result = search(*words)
+    assert len(before) == 2
+    assert result["trials"][:2] == before
+    assert result["recommended"]["speedup"] > 1
+
+
+@pytest.mark.slow
+def test_a_timeout_ends_the_trials_and_keeps_the_result():
+    result = search(
+        "--timeout",
+        "25",
+        "--trials",
+        "500",
+        "--tune",
+        "tile=" + ",".join(map(str, range(2, 200))),
+        "train.py",
+    )
+    assert 1 <= len(result["trials"]) < 198
+    assert any("time ran out" in note for note in result["notes"])
+
+
+def test_a_dry_run_prints_the_plan_and_leaves_nothing():
+    done = cli("search", "--dry-run", "--steps", "4", *STALL)
+    assert "Training waits for data" in done.stdout
+    assert "  num_workers: " in done.stdout
+    assert [path.name for path in Path().iterdir()] == ["train.py"]
+
+
+def test_a_script_that_does_not_run_shows_its_own_traceback():
+    Path("train.py").write_text("open('no-such-data.bin')")
+    error = cli("search", "train.py", expect=1).stderr
+    assert "the script does not run as it is" in error
+    assert "open('no-such-data.bin')" in error
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ([], "nothing has been profiled from this folder"),
+        (["--nproc-per-node", "4"], "name the script too"),
+        (["--knobs", "workers", "train.py"], "Did you mean `num_workers`"),
+        (["-o", ".", "train.py"], "not empty"),
+    ],
+)
+def test_bad_usage(words, message):
+    assert message in cli("search", *words, expect=2).stderr

@@ -1,0 +1,197 @@
+import json
+
+import optuna
+import pytest
+from optuna.storages.journal import JournalFileBackend, JournalStorage
+
+from autotune.config import load_config
+from autotune.errors import AutotuneError, UsageError
+from autotune.launch.failures import JobFailure
+from autotune.search.space import identity
+from support.records import GIB
+
+BOTH = {"num_workers", "defer_gradient_sync"}
+
+
+@pytest.fixture
+def two_faults(machine):
+    machine.load_ms, machine.transfer_ms, machine.micro_batches = 250.0, 40.0, 4
+    return machine
+
+
+def test_the_first_trial_is_all_that_the_diagnosis_asks_for(two_faults, simulate):
+    result = simulate(trials=2)
+    assert [set(trial.config) for trial in result.trials] == [set(), BOTH]
+    assert result.recommended.speedup == pytest.approx(498.6 / 128.6, rel=0.01)
+
+
+def test_no_config_is_tried_twice_and_the_budget_holds(two_faults, simulate):
+    configs = [identity(trial.config) for trial in simulate(trials=12).trials]
+    assert len(set(configs)) == len(configs) <= 12
+
+
+def test_it_stops_when_nothing_worthwhile_is_left(machine, simulate):
+    result = simulate(trials=500)
+    assert len(result.trials) < 25
+    assert result.verdict.startswith("Keep your settings")
+    assert not any("num_workers" in trial.config for trial in result.trials)
+
+
+def test_a_lossy_winner_has_the_best_exact_config_beside_it(two_faults, simulate, tmp_path):
+    result = simulate("out")
+    assert result.recommended.effect == "lossy"
+    assert set(result.best_exact.config) == BOTH
+    assert result.recommended.speedup > result.best_exact.speedup > 3
+    assert load_config(tmp_path / "out/recommended.yaml") == result.recommended.config
+    assert load_config(tmp_path / "out/recommended-exact.yaml") == result.best_exact.config
+
+
+def test_exact_tries_no_lossy_value(two_faults, simulate):
+    result = simulate(exact=True)
+    assert not any({"precision", "gradient_compression"} & set(run) for run in two_faults.runs)
+    assert ("precision", "bf16") in [(each.key, each.value) for each in result.declined]
+
+
+def test_a_lossy_value_loses_a_near_tie(machine, simulate):
+    machine.load_ms = 200.0
+    machine.compute = lambda config: 0.96 if "precision" in config else 1.0
+    assert set(simulate().recommended.config) == {"num_workers"}
+
+
+def test_a_change_that_does_not_earn_its_place_is_taken_out(two_faults, simulate):
+    two_faults.compute = lambda config: 0.96 if "static_graph" in config else 1.0
+    result = simulate(exact=True)
+    assert any("static_graph" in config for config, _ in two_faults.verified)
+    worth = {change.key: change.worth for change in result.recommended.changes}
+    assert worth == pytest.approx({"num_workers": 2.94, "defer_gradient_sync": 1.93}, rel=0.02)
+
+
+def test_a_faster_value_that_trains_another_model_is_never_recommended(two_faults, simulate):
+    two_faults.is_wrong = lambda config: "defer_gradient_sync" in config
+    result = simulate(exact=True)
+    assert result.trials[1].state == "rejected"
+    assert not any("defer_gradient_sync" in trial.config for trial in result.trials[2:])
+    assert set(result.recommended.config) == {"num_workers"}
+    assert result.recommended.verification.config == result.recommended.config
+    assert "The gradients differ." in [each.reason for each in result.declined]
+
+
+def test_a_declined_value_is_tried_once(two_faults, simulate, declining):
+    two_faults.fails = lambda c: "defer_gradient_sync" in c and declining("defer_gradient_sync")
+    result = simulate(exact=True)
+    assert sum("defer_gradient_sync" in run for run in two_faults.runs) == 1
+    assert set(result.recommended.config) == {"num_workers"}
+
+
+def test_a_winner_that_crashes_when_run_again_gives_way_to_the_next(machine, simulate):
+    machine.load_ms = 250.0
+    machine.compute = lambda config: 0.5 if "static_graph" in config else 1.0
+    crash = JobFailure("error", "rank 1 failed: RuntimeError")
+    machine.fails = lambda c: "static_graph" in c and machine.runs.count(c) > 1 and crash
+    result = simulate(knobs=["num_workers", "static_graph"], trials=3)
+    assert set(result.recommended.config) == {"num_workers"}
+    assert "when it was run again" in result.trials[2].reason
+
+
+@pytest.mark.slow
+def test_noise_alone_is_rarely_called_a_gain(machine, simulate):
+    machine.noise = 0.06
+    results = [simulate(seed=seed, trials=10) for seed in range(40)]
+    assert sum(min(t.step_ms for t in r.trials) * 1.05 < r.trials[0].step_ms for r in results) > 10
+    assert sum(bool(result.recommended.config) for result in results) <= 2
+
+
+@pytest.mark.slow
+def test_the_speedup_comes_from_fresh_runs_and_its_interval_holds_the_truth(machine, simulate):
+    machine.load_ms, machine.noise = 80.0, 0.03
+    chosen = [simulate(trials=2).recommended for _ in range(100)]
+    held = [low < 169.6 / 89.6 < high for low, high in (each.speedup_interval for each in chosen)]
+    assert sum(held) >= 90
+
+
+def test_the_scripts_own_flags_are_tuned_but_never_the_global_batch(machine, simulate):
+    tiles = {2: 0.9, 4: 0.6, 8: 1.5}
+    machine.compute = lambda config: tiles.get(config.get("script_args", {}).get("tile"), 1.0)
+    result = simulate(knobs=[], tune={"tile": [2, 4, 8], "batch": [16]})
+    assert result.recommended.config == {"script_args": {"tile": 4}}
+    (batch,) = [t for t in result.trials if "batch" in t.config.get("script_args", {})]
+    assert (batch.state, batch.reason) == ("rejected", "it changes the global batch from 16 to 32")
+
+
+class TestMemory:
+    def test_a_limit_that_the_baseline_breaks_gets_the_fastest_config_that_fits(self, simulate):
+        result = simulate(memory_limit_bytes=41 * GIB, exact=True)
+        assert result.trials[0].state == "out_of_memory"
+        assert result.recommended.config == {"sharding": "zero1"}
+        assert result.recommended.peak_bytes == 40 * GIB
+        assert result.recommended.speedup < 1
+
+    def test_what_cannot_fit_is_not_tried(self, simulate, tmp_path):
+        result = simulate("out", memory_limit_bytes=10 * GIB)
+        assert len(result.trials) == 1
+        assert result.verdict.startswith("Nothing in 1 trial both fits in 10.0 GiB")
+        assert not (tmp_path / "out/recommended.yaml").exists()
+
+    def test_a_baseline_that_runs_out_is_never_compared_with(self, machine, simulate):
+        machine.capacity_gib = 38
+        result = simulate(exact=True)
+        chosen = result.recommended
+        assert (result.baseline.step_ms, chosen.speedup) == (None, None)
+        assert chosen.peak_bytes <= 38 * GIB
+        assert chosen.verification.passed
+        assert all(reference not in ({}, config) for config, reference in machine.verified)
+
+    def test_when_nothing_runs_it_says_so(self, machine, simulate):
+        machine.capacity_gib = 1
+        with pytest.raises(AutotuneError, match="runs out of memory"):
+            simulate()
+
+
+class TestResuming:
+    @pytest.fixture
+    def interrupted(self, two_faults, simulate):
+        def interrupt(count):
+            if count == 3:
+                two_faults.on_run = lambda count: None
+                raise KeyboardInterrupt
+
+        two_faults.on_run = interrupt
+        return simulate("out", trials=6)
+
+    def test_ctrl_c_keeps_the_finished_trials_and_recommends_nothing(self, interrupted, tmp_path):
+        stored = json.loads((tmp_path / "out/search.json").read_text())
+        assert (stored["interrupted"], len(stored["trials"])) == (True, 3)
+        assert stored["recommended"]["config"] == {}
+        storage = JournalStorage(JournalFileBackend(str(tmp_path / "out/study.journal")))
+        study = optuna.load_study(study_name="autotune", storage=storage)
+        assert study.best_value == min(trial.step_ms for trial in interrupted.trials)
+
+    def test_it_goes_on_as_if_never_stopped(self, interrupted, two_faults, simulate, tmp_path):
+        with (tmp_path / "out/study.journal").open("a") as journal:
+            journal.write('{"op_code": 4, "torn')
+        (tmp_path / "out/study.journal.lock").symlink_to("study.journal")
+        resumed = simulate("out", trials=6)
+        assert resumed.trials[:3] == interrupted.trials
+        assert two_faults.runs[3] == resumed.trials[3].config
+        assert resumed.trials == simulate(trials=6).trials
+
+    def test_a_changed_script_or_command_is_noticed(self, interrupted, simulate, tmp_path):
+        with pytest.raises(UsageError, match="the command changed"):
+            simulate("out", words=["train.py", "--lr=1"])
+        with pytest.raises(UsageError, match="options changed"):
+            simulate("out", exact=True)
+        (tmp_path / "model.py").write_text("WIDTH = 2")
+        with pytest.raises(UsageError, match="the script changed"):
+            simulate("out")
+
+    def test_another_machine_is_noticed(self, interrupted, simulate, monkeypatch):
+        monkeypatch.setattr("autotune.probes.machine.cpus", lambda: 999)
+        with pytest.raises(UsageError, match="the machine changed"):
+            simulate("out")
+
+    def test_a_journal_that_is_none_is_named_and_left_alone(self, simulate, tmp_path):
+        (tmp_path / "out").mkdir()
+        (tmp_path / "out/study.journal").write_text("one\ntwo\n")
+        with pytest.raises(UsageError, match=r"cannot read .*study\.journal"):
+            simulate("out")
+        assert (tmp_path / "out/study.journal").read_text() == "one\ntwo\n"

@@ -1,0 +1,76 @@
+"""The main job from a real installation, in a project whose names clash with our folders."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+
+from support.jobs import SCRIPTS
+
+ROOT = Path(__file__).parents[1]
+SHIPPED = ("pyproject.toml", "README.md", "autotune", "probes", "reports")
+
+
+def run(*words, **options):
+    done = subprocess.run(list(map(str, words)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture
+def source(tmp_path):
+    copy = tmp_path / "source"
+    copy.mkdir()
+    for name in SHIPPED:
+        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, copy / name)
+    return copy
+
+
+def as_wheel(source):
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", source / "dist", source)
+    return next((source / "dist").glob("*.whl"))
+
+
+def as_git_url(source):
+    author = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
+    for words in (["init"], ["add", "."], [*author, "commit", "-m", "All"]):
+        run("git", *words, cwd=source)
+    return f"git+{source.as_uri()}"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("packaged", [as_wheel, as_git_url])
+def test_the_main_job_runs_from_an_installation(packaged, source, tmp_path):
+    venv.create(tmp_path / "venv", symlinks=True)
+    python = tmp_path / "venv/bin/python"
+    run(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", packaged(source))
+    (site,) = (tmp_path / "venv").glob("lib/*/site-packages")
+    for folder, installed in (("autotune", ""), ("probes", "probes"), ("reports", "reports")):
+        for path in (source / folder).rglob("*.*"):
+            copy = site / "autotune" / installed / path.relative_to(source / folder)
+            assert path.suffix == ".pyc" or copy.exists()
+    shutil.rmtree(source)
+    # Lends torch and the rest. The hook of an editable install does not run from such a path.
+    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    project = tmp_path / "project"
+    (project / "reports").mkdir(parents=True)
+    (project / "reports/__init__.py").write_text("OWNER = 'the user'")
+    (project / "probes.py").write_text("OWNER = 'the user'")
+    uses = "import probes, reports\nassert probes.OWNER == reports.OWNER == 'the user'\n"
+    (project / "train.py").write_text(uses + (SCRIPTS / "faulty.py").read_text())
+    options = {"cwd": project, "env": {**os.environ, "XDG_STATE_HOME": str(tmp_path / "state")}}
+    assert str(site) in run(python, "-c", "import autotune; print(autotune.__file__)", **options)
+
+    autotune = tmp_path / "venv/bin/autotune"
+    target = ["--nproc-per-node", "2", "train.py", "--read-ms", "15", "--updates", "24"]
+    summary = json.loads(run(autotune, "profile", "--json", "--steps", "6", *target, **options))
+    assert summary["findings"][0]["kind"] == "dataloader_stall"
+    run(autotune, "search", "--trials", "2", "--steps", "6", "-o", "out", **options)
+    assert "num_workers" in (project / "out/recommended.yaml").read_text()
+    assert "step_ms" in run(autotune, "run", "--config", "out/recommended.yaml", *target, **options)
