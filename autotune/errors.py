@@ -1,5 +1,7 @@
 """The errors that a user is meant to read. The command line catches them once, in `main`."""
 
+INTERRUPTED = 130
+
 
 class AutotuneError(Exception):
     """A failure with a message that names its cause."""

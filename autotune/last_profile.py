@@ -25,9 +25,13 @@ class LastProfile(msgspec.Struct):
 
 
 def remember(target: Target, allow_write: list[Path]) -> bool:
-    """Return False where the state folder cannot be written."""
+    """Return False where the state folder cannot be written, and for a job on several nodes."""
     with contextlib.suppress(OSError, RuntimeError):
         path = _path()
+        if target.spans_nodes:
+            # Nodes differ in their flags, and often share a home folder.
+            path.unlink(missing_ok=True)
+            return False
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         storage.write(path, LastProfile(SCHEMA, target, [str(each) for each in allow_write]))
         return True

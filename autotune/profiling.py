@@ -9,7 +9,8 @@ from .analysis.summarize import summarize
 from .analysis.traces import Trace, TraceError, read_trace
 from .errors import AutotuneError
 from .launch.attempt import run_or_relaunch
-from .launch.plan import Plan
+from .launch.failures import JobFailure
+from .launch.plan import REACHED, Plan
 from .launch.results import read_records
 from .launch.target import Target
 from .probes import status
@@ -20,6 +21,12 @@ from .reports import storage
 from .reports.summary import Environment, Summary
 
 SUMMARY = "summary.json"
+_NO_TORCH = "the script ended without importing torch, so there was no optimizer step to measure"
+_NOT_REACHED = (
+    "the command ended, and no Python process that autotune could reach had imported torch. "
+    "It must pass on its environment, Python must run without -I, -E or -S, and under a scheduler "
+    "at least one rank must see the output folder"
+)
 
 
 def profile(
@@ -34,19 +41,41 @@ def profile(
     plan = Plan(dict(config), str(folder.resolve()), window)
     try:
         target, outcome = run_or_relaunch(target, plan, on_relaunch, **options)
+        reached = status.marked(folder, REACHED)
     finally:
         shutil.rmtree(status.folder_of(folder), ignore_errors=True)
     logs = f"The script's output is in {folder / 'logs'}."
-    if outcome.failure:
-        error = outcome.failure.as_error()
-        raise error if outcome.failure.declined else AutotuneError(f"{error}\n\n{logs}")
     environment = Environment(command=redacted(target.arguments()), config=dict(config))
+    if failure := outcome.failure:
+        if failure.declined:
+            raise failure.declined
+        kept = _keep_what_there_is(folder, environment, failure)
+        raise AutotuneError(f"{failure.as_error()}\n\n{kept}{logs}")
+    if not reached:
+        raise AutotuneError(f"{_NOT_REACHED if target.kind == 'command' else _NO_TORCH}. {logs}")
     try:
         summary = summarize_folder(folder, environment, outcome.scratch.notes)
     except AutotuneError as error:
         raise AutotuneError(f"{error}. {logs}") from None
     save(folder, summary)
     return target, summary
+
+
+def _keep_what_there_is(folder: Path, environment: Environment, failure: JobFailure) -> str:
+    """Save a summary of the steps before a failure, and return a line that says so."""
+    try:
+        records = [record for record in read_records(folder) if record.steps]
+        if not records:
+            return ""
+        summary = summarize_records(folder, records, environment)
+        # From the survivors alone, a rank that lagged and then died looks like a slow network.
+        if len(records) < summary.world_size:
+            summary.findings = []
+        summary.verdict = f"The job failed, so these figures are partial: {failure.headline}"
+        save(folder, summary)
+    except (AutotuneError, OSError):
+        return ""
+    return f"What was measured until then is in {folder / SUMMARY}.\n"
 
 
 def summarize_folder(folder: Path, environment: Environment, notes: Sequence[str] = ()) -> Summary:

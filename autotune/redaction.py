@@ -6,8 +6,11 @@ from collections.abc import Sequence
 
 HIDDEN = "<hidden>"
 _SECRET_NAME = re.compile(
-    r"(^|[-_.+])(token|secret|password|passwd|credentials?|(api|access|private)[-_]?key)$", re.I
+    r"(^|[-_.+])(token|secret|password|passwd|credentials?|(api|access|private|secret)[-_]?key)$",
+    re.I,
 )
+# Variables are matched more widely than flags: SECRET_KEY, PGPASSWORD, GITHUB_TOKEN_2.
+_SECRET_VARIABLE = re.compile(r"TOKEN(?![A-Z])|SECRET|PASSW(OR)?D|CREDENTIALS?$|(API|_)KEY$", re.I)
 _URL_PASSWORD = re.compile(r"(://[^/:@\s]*:)[^/@\s]+(?=@)")
 _SHORTEST_SECRET = 8
 
@@ -15,7 +18,7 @@ _SHORTEST_SECRET = 8
 def without_secrets(text: str) -> str:
     """Hide passwords in URLs, and the values of this environment's secret variables."""
     for name, value in os.environ.items():
-        if len(value) >= _SHORTEST_SECRET and _SECRET_NAME.search(name):
+        if len(value) >= _SHORTEST_SECRET and _SECRET_VARIABLE.search(name):
             text = text.replace(value, HIDDEN)
     return _URL_PASSWORD.sub(rf"\1{HIDDEN}", text)
 

@@ -87,6 +87,8 @@ class Session:
             self.finish()
             self._on_complete(self.peers)
         elif updates == schedule.trace:
+            # Tracing takes memory: if that gets this rank killed, its timed steps are kept.
+            self._write(self._new_record(self.peers))
             self._tell(Tracing, "open")
         elif self._stopped:
             self._tell(Tracing, "next_step", step)
@@ -104,9 +106,22 @@ class Session:
         if self._schedule is None and peers.leads:
             # A rank with more steps than ours must not wait for decisions that never come.
             self._publish(peers, updates + 1, _NEVER)
-        schedule = self._schedule or _NEVER
+        self.record = record = self._new_record(peers)
+        self._stop_timing()
+        self._tell(Tracing, "close", self._folder / "traces" / f"rank-{peers.rank}.json.gz")
+        self._write(record)
+
+    def salvage(self) -> None:
+        """`finish`, for another thread, while the training thread may be stuck inside torch."""
+        # Only its own thread can stop the profiler, and a DDP model is locked while it waits.
+        for kind in (Tracing,) if self._stopped else (Tracing, Model):
+            self._observers[kind].failure = "The job had to be ended, so some figures are missing."
+        self.finish()
+
+    def _new_record(self, peers: Peers) -> RankRecord:
+        schedule, updates = self._schedule or _NEVER, len(self._seconds)
         device = self._training.device
-        self.record = record = RankRecord(
+        record = RankRecord(
             rank=peers.rank,
             world_size=peers.world_size,
             host=socket.gethostname(),
@@ -121,13 +136,15 @@ class Session:
         )
         timed = 0 < schedule.start < updates
         record.warmup_steps = schedule.start if timed else min(MIN_WARMUP, updates // 2)
-        self._stop_timing()
-        self._tell(Tracing, "close", self._folder / "traces" / f"rank-{peers.rank}.json.gz")
+        return record
+
+    def _write(self, record: RankRecord) -> None:
         self._each("report", record)
         if record.model and self._flags:
             record.model.flags = dict(self._flags)
-        record.notes += [each.failure for each in self._observers.values() if each.failure]
-        write_json(record_path(self._folder, peers.rank), record)
+        failures = [each.failure for each in self._observers.values() if each.failure]
+        record.notes += dict.fromkeys(failures)
+        write_json(record_path(self._folder, record.rank), record)
 
     def _agree(self, peers: Peers, updates: int) -> Schedule | None:
         """The first rank decides, and all act on it one update later, so none has to wait."""

@@ -1,14 +1,15 @@
 """The small files through which a running job tells its supervisor how it is doing."""
 
-import json
+import contextlib
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
 from .records import write_json
 
 Stage = Literal["starting", "warming up", "timing", "tracing", "comparing"]
+Document = TypeVar("Document")
 
 
 @dataclass
@@ -32,33 +33,63 @@ class Failure:
     reason: str | None = None
 
 
+@dataclass
+class Pulse:
+    """How one rank stands. A thread of that rank writes it about twice a second."""
+
+    rank: int
+    world_size: int
+    host: str
+    beat: int = 0
+    updates: int = 0
+    # The median of the latest steps, by the host's clock.
+    step_s: float | None = None
+    # Whether its script has ended, and whether it has written what it measured.
+    ended: bool = False
+    saved: bool = False
+    # How long it has shown no sign of work. The rest is filled in once that is long.
+    still_s: float = 0.0
+    # The operation in which it waits for other ranks, and the script's line that it is on.
+    waits_in: str | None = None
+    line: str | None = None
+    stack: list[str] = field(default_factory=list)
+    # The unfinished collectives in torch's flight recorder, the oldest first.
+    collectives: list[str] = field(default_factory=list)
+
+
 def folder_of(job_folder: Path) -> Path:
     return job_folder / "status"
 
 
 def report_progress(folder: Path, progress: Progress) -> None:
-    write_json(folder_of(folder) / "progress.json", progress)
+    _write(folder, "progress.json", progress)
 
 
 def read_progress(folder: Path) -> Progress:
-    try:
-        return Progress(**json.loads((folder_of(folder) / "progress.json").read_text()))
-    except FileNotFoundError:
-        return Progress()
+    return next(iter(_read(folder, "progress.json", Progress)), Progress())
 
 
 def report_failure(folder: Path, failure: Failure) -> None:
-    write_json(folder_of(folder) / f"failure-{os.getpid()}.json", failure)
+    # Process ids repeat from node to node.
+    _write(folder, f"failure-{failure.rank}-{os.urandom(4).hex()}.json", failure)
 
 
 def read_failures(folder: Path) -> list[Failure]:
-    paths = folder_of(folder).glob("failure-*.json")
-    return sorted((Failure(**json.loads(p.read_text())) for p in paths), key=lambda f: f.time)
+    return sorted(_read(folder, "failure-*.json", Failure), key=lambda failure: failure.time)
+
+
+def report_pulse(folder: Path, pulse: Pulse) -> None:
+    _write(folder, f"pulse-{pulse.rank}.json", pulse)
+
+
+def read_pulses(folder: Path) -> list[Pulse]:
+    return sorted(_read(folder, "pulse-*.json", Pulse), key=lambda pulse: pulse.rank)
 
 
 def mark(folder: Path, name: str) -> None:
-    folder_of(folder).mkdir(parents=True, exist_ok=True)
-    (folder_of(folder) / name).touch()
+    with contextlib.suppress(OSError):
+        folder_of(folder).mkdir(parents=True, exist_ok=True)
+        (folder_of(folder) / name).touch()
 
 
 def marked(folder: Path, name: str) -> bool:
@@ -73,3 +104,19 @@ def mark_done(folder: Path, rank: int, world_size: int) -> None:
 def all_done(folder: Path) -> bool:
     names = [path.name for path in folder_of(folder).glob("done-*")]
     return bool(names) and len(names) >= int(names[0].rpartition("-")[2])
+
+
+def _write(folder: Path, name: str, document: object) -> None:
+    # A full disk must not become an error in the script. The supervisor looks for one itself.
+    with contextlib.suppress(OSError):
+        write_json(folder_of(folder) / name, document)
+
+
+def _read(folder: Path, pattern: str, kind: type[Document]) -> list[Document]:
+    import msgspec  # Here, since every Python process of a job imports this module.
+
+    found = []
+    for path in folder_of(folder).glob(pattern):
+        with contextlib.suppress(OSError, msgspec.DecodeError):
+            found.append(msgspec.json.decode(path.read_bytes(), type=kind))
+    return found

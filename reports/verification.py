@@ -13,7 +13,7 @@ Effect = Literal["exact", "resampled", "lossy"]
 # Only "same" passes. "inconclusive": the reference cannot be run, or does not agree with itself.
 # The last four say how the config's own run ended.
 Outcome = Literal[
-    "same", "different", "inconclusive", "declined", "error", "out_of_memory", "timeout"
+    "same", "different", "inconclusive", "declined", "error", "out_of_memory", "timeout", "hang"
 ]
 
 

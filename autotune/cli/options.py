@@ -6,6 +6,10 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
+from ..errors import UsageError
+
+_RENDEZVOUS = ("--rdzv-backend", "--rdzv-id", "--master-addr", "--master-port")
+
 
 class TargetCommand(TyperCommand):
     """Our options end where the target begins, and `--` or `-m` stay part of the target."""
@@ -17,12 +21,31 @@ class TargetCommand(TyperCommand):
             if not getattr(option, "is_flag", True)
             for name in option.opts
         }
+        ours: list[str] = []
+        rendezvous: dict[str, str] = {}
         index = 0
         while index < len(args) and args[index].startswith("-") and args[index] not in ("--", "-m"):
-            index += 2 if args[index] in takes_value else 1
-        if index >= len(args):
-            return super().parse_args(ctx, args)
-        return super().parse_args(ctx, [*args[:index], "--", *args[index:]])
+            name, equals, _ = args[index].partition("=")
+            spelled = name.replace("_", "-")
+            length = 2 if not equals and (name in takes_value or spelled in _RENDEZVOUS) else 1
+            words, index = args[index : index + length], index + length
+            if spelled in _RENDEZVOUS:
+                rendezvous[spelled] = words[-1].removeprefix(f"{name}=")
+            elif name != "--standalone":
+                ours += words
+        target = ["--", *args[index:]] if index < len(args) else []
+        return super().parse_args(ctx, [*_as_endpoint(rendezvous), *ours, *target])
+
+
+def _as_endpoint(flags: dict[str, str]) -> list[str]:
+    """Say torchrun's other rendezvous flags in our one. A job's id and backend need no saying."""
+    backend = flags.get("--rdzv-backend", "c10d")
+    if backend not in ("c10d", "static"):
+        raise UsageError(f"--rdzv-backend must be c10d or static, not {backend!r}")
+    if not flags.keys() & {"--master-addr", "--master-port"}:
+        return []
+    host, port = flags.get("--master-addr", "127.0.0.1"), flags.get("--master-port", "29500")
+    return ["--rdzv-endpoint", f"[{host}]:{port}" if ":" in host else f"{host}:{port}"]
 
 
 def _launch_option(name: str, metavar: str, help_text: str) -> Any:

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from . import options
+from .nodes import across_nodes
 from .output import print_json, progress_bar, say_relaunching, stdout
 
 
@@ -36,17 +37,18 @@ def profile(
 
     settings = load_config(config) if config else {}
     target = Target.parse(words or [], nproc_per_node, nnodes, node_rank, rdzv_endpoint)
-    folder = new_folder(output, "profile")
-    with progress_bar() as show:
-        target, summary = profiling.profile(
-            target,
-            folder,
-            Window(warmup=warmup, steps=steps),
-            settings,
-            say_relaunching,
-            allow_write=allow_write or [],
-            on_progress=functools.partial(show, "Profiling"),
-        )
+    with across_nodes(target, allow_write or []):
+        folder = new_folder(output, "profile")
+        with progress_bar() as show:
+            target, summary = profiling.profile(
+                target,
+                folder,
+                Window(warmup=warmup, steps=steps),
+                settings,
+                say_relaunching,
+                allow_write=allow_write or [],
+                on_progress=functools.partial(show, "Profiling"),
+            )
     remembered = last_profile.remember(target, allow_write or [])
     if json:
         print_json(summary)

@@ -7,6 +7,7 @@ import typer
 
 from ..errors import UsageError
 from . import options
+from .nodes import across_nodes
 from .output import print_json, progress_bar, say, say_relaunching, stdout
 
 
@@ -38,26 +39,27 @@ def verify(
 
     settings = load_config(config)
     target = Target.parse(words or [], nproc_per_node, nnodes, node_rank, rdzv_endpoint)
-    folder = new_folder(output, "verify")
-    with progress_bar() as show:
-        verifier = Verifier(
-            target,
-            folder / "runs",
-            updates=steps,
-            allow_write=allow_write or (),
-            on_progress=show,
-            on_relaunch=say_relaunching,
-        )
-        verifier.fall_back(settings)
-        result = verifier.check(settings)
-    storage.write(folder / "verify.json", result)
-    write_page(folder, result)
-    if result.detail:
-        say(f"{result.detail}\n")
-    if json:
-        print_json(result)
-    else:
-        run = ["autotune", "run", "--config", str(config), *verifier.target.arguments()]
-        show_verification(stdout(), result, folder, shlex.join(run) if result.passed else None)
-    if not result.passed:
-        raise typer.Exit(UsageError.exit_code if result.outcome == "declined" else 1)
+    with across_nodes(target, allow_write or []):
+        folder = new_folder(output, "verify")
+        with progress_bar() as show:
+            verifier = Verifier(
+                target,
+                folder / "runs",
+                updates=steps,
+                allow_write=allow_write or (),
+                on_progress=show,
+                on_relaunch=say_relaunching,
+            )
+            verifier.fall_back(settings)
+            result = verifier.check(settings)
+        storage.write(folder / "verify.json", result)
+        write_page(folder, result)
+        if result.detail:
+            say(f"{result.detail}\n")
+        if json:
+            print_json(result)
+        else:
+            run = ["autotune", "run", "--config", str(config), *verifier.target.arguments()]
+            show_verification(stdout(), result, folder, shlex.join(run) if result.passed else None)
+        if not result.passed:
+            raise typer.Exit(UsageError.exit_code if result.outcome == "declined" else 1)

@@ -18,7 +18,7 @@ def run_or_relaunch(
     if not (target.bare and outcome.failure and outcome.failure.wants_ranks):
         return target, outcome
     shutil.rmtree(status.folder_of(outcome.folder), ignore_errors=True)
-    log_path(outcome.folder, 0).unlink()
+    log_path(outcome.folder, 0).unlink(missing_ok=True)
     target = target.with_a_rank_per_device()
     on_relaunch(target)
     return target, run_job(target, plan, **options)

@@ -4,8 +4,10 @@ Launchers, loader workers and compile workers come through here too. They take n
 so nothing ever happens in them.
 """
 
-import atexit
+import contextlib
+import faulthandler
 import os
+import signal
 import sys
 import time
 import traceback
@@ -19,20 +21,28 @@ from ..probes import status
 from ..probes.fingerprint.seeding import seed_by_default
 from ..probes.flags import watch_flags
 from ..probes.runtime.patching import Patcher, when_imported
+from ..provenance import warn_if_elsewhere
 from . import scratch
-from .plan import LOGGED_VARIABLE, Plan, log_path
+from .plan import LOGGED_VARIABLE, REACHED, Plan, log_path
 
 if TYPE_CHECKING:
     from ..probes.runtime.events import Runtime
     from ..probes.runtime.ranks import Peers
 
+Save = Callable[[], object]
+# Told of a rank at its first update, with what `Heartbeat.training_began` takes.
+Began = Callable[["Peers", Save, Save], None]
+
 
 def start() -> None:
     plan = Plan.from_environment()
     folder = Path(plan.folder) if plan.folder else None
-    if folder and plan.logs and "RANK" in os.environ:
-        _log_to_file(folder, int(os.environ["RANK"]))
-    _report_exceptions(folder)
+    if folder and plan.logs:
+        if os.environ.get("RANK", "").isdigit():
+            _log_to_file(folder, int(os.environ["RANK"]))
+        # A crash in C code would otherwise leave no trace in the log.
+        faulthandler.enable(2, all_threads=False)
+    _report_exceptions(folder, saves=bool(plan.window))
     scratch.enter()
     if plan.fingerprint:
         seed_by_default()
@@ -48,18 +58,39 @@ def start() -> None:
         from ..probes.runtime.events import Runtime
 
         runtime = Runtime()
-        attach_recorder = _record(plan, folder, runtime) if folder and plan.fingerprint else None
+        began = _watch(folder, runtime) if folder and (plan.window or plan.fingerprint) else None
+        attach_recorder = None
+        if folder and began and plan.fingerprint:
+            attach_recorder = _record(plan, folder, runtime, began)
         if plan.config:
             knobs.install(plan.config, runtime)
+        if plan.tuned_on:
+            warn_if_elsewhere(plan.tuned_on, runtime)
         if attach_recorder:
             attach_recorder()
-        if folder and plan.window:
-            _measure(plan, folder, runtime, flags)
+        if folder and began and plan.window:
+            _measure(plan, folder, runtime, flags, began)
 
     when_imported("torch", torch_imported)
 
 
-def _measure(plan: Plan, folder: Path, runtime: "Runtime", flags: dict[str, int]) -> None:
+def _watch(folder: Path, runtime: "Runtime") -> Began:
+    from .heartbeat import Heartbeat
+
+    status.mark(folder, REACHED)
+    heartbeat = Heartbeat(folder, runtime)
+
+    def began(peers: "Peers", finish: Save, salvage: Save) -> None:
+        if peers.world_size > 1:
+            _log_to_file(folder, peers.rank)
+        heartbeat.training_began(peers, finish, salvage)
+
+    return began
+
+
+def _measure(
+    plan: Plan, folder: Path, runtime: "Runtime", flags: dict[str, int], began: Began
+) -> None:
     from ..probes.session import Session
 
     assert plan.window is not None
@@ -68,36 +99,19 @@ def _measure(plan: Plan, folder: Path, runtime: "Runtime", flags: dict[str, int]
         plan.window,
         folder,
         flags,
-        on_first_update=lambda peers: training_began(folder, peers, session.finish),
+        on_first_update=lambda peers: began(peers, session.finish, session.salvage),
         on_complete=lambda peers: peers.stop_together(folder),
     )
     runtime.on_update(session.update)
 
 
-def _record(plan: Plan, folder: Path, runtime: "Runtime") -> Callable[[], None]:
+def _record(plan: Plan, folder: Path, runtime: "Runtime", began: Began) -> Callable[[], None]:
     """Return what is left to do once the knobs are installed."""
     from ..probes.fingerprint.recorder import Recorder
 
     assert plan.fingerprint is not None
     recorder = Recorder(runtime, plan.fingerprint, folder)
-    return lambda: recorder.attach(lambda peers: training_began(folder, peers, recorder.finish))
-
-
-def training_began(folder: Path, peers: "Peers", at_exit: Callable[[], None]) -> None:
-    """This process is a rank: give it its log, and call `at_exit` if its script ends by itself."""
-    from multiprocessing.util import Finalize
-
-    if peers.world_size > 1:
-        _log_to_file(folder, peers.rank)
-    pid = os.getpid()
-
-    def finish() -> None:
-        if os.getpid() == pid:
-            at_exit()
-
-    atexit.register(finish)
-    # A rank that multiprocessing forked runs these, and no exit handlers.
-    Finalize(None, finish, exitpriority=0)
+    return lambda: recorder.attach(lambda peers: began(peers, recorder.finish, lambda: None))
 
 
 def _log_to_file(folder: Path, rank: int) -> None:
@@ -112,20 +126,24 @@ def _log_to_file(folder: Path, rank: int) -> None:
             os.dup2(log.fileno(), number)
 
 
-def _report_exceptions(folder: Path | None) -> None:
+def _report_exceptions(folder: Path | None, saves: bool) -> None:
     previous = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
         declined = error if isinstance(error, Declined) else None
         if folder and not isinstance(error, KeyboardInterrupt):
-            rank = os.environ.get("RANK", "")
+            if saves:
+                # A launcher ends the other ranks when one fails, before they have saved.
+                with contextlib.suppress(ValueError):
+                    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            rank = os.environ.get(LOGGED_VARIABLE) or os.environ.get("RANK", "")
             failure = status.Failure(
                 time=time.time(),
                 rank=int(rank) if rank.isdigit() else None,
                 error="".join(traceback.format_exception_only(error)).strip(),
                 traceback=_without_our_frames(error),
-                key=declined and declined.key,
-                reason=declined and declined.reason,
+                key=declined.key if declined else None,
+                reason=declined.reason if declined else None,
             )
             status.report_failure(folder, failure)
         if declined:
@@ -140,8 +158,6 @@ def _without_our_frames(error: BaseException) -> str:
     """The traceback that the script would have printed, unless the error is ours."""
     ours = (str(Path(__file__).parent), str(Path(status.__file__).parent))
     described = traceback.TracebackException.from_exception(error)
-    *outer, innermost = described.stack or [None]
-    if innermost:
-        kept = [frame for frame in outer if not frame.filename.startswith(ours)]
-        described.stack = traceback.StackSummary.from_list([*kept, innermost])
+    kept = [frame for frame in described.stack[:-1] if not frame.filename.startswith(ours)]
+    described.stack = traceback.StackSummary.from_list([*kept, *described.stack[-1:]])
     return "".join(described.format()).strip()

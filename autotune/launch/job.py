@@ -2,31 +2,30 @@
 
 import contextlib
 import dataclasses
-import json
-import os
+import math
 import select
-import signal
-import socket
-import subprocess
-import sys
 import time
-import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..probes import status
-from .failures import JobFailure, explain
-from .leader import Child, Tree
-from .plan import LOGGED_VARIABLE, Plan, log_path
+from . import failures
+from .failures import JobFailure
+from .hangs import Watchdog
+from .nodes.crew import Follower, current_crew
+from .plan import OWN_LAUNCH, SALVAGE, USERS_LAUNCH, Plan, log_path
+from .processes import Exit, Processes
 from .scratch import Scratch, ScratchReport
 from .target import Target
+from .tree import Placement, build_tree, reserved_port
 from .warm import WarmParent
 
-_POLL_S = 0.02
+_POLL_S = 0.1
 # How long a launcher may carry on after all its ranks have been stopped.
 _AFTER_DONE_S = 1.0
-_LEADER_GRACE_S = 20.0
+# Once a rank has failed: how long the others get to report their own errors, and to save.
+_TO_REPORT_S, _TO_SAVE_S = 0.5, 10.0
 
 
 @dataclass
@@ -46,129 +45,96 @@ def run_job(
     warm: WarmParent | None = None,
     on_progress: Callable[[status.Progress], object] = lambda progress: None,
 ) -> Outcome:
-    """`warm` is used if we start the ranks ourselves. Ctrl-C ends the tree, and then propagates."""
+    """`warm` is used if we start the ranks ourselves. Ctrl-C ends the tree, and then propagates.
+
+    A target that spans nodes runs on all of them, so it needs `nodes.lead` around the call.
+    """
     assert plan.folder is not None
     folder, began = Path(plan.folder), time.monotonic()
+    crew = current_crew() if target.spans_nodes else None
+    followers = crew.followers if crew else []
+    placement = crew.placement if crew else Placement(target.local_ranks)
+    watchdog = Watchdog(folder)
     log_path(folder, None).parent.mkdir(parents=True, exist_ok=True)
-    with Scratch([*allow_write, folder]) as scratch:
-        tree = _tree(target, folder, {**os.environ, **plan.environment(), **scratch.environment()})
-        with _leader(None if tree.launcher else warm) as channel:
-            channel.sendall(json.dumps(dataclasses.asdict(tree)).encode() + b"\n")
-            failed, timed_out = _supervise(channel, folder, timeout_s, on_progress)
+    status.mark(folder, USERS_LAUNCH if target.kind == "command" else OWN_LAUNCH)
+    with Scratch([*allow_write, folder]) as scratch, reserved_port() as port:
+        extra = {**plan.environment(), **scratch.environment()}
+        tree = build_tree(target, folder, extra, placement, port)
+        with (
+            crew.running(plan, port, warm is not None) if crew else contextlib.nullcontext(),
+            Processes(tree, warm) as local,
+        ):
+            supervisor = _Supervisor(folder, local, followers, watchdog)
+            ending = supervisor.watch(timeout_s, on_progress)
         failure = None
-        if not status.all_done(folder) and (failed or timed_out):
-            log = Path(tree.children[failed[0] if failed else 0].log)
-            rank = failed[0] if failed and not tree.launcher else None
-            failure = explain(folder, log, rank, failed and failed[1], timeout_s)
-        return Outcome(folder, time.monotonic() - began, failure, scratch.report())
+        if ending and not status.all_done(folder):
+            failure = failures.explain(folder, ending)
+        elif crew and (lost := crew.lost):
+            failure = JobFailure("error", lost)
+        report = _merged(scratch.report(), followers)
+        return Outcome(folder, time.monotonic() - began, failure, report)
 
 
-def _tree(target: Target, folder: Path, environment: dict[str, str]) -> Tree:
-    environment.pop(LOGGED_VARIABLE, None)
-    # Output that is still in a buffer would be missing from the log of a rank that is killed.
-    environment.setdefault("PYTHONUNBUFFERED", "1")
-    if target.kind == "command" or target.spans_nodes:
-        child = Child(target.command(), {}, str(log_path(folder, None)))
-        return Tree([child], environment, os.getcwd(), launcher=True)
-    argv = [sys.executable, "-u", *target.python_words()]
-    if target.bare:
-        children = [Child(argv, {}, str(log_path(folder, 0)))]
-    else:
-        ranks = target.nproc_per_node or 1
-        environment = _as_torchrun(environment, ranks)
-        children = [
-            Child(argv, dict.fromkeys(_RANK_VARIABLES, str(rank)), str(log_path(folder, rank)))
-            for rank in range(ranks)
-        ]
-    return Tree(children, environment, os.getcwd(), launcher=False)
+def _merged(report: ScratchReport, followers: Sequence[Follower]) -> ScratchReport:
+    notes = [*report.notes, *(note for follower in followers for note in follower.notes)]
+    enforced = report.kernel_enforced and all(each.kernel_enforced for each in followers)
+    return dataclasses.replace(report, notes=list(dict.fromkeys(notes)), kernel_enforced=enforced)
 
 
-_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "ROLE_RANK", LOGGED_VARIABLE)
+@dataclass
+class _Supervisor:
+    folder: Path
+    local: Processes
+    followers: Sequence[Follower]
+    watchdog: Watchdog
 
+    def __post_init__(self) -> None:
+        self._nodes: list[Processes | Follower] = [self.local, *self.followers]
 
-def _as_torchrun(environment: dict[str, str], ranks: int) -> dict[str, str]:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
-    if ranks > 1:
-        defaults["OMP_NUM_THREADS"] = "1"
-    return {
-        **defaults,
-        **environment,
-        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(ranks)),
-        "GROUP_RANK": "0",
-        "GROUP_WORLD_SIZE": "1",
-        "ROLE_NAME": "default",
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(port),
-        "TORCHELASTIC_RUN_ID": str(uuid.uuid4()),
-        "TORCHELASTIC_RESTART_COUNT": "0",
-        "TORCHELASTIC_MAX_RESTARTS": "0",
-        "TORCHELASTIC_USE_AGENT_STORE": "False",
-    }
-
-
-@contextlib.contextmanager
-def _leader(warm: WarmParent | None) -> Iterator[socket.socket]:
-    ours, theirs = socket.socketpair()
-    process = None
-    with ours:
-        with theirs:
-            if warm:
-                warm.fork_leader(theirs)
+    def watch(
+        self, timeout_s: float | None, on_progress: Callable[[status.Progress], object]
+    ) -> Exit | JobFailure | None:
+        """Return once the job has ended or has to be, with what went wrong."""
+        deadline = time.monotonic() + (timeout_s or math.inf)
+        done_at = math.inf
+        while True:
+            running = self._wait()
+            if lost := next((each.lost for each in self.followers if each.lost), None):
+                self._salvage(None)
+                return JobFailure("error", lost)
+            if failed := next((node.failed for node in self._nodes if node.failed), None):
+                self._salvage(failed.rank)
+                return failed
+            if not running or time.monotonic() > done_at + _AFTER_DONE_S or self.watchdog.lingers():
+                return None
+            if status.all_done(self.folder):
+                done_at = min(done_at, time.monotonic())
+            elif hang := self.watchdog.hang():
+                self._salvage(None)
+                return JobFailure("hang", hang.headline, hang.detail)
+            elif time.monotonic() > deadline:
+                return failures.timed_out(self.folder, timeout_s, self.watchdog.whereabouts())
             else:
-                process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", Tree.__module__, str(theirs.fileno())],
-                    pass_fds=[theirs.fileno()],
-                    stdin=subprocess.DEVNULL,
-                )
-        try:
-            yield ours
-        finally:
-            ours.close()
-            if process:
-                process.wait()
+                on_progress(status.read_progress(self.folder))
 
+    def _wait(self) -> bool:
+        """Pause briefly, and return whether anything is still running."""
+        until = time.monotonic() + _POLL_S
+        while running := [node for node in self._nodes if not node.ended]:
+            if (left_s := until - time.monotonic()) <= 0:
+                break
+            for node in select.select(running, [], [], left_s)[0]:
+                node.read()
+        self.watchdog.listen()
+        return bool(running)
 
-def _supervise(
-    channel: socket.socket,
-    folder: Path,
-    timeout_s: float | None,
-    on_progress: Callable[[status.Progress], object],
-) -> tuple[tuple[int, int] | None, bool]:
-    """Return the index and exit code of the first child that failed, and whether time ran out."""
-    received = b""
-    deadline = time.monotonic() + (timeout_s or float("inf"))
-    ended = False
-    try:
-        while not ended and time.monotonic() < deadline:
-            if select.select([channel], [], [], _POLL_S)[0]:
-                chunk = channel.recv(4096)
-                received, ended = received + chunk, not chunk
-            elif status.all_done(folder):
-                deadline = min(deadline, time.monotonic() + _AFTER_DONE_S)
-            else:
-                on_progress(status.read_progress(folder))
-    finally:
-        received += _end(channel)
-        pid, _, answer = received.partition(b"\n")
-        if pid and not answer:
-            # The leader was killed, or is stuck. What it started is in its process group.
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(int(pid), signal.SIGKILL)
-    if not answer:
-        return (0, -signal.SIGKILL), not ended
-    failed = json.loads(answer)
-    return failed and (failed[0], failed[1]), not ended
-
-
-def _end(channel: socket.socket) -> bytes:
-    """Tell the leader to end its tree, and wait until it has."""
-    received = b""
-    channel.settimeout(_LEADER_GRACE_S)
-    with contextlib.suppress(OSError):
-        channel.shutdown(socket.SHUT_WR)
-        while chunk := channel.recv(4096):
-            received += chunk
-    return received
+    def _salvage(self, dead_rank: int | None) -> None:
+        """Have the ranks that are left write what they have measured."""
+        status.mark(self.folder, SALVAGE)
+        for follower in self.followers:
+            follower.salvage()
+        began = time.monotonic()
+        while self._wait():
+            patience_s = _TO_SAVE_S if self.watchdog.saving(but=dead_rank) else _TO_REPORT_S
+            if time.monotonic() - began > patience_s:
+                return

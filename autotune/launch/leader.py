@@ -21,9 +21,7 @@ import psutil
 from . import scratch
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-_POLL_S = 0.01
-# How long the other ranks get to report their own errors, once one has failed.
-_AFTER_FAILURE_S = 0.5
+_POLL_S = 0.02
 # How long a launcher gets to withdraw its work from other nodes.
 _LAUNCHER_GRACE_S = 5.0
 
@@ -33,6 +31,7 @@ class Child:
     argv: list[str]
     environment: dict[str, str]
     log: str
+    rank: int | None
 
 
 @dataclass
@@ -50,25 +49,34 @@ class Tree:
 
 
 def lead(channel: socket.socket, warm: bool) -> NoReturn:
-    """Run the tree that the supervisor sends, and answer with the first child that failed."""
-    os.setsid()
+    """Run the tree that the supervisor sends, and tell it of the first child that fails."""
+    with contextlib.suppress(PermissionError):  # It may lead a session already.
+        os.setsid()
     channel.set_inheritable(False)
-    with channel.makefile("rb") as lines:
-        tree = Tree.decode(lines.readline())
-    channel.sendall(f"{os.getpid()}\n".encode())
+    _tell(channel, pid=os.getpid())
+    line = b""
+    with contextlib.suppress(OSError), channel.makefile("rb") as lines:
+        line = lines.readline()
+    if not line.endswith(b"\n"):
+        os._exit(0)
+    tree = Tree.decode(line)
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     os.chdir(tree.cwd)
     os.environ.clear()
     os.environ.update(tree.environment)
     scratch.confine()
     running = {_fork(child, channel, warm): index for index, child in enumerate(tree.children)}
-    failed = _watch(running, channel)
+    _watch(running, channel)
     if tree.launcher and running:
         _ask_to_stop(running)
     _kill_descendants()
-    with contextlib.suppress(OSError):
-        channel.sendall(json.dumps(failed).encode())
+    _tell(channel, cleared=True)
     os._exit(0)
+
+
+def _tell(channel: socket.socket, **message: object) -> None:
+    with contextlib.suppress(OSError):
+        channel.sendall(json.dumps(message).encode() + b"\n")
 
 
 def _fork(child: Child, channel: socket.socket, warm: bool) -> int:
@@ -76,7 +84,7 @@ def _fork(child: Child, channel: socket.socket, warm: bool) -> int:
         return pid
     try:
         channel.close()
-        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        when_parent_dies(signal.SIGKILL)
         with open(os.devnull, "rb") as nothing, open(child.log, "ab") as log:
             for source, number in ((nothing, 0), (log, 1), (log, 2)):
                 os.dup2(source.fileno(), number)
@@ -94,16 +102,12 @@ def _fork(child: Child, channel: socket.socket, warm: bool) -> int:
         os._exit(127)
 
 
-def _watch(running: dict[int, int], channel: socket.socket) -> tuple[int, int] | None:
-    """Return the index and exit code of the first child that fails."""
-    failed, deadline = None, float("inf")
-    while running and time.monotonic() < deadline:
-        if select.select([channel], [], [], _POLL_S)[0]:
-            break
-        for index, code in _reap(running):
-            if code and failed is None:
-                failed, deadline = (index, code), time.monotonic() + _AFTER_FAILURE_S
-    return failed
+def _watch(running: dict[int, int], channel: socket.socket) -> None:
+    while running and not select.select([channel], [], [], _POLL_S)[0]:
+        # One that was killed is a likelier cause than one that has failed in the same moment.
+        for index, code in sorted(_reap(running), key=lambda ended: ended[1]):
+            if code:
+                _tell(channel, failed=(index, code))
 
 
 def _reap(running: dict[int, int]) -> list[tuple[int, int]]:
@@ -116,6 +120,11 @@ def _reap(running: dict[int, int]) -> list[tuple[int, int]]:
 
 
 def _ask_to_stop(running: dict[int, int]) -> None:
+    # The launcher would pass SIGTERM on to its ranks, so those on this node go first.
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if "RANK" in process.environ() and "RANK" not in os.environ:
+                process.kill()
     for pid in running:
         os.kill(pid, signal.SIGTERM)
     deadline = time.monotonic() + _LAUNCHER_GRACE_S
@@ -132,6 +141,10 @@ def _kill_descendants() -> None:
                 process.kill()
         time.sleep(_POLL_S)
         _reap({})
+
+
+def when_parent_dies(number: signal.Signals) -> None:
+    _prctl(_PR_SET_PDEATHSIG, number)
 
 
 def _prctl(option: int, value: int) -> None:

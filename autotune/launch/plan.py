@@ -1,5 +1,6 @@
 """What a job's processes are to do. It travels in the environment, as JSON."""
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -7,8 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..errors import UsageError
 from ..probes.fingerprint.format import Request
 from ..probes.schedule import Window
+from ..provenance import TunedOn
 
 VARIABLE = "AUTOTUNE_PLAN"
 HOOK_FOLDER = Path(__file__).parent / "hook"
@@ -16,6 +19,13 @@ HOOK_FOLDER = Path(__file__).parent / "hook"
 LOGGED_VARIABLE = "AUTOTUNE_LOGGED_RANK"
 # The status mark of a script that sets variables before it imports torch.
 NEEDS_COLD_START = "needs-cold-start"
+# More status marks. The first two say who starts the ranks, and are absent on a node that does
+# not share the folder. Then: some process of the job has imported torch; the job is about to be
+# ended, so ranks should write what they have.
+OWN_LAUNCH, USERS_LAUNCH = "own-launch", "users-launch"
+REACHED, SALVAGE = "reached", "salvage"
+HANG_VARIABLE = "AUTOTUNE_HANG_SECONDS"
+_HANG_SECONDS = 30.0
 
 
 @dataclass
@@ -29,6 +39,8 @@ class Plan:
     logs: bool = True
     # Record this for `verify`, and then stop.
     fingerprint: Request | None = None
+    # Warn if the job runs on anything else.
+    tuned_on: TunedOn | None = None
 
     def environment(self) -> dict[str, str]:
         path = os.pathsep.join(filter(None, (str(HOOK_FOLDER), os.environ.get("PYTHONPATH"))))
@@ -45,7 +57,18 @@ class Plan:
             plan.window = Window(**plan.window)
         if isinstance(plan.fingerprint, dict):
             plan.fingerprint = Request(**plan.fingerprint)
+        if isinstance(plan.tuned_on, dict):
+            plan.tuned_on = TunedOn(**plan.tuned_on)
         return plan
+
+
+def hang_seconds() -> float:
+    """How long all ranks may wait for each other, with nothing moving, before that is a hang."""
+    text = os.environ.get(HANG_VARIABLE) or str(_HANG_SECONDS)
+    with contextlib.suppress(ValueError):
+        if float(text) > 0:
+            return float(text)
+    raise UsageError(f"{HANG_VARIABLE} must be a positive number or `inf`, not {text!r}")
 
 
 def log_path(folder: Path, rank: int | None) -> Path:

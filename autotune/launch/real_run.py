@@ -10,7 +10,9 @@ from types import FrameType
 from typing import Any
 
 from ..probes import status
-from .failures import wants_ranks
+from ..provenance import TunedOn
+from .failures import declined_in, wants_ranks
+from .leader import when_parent_dies
 from .plan import Plan
 from .target import Target
 
@@ -19,30 +21,49 @@ _FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, sign
 
 
 def train(
-    target: Target, config: Mapping[str, Any], on_relaunch: Callable[[Target], object]
+    target: Target,
+    config: Mapping[str, Any],
+    on_relaunch: Callable[[Target], object],
+    tuned_on: TunedOn | None = None,
 ) -> int:
     """Return the exit status, as a shell would give it."""
-    if not target.bare:
-        return _wait_for(target, Plan(dict(config), logs=False))
-    with tempfile.TemporaryDirectory(prefix="autotune-") as folder:
-        code = _wait_for(target, Plan(dict(config), folder, logs=False))
-        failures = status.read_failures(Path(folder))
-    if code and any(wants_ranks(failure.error) for failure in failures):
+    plan = Plan(dict(config), logs=False, tuned_on=tuned_on)
+    if target.kind == "command":
+        return _wait_for(target, plan)
+    with tempfile.TemporaryDirectory(prefix="autotune-") as plan.folder:
+        code = _wait_for(target, plan)
+        failures = status.read_failures(Path(plan.folder))
+        declined = declined_in(Path(plan.folder))
+    if code and declined:
+        # The ranks have said so, but torchrun has buried that under its own report.
+        if not target.bare:
+            raise declined
+        return declined.exit_code
+    if code and target.bare and any(wants_ranks(failure.error) for failure in failures):
         target = target.with_a_rank_per_device()
         on_relaunch(target)
-        return train(target, config, on_relaunch)
+        return train(target, config, on_relaunch, tuned_on)
     return code
 
 
 def _wait_for(target: Target, plan: Plan) -> int:
-    process = subprocess.Popen(target.command(), env={**os.environ, **plan.environment()})
+    # A launcher that is killed leaves its ranks behind, so it is asked instead.
+    if_we_are_killed = signal.SIGKILL if target.bare else signal.SIGTERM
+    process = subprocess.Popen(
+        target.command(),
+        env={**os.environ, **plan.environment()},
+        close_fds=False,
+        preexec_fn=lambda: when_parent_dies(if_we_are_killed),
+    )
 
     def forward(number: int, frame: FrameType | None) -> None:
         # A terminal sends Ctrl-C to the script too, and a second one would cut its clean-up short.
         if number != signal.SIGINT or not _in_foreground():
             process.send_signal(number)
 
-    previous = {number: signal.signal(number, forward) for number in _FORWARDED}
+    # What `nohup` ignores stays ignored.
+    heeded = [number for number in _FORWARDED if signal.getsignal(number) is not signal.SIG_IGN]
+    previous = {number: signal.signal(number, forward) for number in heeded}
     try:
         code = process.wait()
     finally:

@@ -13,10 +13,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
+from urllib.parse import urlsplit
 
 from ..errors import UsageError
 
 _DEVICE_WORDS = ("auto", "cpu", "gpu")
+_DEFAULT_PORT = 29400
 
 
 @dataclass(frozen=True)
@@ -56,8 +58,18 @@ class Target:
                 f"{target.launch_flags()[0]} does not go with `-- COMMAND`, "
                 "which starts its own ranks: pass it to that command"
             )
+        target._check_nodes()
         target.check_exists()
         return target
+
+    def _check_nodes(self) -> None:
+        least, most = self.node_range
+        if least > most:
+            raise UsageError(f"--nnodes is MIN:MAX, so {self.nnodes} is the wrong way round")
+        if self.node_rank is not None and not 0 <= self.node_rank < most:
+            raise UsageError(f"--node-rank counts from 0 and must be below --nnodes ({most})")
+        if self.spans_nodes and not self.endpoint[0]:
+            raise UsageError("several nodes need --rdzv-endpoint HOST:PORT, naming the first")
 
     def check_exists(self) -> None:
         name = self.words[0]
@@ -73,7 +85,25 @@ class Target:
 
     @property
     def spans_nodes(self) -> bool:
-        return self.nnodes not in (None, "1", "1:1")
+        return self.node_range[1] > 1
+
+    @property
+    def node_range(self) -> tuple[int, int]:
+        least, _, most = (self.nnodes or "1").partition(":")
+        return int(least), int(most or least)
+
+    @property
+    def local_ranks(self) -> int:
+        return self.nproc_per_node or 1
+
+    @property
+    def endpoint(self) -> tuple[str, int]:
+        try:
+            parts = urlsplit(f"//{self.rdzv_endpoint or ''}")
+            return parts.hostname or "", parts.port or _DEFAULT_PORT
+        except ValueError:
+            problem = f"--rdzv-endpoint must be HOST or HOST:PORT, not {self.rdzv_endpoint!r}"
+            raise UsageError(problem) from None
 
     @property
     def bare(self) -> bool:
@@ -100,12 +130,12 @@ class Target:
             return list(self.words)
         if self.bare:
             return [sys.executable, *self.python_words()]
+        torchrun = [sys.executable, "-m", "torch.distributed.run"]
+        if self.node_rank is None or not self.rdzv_endpoint:
+            torchrun += ["--rdzv-backend", "c10d"]
         # Without an endpoint torchrun takes a fixed port, which another job may hold.
-        alone = not (self.spans_nodes or self.rdzv_endpoint)
-        rendezvous = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"] if alone else []
-        torchrun = [sys.executable, "-m", "torch.distributed.run", *rendezvous]
-        if alone:
-            torchrun += ["--local-addr", "127.0.0.1"]
+        if not self.rdzv_endpoint:
+            torchrun += ["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
         # Without `--`, torchrun reads a script's flag that abbreviates two of its own as its own.
         module = ["-m"] if self.kind == "module" else []
         return [*torchrun, *self.launch_flags(), *module, "--", *self.words]

@@ -32,8 +32,13 @@ class WarmParent:
                 start_new_session=True,
             )
 
-    def fork_leader(self, channel: socket.socket) -> None:
-        socket.send_fds(self._channel, [b"."], [channel.fileno()])
+    def fork_leader(self, channel: socket.socket) -> bool:
+        """Return False if this parent has been killed."""
+        try:
+            socket.send_fds(self._channel, [b"."], [channel.fileno()])
+        except ConnectionError:
+            return False
+        return True
 
     def __enter__(self) -> Self:
         return self

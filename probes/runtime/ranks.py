@@ -3,9 +3,10 @@
 import contextlib
 import os
 import sys
+from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch.distributed as dist
 
@@ -19,16 +20,22 @@ def distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
+def own_keys(namespace: str, store: Any) -> Any:
+    """A view of the script's store in which our keys cannot meet its own."""
+    return dist.PrefixStore(f"autotune/{namespace}", store)  # type: ignore[attr-defined]
+
+
 class Peers:
     """This rank and the others, as they are when training has begun."""
 
     def __init__(self, namespace: str) -> None:
         self._store = None
         self.backend: str | None = None
+        self.before_stop: Callable[[], object] = lambda: None
         if distributed():
             self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
             self.backend = str(dist.get_backend())
-            self._store = dist.PrefixStore(f"autotune/{namespace}", private.default_store())
+            self._store = own_keys(namespace, private.default_store())
         else:
             self.rank = int(os.environ.get("RANK", 0))
             self.world_size = int(os.environ.get("WORLD_SIZE", 1))
@@ -55,6 +62,7 @@ class Peers:
         """
         flush_output()
         status.mark_done(folder, self.rank, self.world_size)
+        self.before_stop()
         # The store goes down with the rank that hosts it, by which time all have arrived.
         with contextlib.suppress(RuntimeError):
             if self._store is not None:

@@ -1,0 +1,107 @@
+"""A node that does not lead: it runs its own command line whenever the lead starts a job."""
+
+import contextlib
+import itertools
+import select
+import shutil
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from ...config import check_config
+from ...errors import AutotuneError
+from ...probes import status
+from .. import parcels
+from ..plan import OWN_LAUNCH, SALVAGE, Plan, log_path
+from ..processes import Processes
+from ..scratch import Scratch
+from ..target import Target
+from ..tree import build_tree
+from ..warm import WarmParent
+from .messages import Ended, Failed, Goodbye, Link, Salvage, Start
+
+_RELAY_S = 0.2
+
+
+class _Dismissed(Exception):
+    def __init__(self, goodbye: Goodbye) -> None:
+        self.goodbye = goodbye
+
+
+def serve(link: Link, target: Target, allow_write: Sequence[Path]) -> Goodbye:
+    """Return the lead's last word."""
+    farewell = None
+    try:
+        with contextlib.ExitStack() as stack:
+            root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="autotune-")))
+            warm = None
+            for number in itertools.count():
+                start = _next_job(link)
+                if start.warm and not warm:
+                    warm = stack.enter_context(WarmParent(1 if target.local_ranks > 1 else None))
+                folder = root.resolve() / f"job-{number}"
+                _run(link, start, target, folder, allow_write, warm if start.warm else None)
+                shutil.rmtree(folder)
+        raise AssertionError
+    except _Dismissed as dismissed:
+        return dismissed.goodbye
+    except (ConnectionError, TimeoutError) as error:
+        raise AutotuneError(f"lost the first node ({target.rdzv_endpoint}): {error}") from None
+    except BaseException as error:
+        farewell = Goodbye(1, str(error) or "it was interrupted")
+        raise
+    finally:
+        link.close(farewell)
+
+
+def _next_job(link: Link) -> Start:
+    # What else comes between two jobs was meant for the one that has just ended.
+    while not isinstance(message := link.receive(), Start):
+        if isinstance(message, Goodbye):
+            raise _Dismissed(message)
+    return message
+
+
+def _run(
+    link: Link,
+    start: Start,
+    target: Target,
+    folder: Path,
+    allow_write: Sequence[Path],
+    warm: WarmParent | None,
+) -> None:
+    plan = Plan(check_config(start.config), str(folder), start.window, True, start.fingerprint)
+    log_path(folder, None).parent.mkdir(parents=True)
+    status.mark(folder, OWN_LAUNCH)
+    outbox = parcels.Outbox(folder)
+    with Scratch([*allow_write, folder]) as scratch:
+        extra = {**plan.environment(), **scratch.environment()}
+        tree = build_tree(target, folder, extra, start.placement, start.port)
+        with Processes(tree, warm) as processes:
+            _relay(link, processes, outbox, folder)
+        report = scratch.report()
+    # Only now, so that no large file shares the network with steps that are being timed.
+    for parcel in outbox.parcels(parcels.EVERYTHING):
+        link.send(parcel)
+    link.send(Ended(report.notes, report.kernel_enforced))
+
+
+def _relay(link: Link, processes: Processes, outbox: parcels.Outbox, folder: Path) -> None:
+    """Pass on how the job is doing, until it has ended or the lead wants it to."""
+    told = False
+    sources: list[Link | Processes] = [link, processes]
+    while not processes.ended:
+        while link.inbox:
+            message = link.inbox.popleft()
+            if isinstance(message, Goodbye):
+                raise _Dismissed(message)
+            if not isinstance(message, Salvage):
+                return
+            status.mark(folder, SALVAGE)
+        for source in select.select(sources, [], [], _RELAY_S)[0]:
+            source.read()
+        for parcel in outbox.parcels(parcels.STATUS):
+            link.send(parcel)
+        if processes.failed and not told:
+            told = True
+            link.send(Failed(processes.failed))

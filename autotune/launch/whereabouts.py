@@ -1,0 +1,110 @@
+"""Looks at a rank from one of its own threads: is it working, and if not, where does it stand?"""
+
+import contextlib
+import os
+import sys
+import sysconfig
+import threading
+import time
+import traceback
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import psutil
+
+from ..probes.runtime import private
+from ..probes.status import Pulse
+
+# An idle gloo rank takes 0.2% of a core, and moves no bytes.
+_BUSY_CORES = 0.03
+_BUSY_BYTES = 8192
+_FRAMES_SHOWN = 6
+_OURS = ("autotune.", "runpy")
+_COLLECTIVES_SHOWN = 3
+_LIBRARIES = ("<", *{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+# An idle thread whose innermost frame is in one of these waits for other ranks.
+_WAITING_ROOMS = (
+    "torch.distributed.distributed_c10d",
+    "torch.distributed._functional_collectives",
+    "torch.nn.parallel.distributed",
+    "torch.autograd.graph",
+)
+
+
+@dataclass(frozen=True)
+class Effort:
+    """What some processes have consumed so far."""
+
+    time: float
+    cpu_s: float
+    moved_bytes: int
+
+    @classmethod
+    def of(cls, children: list[psutil.Process]) -> "Effort":
+        """Of this process and these others, such as compile workers and loader workers."""
+        cpu_s, moved = time.process_time(), 0
+        for process in children:
+            with contextlib.suppress(psutil.Error):
+                cpu_s += sum(process.cpu_times()[:4])
+        for process in (psutil.Process(), *children):
+            # Only Linux counts these. Gloo's sends are among them. Reads of a few bytes are ours.
+            with contextlib.suppress(psutil.Error, AttributeError):
+                counters = process.io_counters()
+                moved += counters.write_chars + counters.read_bytes
+        return cls(time.monotonic(), cpu_s, moved)
+
+    def shows_work_since(self, earlier: "Effort") -> bool:
+        cores = (self.cpu_s - earlier.cpu_s) / max(self.time - earlier.time, 1e-3)
+        return cores > _BUSY_CORES or self.moved_bytes - earlier.moved_bytes > _BUSY_BYTES
+
+
+def places() -> set[tuple[int, int, int]]:
+    """The instruction that each other thread is on."""
+    return {
+        (thread, id(frame.f_code), frame.f_lasti)
+        for thread, frame in sys._current_frames().items()
+        if thread != threading.get_ident()
+    }
+
+
+def unfinished_collectives() -> list[dict[str, Any]]:
+    """Empty where torch keeps no flight record: the stack must then do."""
+    with contextlib.suppress(AttributeError, KeyError, RuntimeError, TypeError, ValueError):
+        return private.unfinished_collectives()
+    return []
+
+
+def describe(pulse: Pulse, thread: int, pending: list[dict[str, Any]]) -> None:
+    """Fill in where `thread` stands."""
+    innermost = sys._current_frames().get(thread)
+    frames = list(traceback.walk_stack(innermost)) if innermost else []
+    theirs = [(frame, line) for frame, line in frames if not _module(frame).startswith(_OURS)]
+    own = [pair for pair in theirs if not pair[0].f_code.co_filename.startswith(_LIBRARIES)]
+    shown = [pair for index, pair in enumerate(theirs) if index < _FRAMES_SHOWN or pair in own]
+    pulse.stack = traceback.StackSummary.extract(reversed(shown)).format()
+    pulse.line = None
+    for frame, line in (own or theirs)[:1]:
+        pulse.line = f"{os.path.basename(frame.f_code.co_filename)}:{line}"
+    pulse.collectives = [_collective(entry) for entry in pending[:_COLLECTIVES_SHOWN]]
+    pulse.waits_in = None
+    if pending:
+        pulse.waits_in = pending[0]["profiling_name"].partition(":")[2]
+    elif frames and _module(frames[0][0]).endswith("runtime.ranks"):
+        pulse.waits_in = "its update"
+    elif theirs and pulse.world_size > 1 and _module(theirs[0][0]) in _WAITING_ROOMS:
+        name = theirs[0][0].f_code.co_name
+        pulse.waits_in = "backward" if name.endswith("backward") else name
+
+
+def _module(frame: FrameType) -> str:
+    # `functools.wraps` renames a wrapper, but not the module that it runs in.
+    return str(getattr(frame.f_globals.get("__spec__"), "name", ""))
+
+
+def _collective(entry: dict[str, Any]) -> str:
+    number = entry["p2p_seq_id" if entry["is_p2p"] else "collective_seq_id"]
+    tensors = zip(entry["input_dtypes"], entry["input_sizes"], strict=False)
+    sizes = ", ".join(f"{dtype}{size}" for dtype, size in list(tensors)[:_COLLECTIVES_SHOWN])
+    of = f", of {sizes}" if sizes else ""
+    return f"{entry['profiling_name']}, number {number} in group {entry['process_group'][0]}{of}"

@@ -1,0 +1,102 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from support.jobs import SCRIPTS, cli
+from support.processes import Background, wait_until
+
+TRAINS = """
+    import os, sys, torch
+    import torch.distributed as dist
+    rank = int(os.environ["RANK"])
+    dist.init_process_group("gloo")
+    loader = torch.utils.data.DataLoader(torch.ones(80, 4), batch_size=2)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for updates, batch in enumerate(loader, 1):
+        model(batch).sum().backward()
+        optimizer.step()
+    torch.save([updates, loader.num_workers, sys.argv[1:]], f"saved-{rank}.pt")
+    print("finished")
+    dist.destroy_process_group()
+"""
+WAITS = """
+    import os, signal, sys, time
+    def save(number, frame):
+        open("saved", "w").write(str(number))
+        sys.exit(7)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, save)
+    open("ready", "w")
+    time.sleep(600)
+"""
+RUN = ("run", "--config", "config.yaml")
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "config.yaml").write_text("# Tuned on: 8 x cpu\nnum_workers: 1\n")
+    (tmp_path / "trains.py").write_text(textwrap.dedent(TRAINS))
+    (tmp_path / "waits.py").write_text(textwrap.dedent(WAITS))
+
+
+@pytest.mark.parametrize(
+    "launch", [["--nproc-per-node", 2], pytest.param([], marks=pytest.mark.slow, id="bare")]
+)
+def test_the_config_is_applied_and_training_runs_to_its_end(tmp_path, launch):
+    import torch
+
+    result = cli(*RUN, *launch, "trains.py", "--n", 3, env={"CUDA_VISIBLE_DEVICES": ""})
+    for rank in range(2):
+        assert torch.load(f"saved-{rank}.pt") == [40, 1, ["--n", "3"]]
+    assert result.stdout.count("finished") == 2
+    assert result.stderr.count("tuned on 8 x cpu, and the job runs on 2 x cpu") == 1
+    assert not (tmp_path / "autotune-runs").exists()
+
+
+def test_the_script_sees_what_it_would_without_us():
+    words = [SCRIPTS / "launch" / "surroundings.py", "--config", "theirs", "--"]
+    plain = subprocess.check_output([sys.executable, *words])
+    assert json.loads(cli(*RUN, *words).stdout) == json.loads(plain)
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"), [("sys.exit(42)", 42), ("1 / 0", 1), ("os.kill(os.getpid(), 9)", 137)]
+)
+def test_streams_and_status_are_the_scripts(tmp_path, ending, status):
+    (tmp_path / "echo.py").write_text(f"import os, sys\nprint(input(), flush=True)\n{ending}")
+    assert cli(*RUN, "echo.py", input="typed\n", expect=status).stdout == "typed\n"
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
+def test_a_signal_reaches_the_script_which_can_save(tmp_path, number):
+    with Background(*RUN, "waits.py") as command:
+        wait_until((tmp_path / "ready").exists)
+        os.kill(command.process.pid, number)
+        command.finish(expect=7)
+    assert (tmp_path / "saved").read_text() == str(number.value)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells a child of its parent's end")
+@pytest.mark.parametrize(
+    "launch", [[], pytest.param(["--nproc-per-node", 2], marks=pytest.mark.slow)]
+)
+def test_nothing_outlives_a_killed_run(tmp_path, launch):
+    with Background(*RUN, *launch, "waits.py", env={"TMPDIR": str(tmp_path)}) as command:
+        wait_until((tmp_path / "ready").exists)
+        command.process.kill()
+        wait_until(lambda: not command.family(), 60)
+
+
+@pytest.mark.slow
+def test_a_key_that_cannot_be_honoured_stops_the_run(tmp_path):
+    (tmp_path / "config.yaml").write_text("script_args: {absent: 1}\n")
+    result = cli(*RUN, "--nproc-per-node", 2, "trains.py", expect=2)
+    assert result.stderr.splitlines()[-1].startswith("autotune: cannot apply `script_args`")
+    assert not list(tmp_path.glob("saved-*"))
