@@ -1,7 +1,12 @@
 """However a script trains, a harmless change passes and a doubled loss behind clipping fails."""
 
+import re
+
 import pytest
 
+from autotune.launch.job import run_job
+from autotune.launch.plan import Plan, log_path
+from autotune.probes.fingerprint.format import Request
 from autotune.verification import Verifier
 from support.changes import STYLES, flag
 
@@ -29,7 +34,7 @@ def assert_tells_right_from_wrong(verifier):
         "fsdp",
         *(
             pytest.param(style, marks=slow)
-            for style in ("closure", "two-optimizers", "scaler", "fused-scaler", "zero")
+            for style in ("closure", "two-optimizers", "scaler", "fused-scaler", "zero", "compiled")
         ),
     ],
 )
@@ -95,3 +100,34 @@ def test_on_a_gpu(jobs, style):
     target = jobs.target(STYLES, "--style", style, "--device", "cuda")
 
     assert_tells_right_from_wrong(Verifier(target, jobs.new_folder()))
+
+
+@pytest.mark.parametrize(
+    "stage", [*(pytest.param(stage, marks=slow) for stage in ("zero1", "zero2")), "zero3"]
+)
+def test_a_sharded_config_is_compared_through_its_save(verifier, stage):
+    result = verifier("--steps 4 --save model.pt").check({"sharding": stage})
+
+    assert (result.outcome, result.effect) == ("same", "exact"), result.verdict
+    assert {"gradient", "checkpoints", "saved state"} <= {check.name for check in result.checks}
+
+
+@slow
+def test_sharding_hides_no_wrong_gradient(verifier):
+    result = verifier().check({"sharding": "zero3", **flag(fault="unscaled")})
+
+    assert first_failure(result).detail == "the gradient is 2 times the reference's"
+
+
+@slow
+@pytest.mark.parametrize(("style", "config"), [("fsdp", {}), ("ddp", {"sharding": "zero3"})])
+def test_recording_adds_no_collective(jobs, style, config):
+    counts = []
+    for request in (None, Request(updates=100)):
+        plan = Plan(config, str(jobs.new_folder()), fingerprint=request)
+        outcome = run_job(jobs.target(STYLES, "--style", style), plan, warm=jobs.warm)
+        assert outcome.failure is None, outcome.failure.as_error()
+        counts.append(re.findall(r"(\d+) collectives", log_path(outcome.folder, 0).read_text()))
+
+    assert counts[0] == counts[1]
+    assert int(counts[0][0]) > 60

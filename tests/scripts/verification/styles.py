@@ -40,6 +40,8 @@ def batches(inputs, targets):
 
 
 def wrap(network):
+    if args.style == "compiled":
+        return torch.compile(DistributedDataParallel(network), backend="aot_eager")
     if args.style not in ("fsdp", "hybrid"):
         return DistributedDataParallel(network)
     from torch.distributed.fsdp import fully_shard
@@ -100,6 +102,8 @@ def train():
         for optimizer in optimizers:
             scaler.step(optimizer)
         scaler.update()
+    groups = dist.distributed_c10d._world.pg_map
+    print(sum(group._get_sequence_number_for_group() for group in groups), "collectives")
     dist.destroy_process_group()
 
 
