@@ -80,7 +80,7 @@ class AccumulationSteps(Knob):
         }.get(framework)
         # A framework's accumulation is no split inside `forward`: it may change the loss.
         if setting and config.get("accumulation_args"):
-            return f"{setting}, with the batch size that keeps their product"
+            return f"{setting}  # with the batch size that keeps their product"
         return None
 
     def warning(self, value: Any, config: Config) -> str | None:

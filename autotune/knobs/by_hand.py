@@ -45,7 +45,7 @@ def _heading(knobs: list[Knob], config: Config, frameworks: list[str]) -> list[s
         lines.append(f"# {knob.key}: {json.dumps(value)}")
         for framework in frameworks:
             if setting := knob.in_framework(value, config, framework):
-                lines.append(f"#   With {framework}, instead: {' '.join(setting.split())}")
+                lines.append(f"#   With {framework}, instead: {' '.join(setting.splitlines())}")
     return lines
 
 

@@ -93,7 +93,8 @@ class GradientCompression(Knob):
             )
         else:
             argument = f"ddp_comm_hook=default_hooks.{value}_compress_hook"
-        return ddp_argument(framework, argument)
+        setting = ddp_argument(framework, argument)
+        return f"{setting}  # on CUDA only" if framework == "lightning" else setting
 
     def warning(self, value: Any, config: Config) -> str | None:
         if value == "fp16":

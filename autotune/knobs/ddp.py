@@ -61,7 +61,7 @@ class BucketCap(_Argument):
 
     def in_framework(self, value: Any, config: Config, framework: str) -> str | None:
         if framework == "transformers":
-            return f"TrainingArguments(ddp_bucket_cap_mb={value})"
+            return f"TrainingArguments(ddp_bucket_cap_mb={math.ceil(value)})"
         return super().in_framework(value, config, framework)
 
     def candidates(self, baseline: "Summary") -> Sequence[Any]:
@@ -87,6 +87,11 @@ class BucketView(_Argument):
 class StaticGraph(_Argument):
     key = "static_graph"
     relieves = ("backward", "comm_transfer")
+
+    def in_framework(self, value: Any, config: Config, framework: str) -> str | None:
+        if framework == "transformers":
+            return f"TrainingArguments(ddp_static_graph={value})  # in recent versions"
+        return super().in_framework(value, config, framework)
 
     def warning(self, value: Any, config: Config) -> str | None:
         if value:

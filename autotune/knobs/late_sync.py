@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from ..probes.runtime.private import default_store
+from ..probes.runtime.ranks import own_keys
 from . import private
 
 PATIENCE = timedelta(seconds=30)
@@ -20,7 +21,7 @@ def meet(model: DistributedDataParallel, position: str, wait: bool) -> bool:
     A collective that only some ranks enter would hang, or pair with another of the script's.
     """
     ranks = dist.get_process_group_ranks(model.process_group)
-    store = dist.PrefixStore(f"autotune/late_sync/{ranks[0]}/{position}", default_store())
+    store = own_keys(f"late_sync/{ranks[0]}/{position}", default_store())
     if store.add("arrived", 1) == len(ranks):
         store.set("all", "")
     elif wait:

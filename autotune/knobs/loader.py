@@ -89,7 +89,7 @@ class NumWorkers(_LoaderKnob):
     def warning(self, value: Any, config: Config) -> str | None:
         return (
             "Workers hold copies of the dataset. If the script has none of its own and changes "
-            "the dataset in the middle of an epoch, the run stops."
+            "the dataset in the middle of an epoch, the rest of that epoch loads without them."
         )
 
     def candidates(self, baseline: "Summary") -> Sequence[Any]:
@@ -129,6 +129,14 @@ class PersistentWorkers(_NeedsWorkers):
 
     def effect(self, value: Any, config: Config) -> Effect:
         return "resampled"
+
+    def warning(self, value: Any, config: Config) -> str | None:
+        if value:
+            return None
+        return (
+            "The run stops if the script changes its dataset between epochs, which its own "
+            "persistent workers would not have seen."
+        )
 
     def candidates(self, baseline: "Summary") -> Sequence[Any]:
         loaders = self.training_loaders(baseline)

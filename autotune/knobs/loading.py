@@ -15,7 +15,8 @@ from ..errors import Declined
 from ..probes.runtime.events import Call, Runtime
 from ..probes.runtime.private import LoaderIterator
 from . import dataset_state, private
-from .dataset_state import GLANCE, THOROUGH, fingerprint
+from .added_workers import AddedWorkers
+from .dataset_state import THOROUGH, fingerprint
 from .loader import ITERABLE, KEYS, NO_LOADER
 from .models import require_by_first_update
 
@@ -39,8 +40,7 @@ class Loading:
     def __init__(self, wanted: dict[str, Any], runtime: Runtime) -> None:
         self._wanted = wanted
         self._loaders: WeakKeyDictionary[object, _Tuned] = WeakKeyDictionary()
-        # For each iterator with workers that the script did not ask for: what they copied.
-        self._copies: WeakKeyDictionary[object, tuple[object, int]] = WeakKeyDictionary()
+        self._added = AddedWorkers(runtime.patcher)
         # An iterator may outlive its loader, as in `for batch in DataLoader(...)`.
         self._refused: WeakKeyDictionary[object, Declined] = WeakKeyDictionary()
         # Why the loader of the latest batch was left alone, if it was.
@@ -78,7 +78,7 @@ class Loading:
         if had_workers and not loader.num_workers:
             private.restart_sampler(iterator)  # As an iterator with workers does.
         elif loader.num_workers and not had_workers:
-            self._copies[iterator] = _copied(loader), fingerprint(_copied(loader), GLANCE)
+            self._added.started(iterator, _copied(loader))
         tuned.passes += 1
         return iterator
 
@@ -130,6 +130,8 @@ class Loading:
         if self._adding_workers or (lifetime_changed and tuned.persisted):
             then = loader.worker_init_fn
             borrowed["worker_init_fn"] = dataset_state.Reseeding(loader.collate_fn, then)
+        if self._adding_workers:
+            borrowed["in_order"] = True  # As it is without workers, whatever the script passed.
         if self._adding_workers and _may_fork():
             borrowed["multiprocessing_context"] = "fork"
         own = {name: getattr(loader, name) for name in borrowed}
@@ -148,6 +150,7 @@ class Loading:
     ) -> None:
         # With workers a sampler is started twice, and some count their epochs that way.
         if self._adding_workers:
+            self._added.starting(iterator)
             private.reset_keeping_indices(lambda: original(iterator, *args, **kwargs), iterator)
         else:
             original(iterator, *args, **kwargs)
@@ -155,13 +158,6 @@ class Loading:
     def _fetching(self, original: Callable[..., Any], iterator: object) -> Any:
         batch = original(iterator)
         self._latest = self._refused.get(iterator)
-        copy = self._copies.get(iterator)
-        if copy and fingerprint(copy[0], GLANCE) != copy[1]:
-            raise Declined(
-                "num_workers",
-                "the script changed its dataset in the middle of an epoch, and the workers hold "
-                "copies from before that",
-            )
         return batch
 
     def _backward(self, call: Call) -> None:
@@ -177,7 +173,7 @@ class Loading:
 def _continue_or_restart(loader: DataLoader[Any], stale: bool) -> None:
     kept = private.kept_iterator(loader)
     # The script may still be using an unfinished pass, which a reset would rewind.
-    if kept is None or stale or not private.is_exhausted(kept):
+    if kept is None or stale or not private.is_idle(kept):
         private.forget_iterator(loader)
         return
     # What a new iterator does before its workers start.

@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _pytree
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, _utils, dataloader
 
+WorkerIterator = dataloader._MultiProcessingDataLoaderIter
+NEXT_DATA = "_next_data"
 RESET_ITERATOR = "_reset"
 REGISTER_BUILTIN_HOOK = "_register_builtin_comm_hook"
 
@@ -59,8 +61,20 @@ def forget_iterator(loader: DataLoader[Any]) -> None:
     loader._iterator = None
 
 
-def is_exhausted(iterator: Any) -> bool:
-    return bool(iterator._rcvd_idx >= iterator._send_idx)
+def is_idle(iterator: Any) -> bool:
+    """Whether its workers are there, and the script has had all that they were sent."""
+    return bool(iterator._rcvd_idx >= iterator._send_idx and not iterator._shutdown)
+
+
+def replace_workers(iterator: Any) -> Callable[[Any], Any]:
+    """End its workers, and return what loads a batch of indices in this process."""
+    iterator._shutdown_workers()
+    fetcher = _utils.fetch._MapDatasetFetcher(
+        iterator._dataset, iterator._auto_collation, iterator._collate_fn, iterator._drop_last
+    )
+    if iterator._pin_memory:
+        return lambda indices: _utils.pin_memory.pin_memory(fetcher.fetch(indices))
+    return fetcher.fetch
 
 
 def reset_keeping_indices(reset: Callable[[], None], iterator: Any) -> None:

@@ -1,4 +1,8 @@
 import ast
+import importlib.util
+import json
+import subprocess
+import sys
 
 import pytest
 
@@ -60,3 +64,40 @@ def test_a_framework_gets_its_own_words_where_it_owns_the_setting():
     assert "TrainingArguments" not in by_hand(config, ["lightning"])
     assert KNOBS["num_workers"].in_framework(4, config, "lightning") is None
     assert KNOBS["accumulation_steps"].in_framework(4, {}, "lightning") is None
+
+
+ARGUMENTS = """
+import inspect, json
+from accelerate import Accelerator, DistributedDataParallelKwargs
+from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import DDPStrategy
+from torch.nn.parallel import DistributedDataParallel
+from transformers import TrainingArguments
+
+classes = [each for each in list(globals().values()) if inspect.isclass(each)]
+print(json.dumps({each.__name__: list(inspect.signature(each).parameters) for each in classes}))
+"""
+FRAMEWORKS = ("transformers", "lightning", "accelerate")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not all(map(importlib.util.find_spec, FRAMEWORKS)), reason="needs them all")
+def test_the_frameworks_have_those_arguments():
+    printed = subprocess.check_output([sys.executable, "-c", ARGUMENTS], text=True)
+    known = json.loads(printed.splitlines()[-1])
+    known["DDPStrategy"] += known["DistributedDataParallel"]
+    settings = {
+        KNOBS[key].in_framework(value, config, framework)
+        for config in (MANY, *OTHERS, {"precision": "tf32"})
+        for key, value in config.items()
+        for framework in FRAMEWORKS
+    }
+    used = {
+        (node.func.id, keyword.arg)
+        for setting in filter(None, settings)
+        for node in ast.walk(ast.parse(setting))
+        if isinstance(node, ast.Call) and getattr(node.func, "id", None) in known
+        for keyword in node.keywords
+    }
+    assert len(used) > 20
+    assert [(name, argument) for name, argument in used if argument not in known[name]] == []

@@ -67,10 +67,24 @@ def test_persistent_workers_keep_the_shuffles_and_see_a_change_between_epochs(jo
     assert len(set(tuned["draws"])) == 36
 
 
-def test_a_change_in_the_middle_of_an_epoch_stops_the_run(jobs):
-    script = looping(jobs, each_step="if (epoch, step) == (1, 1): dataset.offset = 100")
-    message = declined(jobs, script, config=WORKERS)
-    assert "`num_workers`: the script changed its dataset in the middle of an epoch" in message
+@pytest.mark.parametrize("config", [PERSISTENT, pytest.param(WORKERS, marks=pytest.mark.slow)])
+def test_a_change_in_the_middle_of_an_epoch_reaches_the_next_batch(jobs, config):
+    script = looping(jobs, each_step="if (epoch, step) == (1, 0): dataset.offset = 100")
+    plain, tuned = (reports(jobs, script, config=each)[0] for each in ({}, config))
+    assert [sample >= 100 for sample in plain["samples"]] == [False] * 14 + [True] * 22
+    assert (tuned["samples"], tuned["after"]) == (plain["samples"], plain["after"])
+    # A worker and then the rank itself, and in the next epoch two new workers.
+    before, during, after = map(set, tuned["pids"])
+    assert len(before) == len(during) == len(after) == 2
+    assert not after & (before | during)
+
+
+@pytest.mark.slow
+def test_a_change_that_the_scripts_own_workers_would_miss_stops_the_run(jobs):
+    loader = "DataLoader(dataset, 2, num_workers=1, persistent_workers=True)"
+    script = looping(jobs, loader, each_epoch="dataset.offset = epoch")
+    message = declined(jobs, script, config={"persistent_workers": False})
+    assert "`persistent_workers`: the script has changed its dataset" in message
 
 
 @pytest.mark.slow

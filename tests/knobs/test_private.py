@@ -32,9 +32,11 @@ def test_loaders():
     iterator = iter(loader)
     assert private.kept_iterator(loader) is iterator
     assert callable(getattr(iterator, private.RESET_ITERATOR))
-    assert not private.is_exhausted(iterator)
+    assert not private.is_idle(iterator)
     assert [int(next(iterator)) for _ in range(2)] == [0, 1]
-    assert private.is_exhausted(iterator)
+    assert private.is_idle(iterator)
+    assert private.replace_workers(iterator)([1, 0]).tolist() == [1, 0]
+    assert not private.is_idle(iterator)
     private.forget_iterator(loader)
     assert iter(loader) is not iterator
 
