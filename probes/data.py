@@ -3,10 +3,12 @@
 import contextlib
 import math
 import zlib
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Sized
 from dataclasses import dataclass, field
 from time import perf_counter, thread_time
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import psutil
 import torch
@@ -17,14 +19,21 @@ from .records import LoaderRecord, RankRecord, Step
 from .runtime import private
 from .runtime.events import Call
 from .runtime.tensors import leading_size, tensors_in
+from .samples import samples_used
 
 _BATCHES_DIGESTED = 3
 _ELEMENTS_DIGESTED = 4096
+_labels: WeakKeyDictionary[object, str] = WeakKeyDictionary()
 
 
 def loader_label(loader: object) -> str:
-    """The same for a loader that is built again for every epoch."""
-    return str(id(getattr(loader, "dataset", loader)))
+    """The same for a loader that is built again for every epoch, but not for any on its dataset."""
+    # Kept, since a knob may change the loader while it is in use.
+    if (label := _labels.get(loader)) is None:
+        sampler, size = (getattr(loader, name, None) for name in ("sampler", "batch_size"))
+        label = f"{id(getattr(loader, 'dataset', loader))} {type(sampler).__name__} {size}"
+        _labels[loader] = label
+    return label
 
 
 @dataclass
@@ -34,11 +43,24 @@ class _Loader:
     # Held so that its id, and so the label, is not used again.
     dataset: object
     backwards_fed: int = 0
+    # By the step's index: the sizes of the batches that were fetched before its backward passes.
+    fed: dict[int, list[int]] = field(default_factory=dict)
     position: int = 0
     sampler_epoch: int | None = None
     workers: list[int] = field(default_factory=list)
     worker_cpu_s: dict[int, float] = field(default_factory=dict)
     cpu_s: float = 0.0
+
+
+@dataclass(slots=True)
+class _Work:
+    """What one step did."""
+
+    step: Step | None = None
+    backwards: int = 0
+    batches: int = 0
+    # The leading size of its first forward pass's input.
+    input_size: int | None = None
 
 
 class Data(Observer):
@@ -48,17 +70,18 @@ class Data(Observer):
         # The batches fetched since the last backward pass.
         self._pending: list[tuple[_Loader, int | None]] = []
         self._evaluated = False
-        self._input_size: int | None = None
-        self._samples = 0
+        self._work = [_Work()]
+        # For each iterator: the sizes of the batches that it has drawn and not yet handed out.
+        self._sizes: WeakKeyDictionary[object, deque[int]] = WeakKeyDictionary()
+        self._first_sizes: deque[int] | None = None
         self._restarts: list[int] = []
         self._timing = False
         self._batches_per_step = 1
-        self._batches = 0
         self.subscribe(["data"], self._fetching, self._fetched)
         self.subscribe(["forward"], self._forward)
         self.subscribe(["inference"], self._inference)
         self.subscribe(["backward"], self._backward)
-        self.runtime.patcher.wrap(private.LoaderIterator, private.NEXT_INDEX, self._next_index)
+        self.after(private.LoaderIterator, private.NEXT_INDEX, self._drew)
 
     def prefetching(self) -> tuple[int, int]:
         """How many steps a full queue can feed, and after how many the workers' turns repeat."""
@@ -76,9 +99,10 @@ class Data(Observer):
             loader.cpu_s = 0.0
 
     def step(self, step: Step) -> None:
-        step.samples, self._samples = self._samples or None, 0
+        self._work[-1].step = step
         step.restarts, self._restarts = self._restarts, []
-        self._batches_per_step, self._batches = max(self._batches, 1), 0
+        self._batches_per_step = max(self._work[-1].batches, 1)
+        self._work.append(_Work())
 
     def stop(self) -> None:
         self._records = []
@@ -88,6 +112,7 @@ class Data(Observer):
             record.trains = loader.backwards_fed > 1
             record.cpu_ms = loader.cpu_s * 1e3
             self._records.append(record)
+        self._count_samples()
 
     def report(self, record: RankRecord) -> None:
         record.loaders = self._records
@@ -95,6 +120,21 @@ class Data(Observer):
             for span in step.spans:
                 if span.phase == "data":
                     span.label = str(self._loaders[span.label].index)
+
+    def _count_samples(self) -> None:
+        work = self._work[:-1]
+        passes = [each.backwards for each in work]
+        by_loader = [
+            samples_used([loader.fed.get(index, ()) for index in range(len(work))], passes)
+            for loader, record in zip(self._loaders.values(), self._records, strict=True)
+            if record.trains
+        ]
+        for index, each in enumerate(work):
+            assert each.step is not None
+            if by_loader:
+                each.step.samples = sum(samples[index] for samples in by_loader) or None
+            elif each.input_size:
+                each.step.samples = each.input_size * max(each.step.micro_batches, 1)
 
     def _fetching(self, call: Call) -> None:
         label = loader_label(call.subject)
@@ -105,6 +145,7 @@ class Data(Observer):
         if self._evaluated:
             self._pending.clear()
             self._evaluated = False
+        self._first_sizes = deque() if call.label == "iter" else None
         if loader.workers and loader.position == loader.record.batches_per_epoch:
             self._read_workers(loader)  # This fetch ends them.
         self._fetch_began = perf_counter(), thread_time()
@@ -127,16 +168,22 @@ class Data(Observer):
         # A pass of one batch is a peek at the data, not an epoch.
         if loader.position == 2 and loader.sampler_epoch is not None:
             record.sampler_epochs.append(loader.sampler_epoch)
-        size = record.batch_size
-        if size is None or loader.position == record.batches_per_epoch:
-            size = min(filter(None, (size, leading_size(call.result))), default=None)
+        sizes = self._sizes.get(call.args[0])
+        # Without a batch sampler, an index stands for a whole batch.
+        size = sizes.popleft() if sizes else None
+        if size is None or getattr(call.subject, "batch_sampler", None) is None:
+            size = leading_size(call.result)
         self._pending.append((loader, size))
         if not self._timing and len(record.content_digests) < _BATCHES_DIGESTED:
             record.content_digests.append([_digest(t) for t in tensors_in(call.result)])
 
     def _restarted(self, loader: _Loader, call: Call) -> None:
         self._restarts.append(loader.index)
+        if loader.position == 1 and loader.record.batches_per_epoch != 1:
+            self._pending = [each for each in self._pending if each[0] is not loader]  # A peek.
         loader.position = 0
+        if isinstance(call.result, private.LoaderIterator):
+            self._sizes[call.result] = self._first_sizes or deque()
         # A knob, or the script, may have changed these since the loader was first seen.
         described = _describe(call.subject)
         for name in ("num_workers", "prefetch_factor", "persistent_workers", "pin_memory"):
@@ -149,20 +196,20 @@ class Data(Observer):
         stock = getattr(type(sampler), "__iter__", None) is DistributedSampler.__iter__
         loader.sampler_epoch = sampler.epoch + sampler.seed if stock and sampler.shuffle else None
 
-    def _next_index(self, original: Callable[..., Any], iterator: object) -> Any:
-        indices = original(iterator)
-        if self._current and not self._timing:
-            self.attempt(self._digest_indices, self._current.record, indices)
-        return indices
-
-    def _digest_indices(self, record: LoaderRecord, indices: object) -> None:
-        if not record.iterable and len(record.index_digests) < _BATCHES_DIGESTED:
+    def _drew(self, indices: object, args: tuple[Any, ...], kwargs: object) -> None:
+        if self._current is None:
+            return
+        sizes = self._sizes.get(args[0]) if self._first_sizes is None else self._first_sizes
+        if sizes is not None and isinstance(indices, Sized):
+            sizes.append(len(indices))
+        record = self._current.record
+        if not (self._timing or record.iterable) and len(record.index_digests) < _BATCHES_DIGESTED:
             record.index_digests.append(zlib.crc32(repr(indices).encode()))
 
     def _forward(self, call: Call) -> None:
         self._evaluated = False
-        if self._input_size is None and not self._loaders:
-            self._input_size = leading_size((call.args[1:], call.kwargs))
+        if self._work[-1].input_size is None and not self._pending:
+            self._work[-1].input_size = leading_size((call.args[1:], call.kwargs))
 
     def _inference(self, call: Call) -> None:
         self._evaluated = True
@@ -170,12 +217,11 @@ class Data(Observer):
     def _backward(self, call: Call) -> None:
         for loader, size in self._pending:
             loader.backwards_fed += 1
-            self._samples += size or 0
-        self._batches += len(self._pending)
+            loader.fed.setdefault(len(self._work) - 1, []).append(size or 0)
+        self._work[-1].batches += len(self._pending)
+        self._work[-1].backwards += 1
         self._pending.clear()
         self._evaluated = False
-        self._samples += self._input_size or 0
-        self._input_size = None
 
     def _read_workers(self, loader: _Loader) -> None:
         for pid in loader.workers:

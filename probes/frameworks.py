@@ -15,6 +15,10 @@ _CALLERS = {
 }
 
 
+def framework_of(module: str) -> str | None:
+    return next((name for prefix, name in _CALLERS.items() if module.startswith(prefix)), None)
+
+
 class Frameworks(Observer):
     def attach(self) -> None:
         self._found: list[str] | None = None
@@ -23,8 +27,7 @@ class Frameworks(Observer):
         if self._found is None:
             frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
             modules = [str(frame.f_globals.get("__name__")) for frame in reversed(frames)]
-            names = (name for m in modules for key, name in _CALLERS.items() if m.startswith(key))
-            self._found = list(dict.fromkeys(names))
+            self._found = list(dict.fromkeys(filter(None, map(framework_of, modules))))
 
     def report(self, record: RankRecord) -> None:
         record.frameworks = self._found or []

@@ -9,6 +9,7 @@ from collections import Counter
 from time import perf_counter
 from types import FrameType
 
+from .frameworks import framework_of
 from .runtime.events import Call, Runtime
 
 _INTERVAL_S = 0.002
@@ -56,13 +57,14 @@ class LineSampler:
 
 
 def _line(frame: FrameType | None) -> tuple[str, int] | None:
-    """The innermost line of the user's own code, or none while the probes are at work."""
+    """The innermost line of the script or its framework, or none while the probes are at work."""
     innermost = None
     while frame is not None:
         file, module = frame.f_code.co_filename, frame.f_globals.get("__name__", "")
-        if module == f"{__package__}.session":
+        if module.startswith(f"{__package__}."):
             return None
-        if not file.startswith(_LIBRARIES) and not module.startswith("autotune."):
+        own = not file.startswith(_LIBRARIES) and not module.startswith("autotune.")
+        if own or framework_of(module):
             return file, frame.f_lineno
         innermost = innermost or (file, frame.f_lineno)
         frame = frame.f_back

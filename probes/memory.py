@@ -63,11 +63,13 @@ class Memory(Observer):
     def stop(self) -> None:
         record, device = self._record, self.training.device
         in_models = (p for root in self.training.modules.values() for p in root.parameters())
-        record.parameter_bytes = self._bytes([*in_models, *trained_parameters(self.training)])
+        record.parameter_bytes = (
+            self._bytes([*in_models, *trained_parameters(self.training)]) or None
+        )
         # ZeRO keeps its state in the optimizer that it wraps.
         optimizers = [getattr(each, "optim", each) for each in self.training.optimizers.values()]
         states = [list(getattr(each, "state", {}).values()) for each in optimizers]
-        record.optimizer_bytes = self._bytes(list(tensors_in(states)))
+        record.optimizer_bytes = self._bytes(list(tensors_in(states))) if optimizers else None
         own_peak = max(self._host_peak, machine.peak_resident_bytes())
         record.host_peak_bytes = own_peak + self._workers_bytes()
         if allocator := self._allocator():

@@ -1,6 +1,6 @@
 """How the script trains: its parallelism, precision and DDP settings."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,6 +13,13 @@ from .records import ModelRecord, RankRecord
 from .runtime import private
 from .runtime.events import Call
 from .runtime.tensors import parameters_of
+
+
+def outermost(call: Call) -> nn.Module:
+    """The model of a forward pass. `ddp.forward(...)` shows only as a call of what it wraps."""
+    ddp = private.running_ddp()
+    module: nn.Module = call.subject if ddp is None else ddp
+    return module
 
 
 def all_modules(training: Training) -> list[nn.Module]:
@@ -34,8 +41,8 @@ class Model(Observer):
         self._timing = False
         self.subscribe(["forward"], self._forward)
         self.subscribe(["optimizer"], self._optimizer)
-        self.runtime.patcher.wrap(DistributedDataParallel, "__init__", self._wrapping)
-        self.runtime.patcher.wrap(torch.autocast, "__enter__", self._autocasting)
+        self.after(DistributedDataParallel, "__init__", self._wrapped)
+        self.after(torch.autocast, "__enter__", self._autocasting)
 
     def start(self) -> None:
         self._timing = True
@@ -62,9 +69,18 @@ class Model(Observer):
         record.batch_norm = any("BatchNorm" in type(m).__name__ and m.training for m in modules)
         record.compiled = graphs > 0 or any(map(private.is_compiled, modules))
         bases = {base.__name__ for module in modules for base in type(module).__mro__}
+        placements = [p.placements for p in parameters if hasattr(p, "placements")]
+        if placements and any(map(private.replaces_reducer, self._ddp(modules))):
+            bases.add("FSDPModule")  # The `sharding` key leaves the script its own classes.
         if bases & {"FSDPModule", "FullyShardedDataParallel"}:
             record.parallelism = "fsdp"
-        elif any(type(p).__name__ == "DTensor" for p in parameters):
+            # FSDP2 replicates, and then shards, along the first dimensions of a parameter's mesh.
+            record.tensor_parallel = "FSDPModule" not in bases and bool(placements)
+            record.tensor_parallel |= any(
+                not p.is_replicate() for ps in placements for p in ps[:-1]
+            )
+        elif placements:
+            record.tensor_parallel = True
             record.parallelism = "tensor"
         elif models := self._ddp(modules):
             record.parallelism = "ddp"
@@ -87,24 +103,21 @@ class Model(Observer):
 
     def _forward(self, call: Call) -> None:
         # A loss module that is built anew at every step must not pile up here.
-        known = self.training.modules
-        if id(call.subject) not in known and next(call.subject.parameters(), None) is not None:
-            known[id(call.subject)] = call.subject
+        known, module = self.training.modules, outermost(call)
+        if id(module) not in known and next(module.parameters(), None) is not None:
+            known[id(module)] = module
 
     def _optimizer(self, call: Call) -> None:
         if call.label == "step":
             self.training.optimizers[id(call.subject)] = call.subject
 
-    def _wrapping(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
-        original(*args, **kwargs)
+    def _wrapped(self, result: None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if kwargs.get("bucket_cap_mb") is not None:
             self._bucket_caps[id(args[0])] = kwargs["bucket_cap_mb"]
 
-    def _autocasting(self, original: Callable[..., Any], autocast: Any) -> Any:
-        entered = original(autocast)
-        if not torch.compiler.is_compiling() and torch.is_autocast_enabled(autocast.device):
-            self._record.autocast_dtype = _name(torch.get_autocast_dtype(autocast.device))
-        return entered
+    def _autocasting(self, result: object, args: tuple[Any, ...], kwargs: object) -> None:
+        if torch.is_autocast_enabled(args[0].device):
+            self._record.autocast_dtype = _name(torch.get_autocast_dtype(args[0].device))
 
 
 def _name(dtype: torch.dtype) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from .records import Phase, RankRecord, Step
+from .runtime import private
 from .runtime.events import Runtime, Subscriber
 
 
@@ -55,6 +56,18 @@ class Observer:
     ) -> None:
         self.runtime.subscribe(phases, began and self.guard(began), ended and self.guard(ended))
 
+    def after(self, owner: object, name: str, callback: Callable[..., object]) -> None:
+        """Call back with the result and the arguments of each call of `owner.name`."""
+
+        def around(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            if not torch.compiler.is_compiling():
+                self.attempt(callback, result, args, kwargs)
+            return result
+
+        private.skip_frames(around.__code__)
+        private.skip_frames(self.runtime.patcher.wrap(owner, name, around).__code__)
+
     def guard(self, function: Callable[..., object]) -> Callable[..., None]:
         return functools.partial(self.attempt, function)
 
@@ -68,3 +81,6 @@ class Observer:
                     f"{type(error).__name__}: {error}"
                 )
                 print(f"autotune: warning: {self.failure}", file=sys.stderr)
+
+
+private.skip_frames(Observer.attempt.__code__, callees_too=True)

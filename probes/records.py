@@ -51,6 +51,7 @@ class Step:
 
     spans: list[Span]
     samples: int | None = None
+    # The most backward passes whose gradients added up for one optimizer.
     micro_batches: int = 1
     # The indexes of the loaders that started a new pass during this step.
     restarts: list[int] = field(default_factory=list)
@@ -92,6 +93,8 @@ class ModelRecord:
     """How the script trains: what decides which settings can matter."""
 
     parallelism: Literal["none", "ddp", "fsdp", "tensor"] = "none"
+    # Whether ranks split single layers between them, also on top of FSDP.
+    tensor_parallel: bool = False
     # The ranks that hold copies of the same parameters under DDP, this one included.
     replicas: list[int] = field(default_factory=list)
     parameters: int = 0

@@ -1,15 +1,18 @@
 """The timer tier: cuts every step into spans of one phase each."""
 
 import gc
+import os
 from itertools import pairwise
 from threading import get_ident
 from time import process_time
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from .data import loader_label
+from .model import outermost
 from .observer import Observer
 from .records import FULL_COLLECTION, GRADIENT_SYNC, Phase, RankRecord, Span, Step
 from .runtime.clock import Clock, HostClock, Mark, clock_for
@@ -24,6 +27,8 @@ _MAX_MARKS_BEFORE_TRAINING = 100_000
 # What a span is: its phase, label and process group.
 Kind = tuple[Phase, str, str]
 _OTHER: Kind = ("other", "", "")
+# Labels of optimizer spans that may lie between a forward pass and its backward pass.
+_CLOSURE, _ZERO_GRAD = "closure", "zero_grad"
 
 
 class Timers(Observer):
@@ -36,7 +41,10 @@ class Timers(Observer):
         self._steps: list[tuple[Step, list[tuple[Mark, Kind]], list[tuple[Mark, Kind | None]]]] = []
         self._groups: dict[str, list[int]] = {}
         self._syncing: Any = None
-        self._backwards = 0
+        self._ddp: WeakKeyDictionary[object, list[DistributedDataParallel]] = WeakKeyDictionary()
+        # Backward passes since the gradients were last used or cleared, and the most in this step.
+        self._accumulated = self._micro_batches = 0
+        self._reevaluating = False
         self._running = True
         self._cpu_began: float | None = None
         self.subscribe(TIMED, self._began, self._ended)
@@ -45,6 +53,7 @@ class Timers(Observer):
         collecting = self.guard(self._collecting)
         gc.callbacks.append(collecting)
         self.runtime.patcher.on_undo(lambda: gc.callbacks.remove(collecting))
+        os.register_at_fork(after_in_child=self._forked)
 
     def restart(self) -> None:
         """Start the current step now: what came since the last one is not part of it."""
@@ -54,7 +63,7 @@ class Timers(Observer):
     def step(self, step: Step) -> None:
         if not self._running:
             return
-        step.micro_batches, self._backwards = self._backwards, 0
+        step.micro_batches, self._micro_batches = self._micro_batches, 0
         self._mark(self._kinds[-1])
         self._steps.append((step, self._marks, self._pauses))
         self._marks, self._pauses = [self._marks[-1]], []
@@ -76,6 +85,11 @@ class Timers(Observer):
             step.spans = self._spans(_with_pauses(marks, pauses))
         record.steps = [step for step, _, _ in timed]
 
+    def _forked(self) -> None:
+        # A worker must not record CUDA events. A rank that is forked before training goes on.
+        if self._steps or self.runtime.stack:
+            self._running = False
+
     def _mark(self, kind: Kind) -> None:
         if self._running:
             self._marks.append((self._clock.mark(), kind))
@@ -89,8 +103,14 @@ class Timers(Observer):
             kind = outer if saving else (phase, call.label, self._group(call.subject))
         elif phase == "data":
             kind = (phase, loader_label(call.subject), "")
-        elif phase == "backward":
-            self._backwards += 1
+        elif phase == "backward" and not self._reevaluating:
+            self._accumulated += 1
+            self._micro_batches = max(self._micro_batches, self._accumulated)
+            self._reevaluating = outer[1] == _CLOSURE
+        elif call.label == _ZERO_GRAD:
+            kind = (phase, _ZERO_GRAD, "")
+        elif call.label == "step" and any(map(callable, (*call.args[1:], *call.kwargs.values()))):
+            kind = (phase, _CLOSURE, "")
         if not self._steps and len(self._marks) > _MAX_MARKS_BEFORE_TRAINING:
             self.restart()
         self._kinds.append(kind)
@@ -101,11 +121,17 @@ class Timers(Observer):
         self._mark(self._kinds[-1])
         if call.phase == "backward":
             self._syncing = None
+        elif call.label in ("step", _ZERO_GRAD):
+            self._accumulated, self._reevaluating = 0, False
 
     def _forward_ended(self, call: Call) -> None:
-        model = getattr(call.subject, "_orig_mod", call.subject)
-        if isinstance(model, DistributedDataParallel) and model.require_backward_grad_sync:
-            self._syncing = model.process_group
+        root = outermost(call)
+        if (models := self._ddp.get(root)) is None:
+            models = [each for each in root.modules() if isinstance(each, DistributedDataParallel)]
+            self._ddp[root] = models
+        for model in models:
+            if model.require_backward_grad_sync:
+                self._syncing = model.process_group
 
     def _gradients_ready(self) -> None:
         if self._syncing is not None:
@@ -133,6 +159,9 @@ class Timers(Observer):
             for (start, (phase, label, group)), (end, _) in pairwise(marks)
         ]
         _count_loss_as_forward(spans)
+        for span in spans:
+            if span.label in (_CLOSURE, _ZERO_GRAD):
+                span.label = ""
         return _merged(spans)
 
 
@@ -157,9 +186,9 @@ def _count_loss_as_forward(spans: list[Span]) -> None:
             for between in gap or ():
                 between.phase = "forward"
             gap = [] if span.phase == "forward" else None
-        elif span.phase == "other" and gap is not None:
+        elif (span.phase == "other" or span.label == _CLOSURE) and gap is not None:
             gap.append(span)
-        elif span.phase not in ("gc", "comm"):
+        elif span.phase not in ("gc", "comm", "inference") and span.label != _ZERO_GRAD:
             gap = None
 
 

@@ -3,7 +3,9 @@
 import gzip
 import shutil
 import warnings
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.profiler import ProfilerAction, ProfilerActivity, record_function
@@ -16,6 +18,9 @@ from .runtime import private
 from .runtime.events import Call
 from .timers import TIMED
 
+_NO_TRACE = "The script's own profiler was running, so no trace was taken."
+_SLOWED = "The script's own profiler ran during the timed steps, which include its overhead."
+
 
 class Tracing(Observer):
     def attach(self) -> None:
@@ -25,11 +30,24 @@ class Tracing(Observer):
         self._census: int | None = None
         self._steps = 0
         self._path: Path | None = None
-        self._note: str | None = None
+        self._notes: list[str] = []
+        self._timing = self._opening = self._script_profiles = False
+        patcher = self.runtime.patcher
+        patcher.wrap(torch.autograd.profiler.profile, private.PREPARE_TRACE, self._preparing)
+        patcher.wrap(torch.profiler.profile, "step", self._stepping)
+        self.after(torch.autograd.profiler.profile, "__exit__", self._exited)
+
+    def start(self) -> None:
+        self._timing = True
+        if self._script_profiles:
+            self._notes.append(_SLOWED)
+
+    def stop(self) -> None:
+        self._timing = False
 
     def open(self) -> None:
-        if private.profiler_running():
-            self._note = "The script's own profiler was running, so no trace was taken."
+        if self._script_profiles or private.profiler_running():
+            self._notes.append(_NO_TRACE)
             return
         activities = [ProfilerActivity.CPU]
         if self.training.device.type == "cuda":
@@ -42,7 +60,11 @@ class Tracing(Observer):
         )
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            self._profiler.start()
+            self._opening = True
+            try:
+                self._profiler.start()
+            finally:
+                self._opening = False
         self.subscribe(TIMED, self._began, self._ended)
 
     def next_step(self, step: Step) -> None:
@@ -59,11 +81,8 @@ class Tracing(Observer):
         self._profiler.step()
 
     def close(self, path: Path) -> None:
-        if self._profiler is None:
+        if (profiler := self._stop_profiler()) is None:
             return
-        profiler, self._profiler = self._profiler, None
-        self._lines.stop()
-        profiler.stop()
         path.parent.mkdir(parents=True, exist_ok=True)
         plain = path.with_suffix("")
         profiler.export_chrome_trace(str(plain))
@@ -73,16 +92,41 @@ class Tracing(Observer):
         self._path = path
 
     def report(self, record: RankRecord) -> None:
-        if self._note:
-            record.notes.append(self._note)
+        record.notes += dict.fromkeys(self._notes)
         if self._path:
             record.trace = f"{self._path.parent.name}/{self._path.name}"
             record.other_lines = self._lines.shares()
             if record.memory:
                 record.memory.census_bytes = self._census
 
+    def _stop_profiler(self) -> torch.profiler.profile | None:
+        profiler, self._profiler = self._profiler, None
+        if profiler is not None:
+            self._lines.stop()
+            profiler.stop()
+        return profiler
+
+    def _preparing(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """A process has room for one profiler, and the script's own goes first."""
+        if not self._opening:
+            if self._stop_profiler() is not None:
+                self._notes.append(_NO_TRACE)
+            elif self._timing:
+                self._notes.append(_SLOWED)
+            self._script_profiles = True
+        return original(*args, **kwargs)
+
+    def _exited(self, *call: object) -> None:
+        self._script_profiles = False
+
+    def _stepping(self, original: Callable[..., Any], profiler: object) -> None:
+        # The script's idle profiler waits for ours: it would mark steps of its own in our trace.
+        if self._profiler is None or profiler is self._profiler:
+            original(profiler)
+
     def _began(self, call: Call) -> None:
-        self._annotations.append(record_function(ANNOTATION + call.phase).__enter__())
+        if self._profiler is not None:
+            self._annotations.append(record_function(ANNOTATION + call.phase).__enter__())
 
     def _ended(self, call: Call) -> None:
         if self._annotations:

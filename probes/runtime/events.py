@@ -151,3 +151,5 @@ class Runtime:
 
 
 private.skip_frames(Runtime.run.__code__)
+private.skip_frames(Call.__init__.__code__)
+private.skip_frames(Runtime.gradients_ready.__code__, callees_too=True)

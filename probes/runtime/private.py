@@ -3,6 +3,7 @@
 `tests/probes/test_private.py` fails when torch moves one of them.
 """
 
+import json
 from collections.abc import Callable, Iterable
 from types import CodeType
 from typing import Any, TypeVar, cast
@@ -17,6 +18,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 LoaderIterator = dataloader._BaseDataLoaderIter
 NEXT_INDEX = "_next_index"
 SYNC_BUFFERS = "_sync_module_buffers"
+# Every profiler that is about to record goes through this method of `autograd.profiler.profile`.
+PREPARE_TRACE = "_prepare_trace"
 
 
 def never_compiled(function: Function) -> Function:
@@ -24,11 +27,23 @@ def never_compiled(function: Function) -> Function:
     return cast(Function, torch._compile._disable_dynamo(function))
 
 
-def skip_frames(code: CodeType) -> None:
-    """Keep torch.compile from starting a graph in this code. What it calls is still compiled."""
+def skip_frames(code: CodeType, callees_too: bool = False) -> None:
+    """Keep torch.compile from starting a graph in this code. That costs nothing per call."""
     frames = torch._C._dynamo.eval_frame
     actions = frames._FrameAction
-    frames.set_code_exec_strategy(code, frames._FrameExecStrategy(actions.SKIP, actions.DEFAULT))
+    callees = actions.SKIP if callees_too else actions.DEFAULT
+    frames.set_code_exec_strategy(code, frames._FrameExecStrategy(actions.SKIP, callees))
+
+
+def step_hooks_code() -> CodeType:
+    """The code that runs the hooks around every optimizer's `step`."""
+    wrapper = torch.optim.Optimizer.profile_hook_step(lambda: None)
+    return wrapper.__code__
+
+
+def running_ddp() -> DistributedDataParallel | None:
+    """The DDP model whose `forward` is calling its module right now."""
+    return DistributedDataParallel._active_ddp_module
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -38,6 +53,15 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 def default_store() -> Any:
     return dist.distributed_c10d._get_default_store()
+
+
+def unfinished_collectives() -> list[dict[str, Any]]:
+    """From the flight recorders: NCCL has its own, and gloo uses the general one."""
+    c10d, entries = torch._C._distributed_c10d, []
+    for name in ("_dump_nccl_trace_json", "_dump_fr_trace_json"):
+        if dump := getattr(c10d, name, None):
+            entries += json.loads(dump(True, True)).get("entries", [])
+    return [each for each in entries if not each["retired"] and each["state"] != "completed"]
 
 
 def profiler_running() -> bool:
@@ -70,6 +94,10 @@ def bucket_sizes(model: DistributedDataParallel) -> list[int]:
 def bucket_buffers_bytes(model: DistributedDataParallel) -> int:
     """What the reducer holds in C++, where a census of Python objects cannot see it."""
     return sum(bucket_sizes(model))
+
+
+def replaces_reducer(model: DistributedDataParallel) -> bool:
+    return not isinstance(getattr(model, "reducer", None), dist.Reducer)
 
 
 def has_comm_hook(model: DistributedDataParallel) -> bool:

@@ -50,6 +50,7 @@ def _observe(
             return original(*args, **kwargs)
         return runtime.run(Call(phase, label, subject(args, kwargs), args, kwargs), original)
 
+    private.skip_frames(subject.__code__, callees_too=True)
     _wrap(runtime, owner, name, around, also)
 
 
@@ -69,11 +70,12 @@ def _self(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _data(runtime: Runtime) -> None:
-    loaders: weakref.WeakKeyDictionary[object, weakref.ref[object]] = weakref.WeakKeyDictionary()
+    loaders: weakref.WeakKeyDictionary[object, Callable[[], object]] = weakref.WeakKeyDictionary()
 
-    def remember(original: Callable[..., Any], iterator: object, loader: object) -> None:
-        # A persistent iterator belongs to its loader, so a strong reference would leak both.
-        loaders[iterator] = weakref.ref(loader)
+    def remember(original: Callable[..., Any], iterator: object, loader: DataLoader[Any]) -> None:
+        # After `for batch in DataLoader(...)` nothing else holds the loader. But a persistent
+        # iterator belongs to its loader, and there a strong reference would leak both.
+        loaders[iterator] = weakref.ref(loader) if loader.persistent_workers else lambda: loader
         original(iterator, loader)
 
     def loader_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -82,7 +84,7 @@ def _data(runtime: Runtime) -> None:
         loader = reference() if reference else None
         return args[0] if loader is None else loader
 
-    runtime.patcher.wrap(private.LoaderIterator, "__init__", remember)
+    _wrap(runtime, private.LoaderIterator, "__init__", remember)
     _observe(runtime, DataLoader, "__iter__", "data", "iter", _self)
     _observe(runtime, private.LoaderIterator, "__next__", "data", "next", loader_of)
 
@@ -106,7 +108,7 @@ def _backward(runtime: Runtime) -> None:
     def around(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if is_compiling() or get_ident() != runtime.thread:
             return original(*args, **kwargs)
-        if any(outer.phase == "backward" for outer in runtime.stack):
+        if _inside(runtime, "backward"):
             return original(*args, **kwargs)  # Reentrant checkpointing.
         losses = args[0] if args else kwargs.get("tensors")
         loss: Any = losses[0] if isinstance(losses, list | tuple) and losses else losses
@@ -118,7 +120,15 @@ def _backward(runtime: Runtime) -> None:
             if handle:
                 handle.remove()
 
+    private.skip_frames(queue.__code__, callees_too=True)
     _wrap(runtime, torch.autograd, "backward", around)
+
+
+def _inside(runtime: Runtime, phase: Phase) -> bool:
+    return any(outer.phase == phase for outer in runtime.stack)
+
+
+private.skip_frames(_inside.__code__, callees_too=True)
 
 
 def _optimizer(runtime: Runtime) -> None:
@@ -146,7 +156,9 @@ def _optimizer(runtime: Runtime) -> None:
             runtime.end(call)
 
     for hook in (before, after):
-        private.skip_frames(hook.__code__)
+        private.skip_frames(hook.__code__, callees_too=True)
+    # torch.compile would trace the hooks away. It breaks its graph around a step in any case.
+    private.skip_frames(private.step_hooks_code())
     runtime.patcher.on_undo(register_optimizer_step_pre_hook(before).remove)
     runtime.patcher.on_undo(register_optimizer_step_post_hook(after).remove)
 

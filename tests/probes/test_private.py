@@ -1,5 +1,7 @@
 """Each private name of torch that the probes rely on still exists, and still means the same."""
 
+import sys
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -81,10 +83,28 @@ def test_a_queued_callback_runs_after_the_last_gradient():
     assert seen == [[3, 3]]
 
 
-def test_a_running_profiler_shows():
+def test_a_running_profiler_shows(patcher):
+    prepared = results_of(patcher, torch.autograd.profiler.profile, private.PREPARE_TRACE)
     assert not private.profiler_running()
     with torch.profiler.profile():
         assert private.profiler_running()
+    assert len(prepared) == 1
+
+
+def test_one_piece_of_code_runs_every_optimizer_s_hooks():
+    optimizer, callers = torch.optim.SGD([torch.ones(1)]), []
+    optimizer.register_step_pre_hook(lambda *_: callers.append(sys._getframe(1).f_code))
+    optimizer.step()
+    assert callers == [private.step_hooks_code()]
+
+
+@pytest.mark.usefixtures("group")
+def test_ddp_shows_while_it_runs_its_module():
+    model, seen = DistributedDataParallel(nn.Linear(2, 2)), []
+    model.module.register_forward_hook(lambda *_: seen.append(private.running_ddp()))
+    model.forward(torch.ones(2))
+    assert seen == [model]
+    assert private.running_ddp() is None
 
 
 @pytest.mark.usefixtures("group")

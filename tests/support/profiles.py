@@ -1,0 +1,47 @@
+"""Profiles a script in real ranks, and checks what every profile must get right."""
+
+import socket
+
+import pytest
+
+from autotune.launch.plan import log_path
+from autotune.probes.schedule import Window
+from autotune.profiling import summarize_folder
+from autotune.reports.summary import Environment
+
+from .jobs import SCRIPTS
+
+STYLES = SCRIPTS / "frameworks" / "styles.py"
+WARMUP, STEPS, TRACED = 3, 6, 4
+
+
+def profile(jobs, *words, **options):
+    """Return the summary, and rank 0's output."""
+    window = Window(warmup=WARMUP, steps=STEPS, traced_steps=TRACED)
+    outcome = jobs.launch(*words, window=window, **options)
+    assert outcome.failure is None, outcome.failure.as_error()
+    return summarize_folder(outcome.folder, Environment()), log_path(outcome.folder, 0).read_text()
+
+
+def check_budget(summary, **planted_ms):
+    """A sleep takes at least its time on any machine, so a planted cost is a lower bound."""
+    assert not [note for note in summary.notes if "failed" in note]
+    assert not [finding for finding in summary.findings if finding.severity == "error"]
+    for rank in summary.ranks:
+        assert sum(filter(None, rank.budget_ms.values())) == pytest.approx(rank.step_ms)
+        assert all(rank.budget_ms[part] > 0 for part in ("forward", "backward", "optimizer"))
+        assert all(rank.budget_ms[part] >= ms for part, ms in planted_ms.items()), rank.budget_ms
+
+
+def snapshot(folder):
+    """Every file's bytes, and every file's and folder's time of change."""
+    return {
+        path: (path.read_bytes() if path.is_file() else None, path.lstat().st_mtime_ns)
+        for path in (folder, *folder.rglob("*"))
+    }
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
