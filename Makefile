@@ -3,6 +3,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+FRAMEWORKS := $(VENV)/.frameworks
 
 .PHONY: setup demo test test-full test-slow test-gpu lint typecheck
 
@@ -14,6 +15,11 @@ $(READY): pyproject.toml
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	touch $@
 
+# The real libraries that the slow tests train with. Naming torch again keeps pip from replacing it.
+$(FRAMEWORKS): $(READY)
+	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[frameworks]"
+	touch $@
+
 demo: setup
 	$(BIN)/autotune profile --nproc-per-node 2 examples/transformer.py
 	$(BIN)/autotune search --trials 8
@@ -21,7 +27,7 @@ demo: setup
 test: setup
 	$(BIN)/pytest -m "not slow"
 
-test-slow: setup
+test-slow: $(FRAMEWORKS)
 	$(BIN)/pytest -m slow
 
 test-full: test test-slow
