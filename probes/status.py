@@ -35,7 +35,7 @@ class Failure:
 
 @dataclass
 class Pulse:
-    """How one rank stands. A thread of that rank writes it about twice a second."""
+    """How one rank stands. A thread of that rank writes it once every `beat_seconds`."""
 
     rank: int
     world_size: int
@@ -55,6 +55,11 @@ class Pulse:
     stack: list[str] = field(default_factory=list)
     # The unfinished collectives in torch's flight recorder, the oldest first.
     collectives: list[str] = field(default_factory=list)
+
+
+def beat_seconds(world_size: int) -> float:
+    """Longer for a large job, whose ranks may all write to one network disk."""
+    return max(0.5, world_size / 200)
 
 
 def folder_of(job_folder: Path) -> Path:

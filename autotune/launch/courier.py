@@ -18,7 +18,7 @@ from ..probes import status
 from ..probes.runtime import private
 from ..probes.runtime.ranks import distributed, own_keys
 from . import parcels
-from .plan import OWN_LAUNCH, USERS_LAUNCH
+from .plan import OWN_LAUNCH, SALVAGE, USERS_LAUNCH
 
 # How long to wait for the others' files, when all stop together and when the script has ended.
 _TOGETHER_S, _ALONE_S = 300.0, 10.0
@@ -48,11 +48,15 @@ class Courier:
                 return cls(folder, store, rank, away)
         return None
 
-    def exchange(self, training: bool) -> None:
+    def exchange(self, training: bool, saved: bool) -> None:
         with contextlib.suppress(RuntimeError, OSError, ValueError):
             if self._away:
-                self._post(parcels.STATUS)
+                if self._store.check([SALVAGE]):
+                    status.mark(self._folder, SALVAGE)
+                self._post(parcels.EVERYTHING if saved else parcels.STATUS)
             elif not self._idle:
+                if status.marked(self._folder, SALVAGE):
+                    self._store.set(SALVAGE, "")
                 self._collect()
                 self._idle = training and not self._count("away")
 

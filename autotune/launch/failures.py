@@ -88,8 +88,8 @@ def explain(folder: Path, ending: Exit | JobFailure) -> JobFailure:
     if declined := declined_in(folder):
         return JobFailure("declined", str(declined), declined=declined)
     failure = _cause(folder, ending)
-    if failure.kind == "error" and shutil.disk_usage(folder).free < _FULL_BELOW_BYTES:
-        # With no room for its log, the job could not even say what went wrong.
+    if failure.kind in ("error", "hang") and shutil.disk_usage(folder).free < _FULL_BELOW_BYTES:
+        # With no room for its log or its pulses, the job could not even say what went wrong.
         headline = f"the disk that holds {folder} is full: free some space, or use --output"
         failure = JobFailure("error", headline, failure.detail)
     return dataclasses.replace(

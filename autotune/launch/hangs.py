@@ -15,7 +15,7 @@ from .plan import HANG_VARIABLE, hang_seconds
 # and for a rank that is idle outside any collective, where it may be waiting for a slow disk.
 _WHILE_STARTING, _OUTSIDE_COLLECTIVES = 4, 10
 _STEPS_OF_PATIENCE = 10
-_SILENT_AFTER_S = 3.0
+_SILENT_AFTER_BEATS = 6
 _GROUPS_SHOWN = 4
 _UNEQUAL = "This happens when ranks have unequal numbers of batches, or call different collectives."
 
@@ -34,8 +34,12 @@ class Watchdog:
         self._patience_s = hang_seconds()
         self._heard: dict[int, tuple[int, float]] = {}
         self._pulses: list[Pulse] = []
+        self._next_listen = clock()
 
     def listen(self) -> None:
+        if self._clock() < self._next_listen:
+            return
+        self._next_listen = self._clock() + status.beat_seconds(len(self._pulses)) / 2
         self._pulses = status.read_pulses(self._folder)
         for pulse in self._pulses:
             if self._heard.get(pulse.rank, (None,))[0] != pulse.beat:
@@ -92,7 +96,8 @@ class Watchdog:
         return bool(self._pulses) and len(self._pulses) >= self._pulses[0].world_size
 
     def _silent(self, pulse: Pulse) -> bool:
-        return not pulse.ended and self._clock() - self._heard[pulse.rank][1] > _SILENT_AFTER_S
+        limit_s = _SILENT_AFTER_BEATS * status.beat_seconds(pulse.world_size)
+        return not pulse.ended and self._clock() - self._heard[pulse.rank][1] > limit_s
 
     def _still_s(self, pulse: Pulse) -> float:
         unheard_s = self._clock() - self._heard[pulse.rank][1]

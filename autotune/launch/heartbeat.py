@@ -2,7 +2,6 @@
 
 import atexit
 import collections
-import contextlib
 import itertools
 import os
 import socket
@@ -14,17 +13,16 @@ from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch.distributed as dist
 
 from ..probes import status
 from ..probes.runtime.events import Runtime
 from ..probes.runtime.ranks import Peers, distributed
-from . import whereabouts
 from .courier import Courier
 from .plan import SALVAGE, hang_seconds
+from .whereabouts import Lookout
 
-_BEAT_S = 0.5
+_TO_JOIN_S = 5.0
 _STEPS_REMEMBERED = 32
 
 
@@ -33,7 +31,6 @@ class Heartbeat:
 
     def __init__(self, folder: Path, runtime: Runtime) -> None:
         self._folder, self._runtime = folder, runtime
-        self._patience_s = hang_seconds()
         self._pid: int | None = None
         self._updates = 0
         self._update_times: collections.deque[float] = collections.deque(maxlen=_STEPS_REMEMBERED)
@@ -66,7 +63,7 @@ class Heartbeat:
             self._pid = os.getpid()
             self._pulse = status.Pulse(rank, world_size, socket.gethostname())
             self._courier = Courier.if_needed(self._folder, rank, world_size)
-            self._nccl = False
+            self._lookout = Lookout(self._pulse, hang_seconds())
             self._stopped, self._saving = threading.Event(), threading.Lock()
             status.report_pulse(self._folder, self._pulse)
             self._thread = threading.Thread(target=self._run, name="autotune-pulse", daemon=True)
@@ -75,7 +72,7 @@ class Heartbeat:
             # A rank that multiprocessing forked runs these, and no exit handlers.
             Finalize(None, self._script_ended, exitpriority=0)
         if distributed():
-            self._nccl |= "nccl" in dist.get_backend_config()
+            self._lookout.spins |= "nccl" in dist.get_backend_config()
 
     def _script_ended(self) -> None:
         if self._pid == os.getpid() and not self._pulse.ended:
@@ -92,7 +89,7 @@ class Heartbeat:
     def _stop(self, together: bool) -> None:
         # A thread that is inside torch when the interpreter goes down aborts the process.
         self._stopped.set()
-        self._thread.join(10 * _BEAT_S)
+        self._thread.join(_TO_JOIN_S)
         self._report()
         if self._courier:
             self._courier.finish(together)
@@ -106,39 +103,16 @@ class Heartbeat:
                 self._pulse.saved = True
 
     def _run(self) -> None:
-        pulse = self._pulse
-        moved_at, updates, places = time.monotonic(), self._updates, whereabouts.places()
-        collectives, salvaging = None, False
-        children: list[psutil.Process] = []
-        while True:
-            # Taken around the pause alone, so that this thread's own work is left out.
-            before = whereabouts.Effort.of(children)
-            if self._stopped.wait(_BEAT_S):
-                return
-            works = whereabouts.Effort.of(children).shows_work_since(before)
-            last_places, places = places, whereabouts.places()
-            # A host that waits for NCCL spins, so there the flight recorder must tell.
-            if updates != self._updates or places != last_places or (works and not self._nccl):
-                children = children if updates == self._updates else []
-                moved_at, updates, collectives = time.monotonic(), self._updates, None
-            else:
-                with contextlib.suppress(psutil.Error):
-                    children = psutil.Process().children(recursive=True)
-                if time.monotonic() - moved_at > min(self._patience_s / 4, 4 * _BEAT_S):
-                    pending = whereabouts.unfinished_collectives()
-                    whereabouts.describe(pulse, self._runtime.thread, pending)
-                    seen, collectives = collectives, [each["record_id"] for each in pending]
-                    if (works and not pending) or seen not in (None, collectives):
-                        moved_at, collectives = time.monotonic(), None
-            if collectives is None:
-                pulse.waits_in, pulse.line, pulse.stack, pulse.collectives = None, None, [], []
-            pulse.still_s = time.monotonic() - moved_at
+        pulse, salvaging = self._pulse, False
+        while not self._stopped.wait(status.beat_seconds(pulse.world_size)):
+            self._lookout.look(self._updates, self._runtime.thread)
             if not salvaging and status.marked(self._folder, SALVAGE):
                 salvaging = True
                 threading.Thread(target=self._save, args=[self._salvage], daemon=True).start()
             self._report()
             if self._courier:
-                self._courier.exchange(training=self._updates > 0)
+                self._courier.exchange(training=self._updates > 0, saved=pulse.saved)
+            self._lookout.rest()
 
     def _report(self) -> None:
         pulse = self._pulse

@@ -19,6 +19,7 @@ from ..probes.status import Pulse
 # An idle gloo rank takes 0.2% of a core, and moves no bytes.
 _BUSY_CORES = 0.03
 _BUSY_BYTES = 8192
+_CLOSER_LOOK_S = 2.0
 _FRAMES_SHOWN = 6
 _OURS = ("autotune.", "runpy")
 _COLLECTIVES_SHOWN = 3
@@ -59,7 +60,56 @@ class Effort:
         return cores > _BUSY_CORES or self.moved_bytes - earlier.moved_bytes > _BUSY_BYTES
 
 
-def places() -> set[tuple[int, int, int]]:
+class Lookout:
+    """Keeps a pulse's `still_s`, and what goes with it, up to date."""
+
+    def __init__(self, pulse: Pulse, patience_s: float) -> None:
+        # A host that waits for NCCL spins, so there only the flight recorder can tell.
+        self.spins = False
+        self._pulse = pulse
+        self._closer_look_s = min(patience_s / 4, _CLOSER_LOOK_S)
+        self._moved_at = time.monotonic()
+        self._place: object = None
+        self._pending: list[int] | None = None
+        self._children: list[psutil.Process] = []
+        self._effort: Effort | None = None
+
+    def look(self, updates: int, thread: int) -> None:
+        pulse = self._pulse
+        try:
+            still = self._stands_still(updates, thread)
+        except Exception:
+            still = False  # What cannot be looked at must not be taken for a hang.
+        if not still:
+            self._moved_at, self._pending = time.monotonic(), None
+            pulse.waits_in, pulse.line, pulse.stack, pulse.collectives = None, None, [], []
+        pulse.still_s = time.monotonic() - self._moved_at
+
+    def rest(self) -> None:
+        """Effort is counted from here to the next look, which leaves out this thread's own."""
+        if self._effort:
+            self._effort = Effort.of(self._children)
+
+    def _stands_still(self, updates: int, thread: int) -> bool:
+        """The cheapest checks come first: while steps are being timed, only they are made."""
+        previous, self._place = self._place, (updates, _places())
+        if self._place != previous:
+            self._effort = None
+            return False
+        before, self._effort = self._effort, Effort.of(self._children)
+        works = before is None or self._effort.shows_work_since(before)
+        if before and works and not self.spins:
+            return False
+        self._children = psutil.Process().children(recursive=True)
+        if before is None or time.monotonic() - self._moved_at < self._closer_look_s:
+            return True
+        pending = _unfinished_collectives()
+        seen, self._pending = self._pending, [each["record_id"] for each in pending]
+        _describe(self._pulse, thread, pending)
+        return bool(pending or not works) and seen in (None, self._pending)
+
+
+def _places() -> set[tuple[int, int, int]]:
     """The instruction that each other thread is on."""
     return {
         (thread, id(frame.f_code), frame.f_lasti)
@@ -68,14 +118,14 @@ def places() -> set[tuple[int, int, int]]:
     }
 
 
-def unfinished_collectives() -> list[dict[str, Any]]:
+def _unfinished_collectives() -> list[dict[str, Any]]:
     """Empty where torch keeps no flight record: the stack must then do."""
     with contextlib.suppress(AttributeError, KeyError, RuntimeError, TypeError, ValueError):
         return private.unfinished_collectives()
     return []
 
 
-def describe(pulse: Pulse, thread: int, pending: list[dict[str, Any]]) -> None:
+def _describe(pulse: Pulse, thread: int, pending: list[dict[str, Any]]) -> None:
     """Fill in where `thread` stands."""
     innermost = sys._current_frames().get(thread)
     frames = list(traceback.walk_stack(innermost)) if innermost else []
