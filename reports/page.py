@@ -36,7 +36,7 @@ def write_page(folder: Path, document: Document) -> Path:
         f"<body>\n<noscript>{html.escape(one_line(document.verdict))}</noscript>",
         f'<script type="application/json" id="views">{data}</script>',
         f'<script type="module">{scripts[0]}</script>',
-        *(f"<script>{script}</script>" for script in scripts[1:]),
+        *(f'<script type="text/plain" id="plotly">{script}</script>' for script in scripts[1:]),
         "</body>\n</html>\n",
     ]
     path = folder / PAGE

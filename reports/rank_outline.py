@@ -117,14 +117,16 @@ def _imbalance(summary: Summary) -> list[str]:
     imbalance = summary.imbalance
     if imbalance is None:
         return [f"Imbalance: {NOT_OBSERVED}."] if summary.world_size > 1 else []
-    cost = f"{format_ms(imbalance.cost_ms)} a step"
+    cost = f"the average rank waits {format_ms(imbalance.cost_ms)} a step"
     shares = list(zip(imbalance.late_share, (rank.rank for rank in summary.ranks), strict=False))
     if imbalance.pattern == "none" or not shares:
         return [f"Imbalance: {cost}; no rank stands out."]
-    share, rank = max(shares)
+    share, _ = max(shares)
     who = "the ranks are late by turns"
     if imbalance.pattern == "persistent":
-        who = f"rank {rank} is late in {share:.0%} of the steps"
+        latest = [each for its_share, each in shares if its_share == share]
+        verb = "is" if len(latest) == 1 else "are"
+        who = f"{format_ranks(latest)} {verb} late in {share:.0%} of the steps"
     cause = f", because of {PALETTE[imbalance.cause].label}" if imbalance.cause else ""
     return [f"Imbalance: {cost}; {who}{cause}."]
 

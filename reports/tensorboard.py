@@ -16,7 +16,7 @@ from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 from .markdown import to_markdown
 from .outline import Line, Section
-from .rank_outline import exposed_ms, memory_parts
+from .rank_outline import exposed_ms, memory_parts, telling_ranks
 from .search import SearchResult, Trial
 from .search_outline import describe_trial, search_outline
 from .summary import Memory, RankSummary, Summary
@@ -26,6 +26,8 @@ from .units import format_config, format_value, one_line
 EVENTS = "events"
 SCRIPTS_OWN = "script's own"
 MAX_RANKS_IN_TEXT = 16
+# Scalars cannot keep more lines apart, and hundreds of runs take seconds to write and to load.
+MAX_RANK_RUNS = 32
 MIB = 2**20
 
 # A step, and the summary protocol buffer to show at it.
@@ -37,7 +39,7 @@ def write_summary_events(folder: Path, summary: Summary) -> None:
     outline = summary_outline(summary, MAX_RANKS_IN_TEXT)
     runs = {"profile": _report("diagnosis", outline, summary.environment.command)}
     digits = len(str(summary.world_size - 1))
-    for rank in summary.ranks:
+    for rank in _charted(summary):
         runs[f"rank-{rank.rank:0{digits}}"] = _rank_entries(rank, summary.steps)
     _replace(folder, ".profile", runs)
 
@@ -53,6 +55,14 @@ def write_search_events(folder: Path, result: SearchResult) -> None:
     _replace(folder, ".search", runs)
 
 
+def _charted(summary: Summary) -> list[RankSummary]:
+    """The most telling ranks, and an even spread of the others."""
+    chosen = {rank.rank: rank for rank in telling_ranks(summary, MAX_RANK_RUNS)}
+    others = [rank for rank in summary.ranks if rank.rank not in chosen]
+    room = min(MAX_RANK_RUNS - len(chosen), len(others))
+    return [*chosen.values(), *(others[index * len(others) // room] for index in range(room))]
+
+
 def _report(tag: str, outline: list[Section], command: list[str]) -> Iterator[Entry]:
     if command:
         outline = [*outline, Section("Command", [Line(shlex.join(command))])]
@@ -60,7 +70,7 @@ def _report(tag: str, outline: list[Section], command: list[str]) -> Iterator[En
 
 
 def _rank_entries(rank: RankSummary, steps: int) -> Iterator[Entry]:
-    # One bare event a step: checksums are computed in Python, and ranks come by the hundred.
+    # One bare event a step, since checksums are computed in Python.
     tags = [f"budget_per_step/{part}_ms" for part in rank.series_ms]
     for step, times in enumerate(zip_longest(*rank.series_ms.values())):
         values = [

@@ -11,6 +11,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from autotune.errors import AutotuneError, UsageError
+from autotune.reports.runs import find_documents
 
 HOST = "127.0.0.1"
 
@@ -43,8 +44,8 @@ def start(folder: Path, port: int | None) -> int:
 
 
 def address(port: int) -> str:
-    """The Text tab, which holds the verdict."""
-    return f"http://{HOST}:{port}/#text"
+    """Our own tab."""
+    return f"http://{HOST}:{port}/#autotune"
 
 
 def tunnel_command(port: int) -> str:
@@ -77,5 +78,5 @@ def _check(folder: Path) -> None:
         raise UsageError(f"there is no folder {folder}. {hint}")
     if not folder.is_dir():
         raise UsageError(f"{folder} is a file. Name the folder that holds it.")
-    if not any("tfevents" in name for _, _, names in os.walk(folder) for name in names):
+    if not any(find_documents(folder)):
         raise UsageError(f"{folder} holds no results to show. {hint}")

@@ -19,7 +19,46 @@ async function copy(code, button) {
   setTimeout(() => (button.textContent = "Copy"), 1500);
 }
 
+function tickStep(longest) {
+  const decade = 10 ** Math.floor(Math.log10(longest / 8));
+  return decade * [1, 2, 5, 10].find((factor) => longest <= 8 * factor * decade);
+}
+
+function inkOn(color) {
+  const [red, green, blue] = color.match(/\w\w/g).map((hex) => parseInt(hex, 16));
+  return 0.3 * red + 0.59 * green + 0.11 * blue > 125 ? "black" : "white";
+}
+
+function stack({ name, labels, layers, axis_title, unit }) {
+  const total = (row) => layers.reduce((sum, { values }) => sum + values[row], 0);
+  const longest = Math.max(...labels.map((_, row) => total(row))) || 1;
+  const share = (value) => `${(100 * value) / longest}%`;
+  const rounded = (value) => Number(value.toPrecision(3));
+  const rows = labels.flatMap((rowLabel, row) => {
+    const parts = layers.filter(({ values }) => values[row]).map(({ label, color, values }) => {
+      const title = `${rowLabel}, ${label}: ${rounded(values[row])} ${unit}`;
+      const style = `width: ${share(values[row])}; background: ${color}; color: ${inkOn(color)}`;
+      return element("div", { title, style }, element("span", {}, label));
+    });
+    return [element("span", {}, rowLabel), element("div", { className: "bar" }, ...parts)];
+  });
+  const keys = layers.map(({ label, color }) =>
+    element("span", {}, element("i", { style: `background: ${color}` }), label));
+  const step = tickStep(longest);
+  const ticks = Array.from({ length: Math.floor(longest / step) + 1 }, (_, index) =>
+    element("span", { style: `left: ${share(index * step)}` }, `${rounded(index * step)}`));
+  return element(
+    "div", { className: "stack", role: "img", ariaLabel: name },
+    element("div", { className: "keys" }, ...keys),
+    ...rows,
+    element("div", { className: "ticks" }, ...ticks),
+    element("div", { className: "axis" }, axis_title),
+  );
+}
+
 const BLOCKS = {
+  Stack: stack,
+
   Line: ({ text, tone }) => element("p", { className: tone }, text),
 
   Empty: ({ text }) => element("p", { className: "empty" }, text),
@@ -75,9 +114,12 @@ function themed(chart) {
   const color = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`);
   const layout = structuredClone(chart.layout);
   for (const name of ["xaxis", "yaxis"]) {
-    layout[name] = { gridcolor: color("rule"), zeroline: false, automargin: true, ...layout[name] };
-    if (layout[name].title) layout[name].title.standoff = 10;
+    const look = { gridcolor: color("rule"), zeroline: false, ticks: "", ticklabelstandoff: 5 };
+    layout[name] = { ...look, automargin: true, ...layout[name] };
+    Object.assign(layout[name].title ?? {}, { standoff: 10, font: { size: 13 } });
   }
+  const above = { orientation: "h", traceorder: "normal", x: 0, y: 1.02, yanchor: "bottom" };
+  layout.legend = { ...above, ...layout.legend };
   const font = { family: color("font"), size: 13, color: color("text") };
   return {
     paper_bgcolor: "rgba(0,0,0,0)",
@@ -88,7 +130,6 @@ function themed(chart) {
     bargap: 0.25,
     uniformtext: { mode: "hide", minsize: 12 },
     showlegend: chart.data.length > 1 || chart.data[0]?.mode === "markers",
-    legend: { orientation: "h", traceorder: "normal", x: 0, y: 1.02, yanchor: "bottom" },
     hoverlabel: { bgcolor: color("panel"), bordercolor: color("quiet"), font, namelength: -1 },
     modebar: { bgcolor: "rgba(0,0,0,0)", color: color("quiet"), activecolor: color("text") },
     ...layout,
@@ -98,7 +139,7 @@ function themed(chart) {
 // Our own list of buttons: plotly's has one that uploads the chart.
 const CONFIG = { responsive: true, displaylogo: false, modeBarButtons: [["resetScale2d"]] };
 
-// `host` gives what differs between the tab and the file: `plotly()`, a promise of the library;
+// `host` gives what differs between the tab and the file: `loadPlotly()`, a promise of it;
 // `link(path)`, the address of a file in the output folder; and an optional `linkNote`.
 export class Page {
   constructor(host, ...heading) {
@@ -141,7 +182,7 @@ export class Page {
       return element("section", { className }, heading, ...blocks.map((each) => this.block(each)));
     }));
     for (const [node, chart] of charts) {
-      const plotly = await this.host.plotly();
+      const plotly = await (this.plotly ??= this.host.loadPlotly());
       if (this.charts !== charts) return;
       await plotly.newPlot(node, structuredClone(chart.data), themed(chart), CONFIG);
     }
@@ -151,7 +192,12 @@ export class Page {
 
 export function showReport() {
   const host = {
-    plotly: async () => window.Plotly,
+    loadPlotly: async () => {
+      // The text is painted first.
+      await new Promise((resume) => setTimeout(resume, 30));
+      document.head.append(element("script", {}, document.getElementById("plotly").textContent));
+      return window.Plotly;
+    },
     link: (path) => `./${path.split("/").map(encodeURIComponent).join("/")}`,
     linkNote: "The traces are not part of this page: the links work while it is in its folder.",
   };

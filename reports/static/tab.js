@@ -30,11 +30,10 @@ function followTheme(page) {
 
 export async function render() {
   const styled = load("link", { rel: "stylesheet", href: "style.css" });
-  const plotly = load("script", { src: "plotly.min.js" }).then(() => window.Plotly);
   const picker = element("select", { ariaLabel: "Run" });
   const trouble = element("span", { className: "warning", role: "status" });
   const host = {
-    plotly: () => plotly,
+    loadPlotly: () => load("script", { src: "plotly.min.js" }).then(() => window.Plotly),
     link: (path) => `trace?${new URLSearchParams({ run: picker.value, path })}`,
   };
   const page = new Page(host, trouble, element("label", {}, "Run", picker));

@@ -1,5 +1,6 @@
 """What a page is made of, beyond an outline's blocks. Every string in it is plain text."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +14,24 @@ class Chart:
     name: str
     data: list[dict[str, Any]]
     layout: dict[str, Any]
+
+
+@dataclass
+class Layer:
+    label: str
+    color: str
+    values: Sequence[float | None]
+
+
+@dataclass
+class Stack:
+    """Stacked bars, drawn without plotly: the overview would wait a second or two for it."""
+
+    name: str
+    labels: list[str]
+    layers: list[Layer]
+    axis_title: str
+    unit: str
 
 
 @dataclass
@@ -45,7 +64,7 @@ class Empty:
     text: str
 
 
-PageBlock = Block | Chart | Snippet | Card | Downloads | Empty
+PageBlock = Block | Chart | Stack | Snippet | Card | Downloads | Empty
 
 
 @dataclass

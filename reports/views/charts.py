@@ -2,10 +2,12 @@
 
 import html
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+from ..palette import PALETTE
+from ..summary import Part, RankSummary
 from ..units import one_line
-from .blocks import Chart
+from .blocks import Chart, Layer, Stack
 
 # For what is no budget part. It stands out on a light and on a dark page.
 ACCENT = "#8A63D2"
@@ -14,12 +16,6 @@ NEUTRAL = "#8C8C8C"
 MAX_ROWS = 16
 ROW_PX = 30
 FRAME_PX = 100
-
-
-class Layer(NamedTuple):
-    label: str
-    color: str
-    values: Sequence[float | None]
 
 
 def inert(text: str) -> str:
@@ -41,7 +37,6 @@ def rows_axis(labels: Sequence[str]) -> dict[str, Any]:
         "categoryarray": list(labels),
         "autorange": "reversed",
         "showgrid": False,
-        "ticklabelstandoff": 8,
     }
 
 
@@ -58,39 +53,22 @@ def byte_unit(largest: float) -> tuple[str, int]:
     return next(((name, size) for name, size in units.items() if largest >= size), ("KiB", 2**10))
 
 
-def stacked(name: str, ranks: Sequence[int], layers: list[Layer], title: str, unit: str) -> Chart:
+def stacked(
+    name: str, ranks: Sequence[int], layers: list[Layer], title: str, unit: str
+) -> Chart | Stack:
     """A bar for each rank or, for many ranks, one area with the ranks side by side."""
     layers = [layer for layer in layers if any(layer.values)]
-    if len(ranks) > MAX_ROWS:
-        areas = [area(layer, ranks, unit, "hvh") for layer in layers]
-        layout = {"xaxis": axis("rank"), "yaxis": axis(title), "hovermode": "x unified"}
-        return Chart(name, areas, layout)
-    labels = rank_labels(ranks)
-    bars = [
-        {
-            "type": "bar",
-            "orientation": "h",
-            "name": layer.label,
-            "y": labels,
-            "x": layer.values,
-            "marker": {"color": layer.color},
-            "hovertemplate": f"%{{y}}, {layer.label}: %{{x:.3~r}} {unit}<extra></extra>",
-            **direct_label(layer.label),
-        }
-        for layer in layers
+    if len(ranks) <= MAX_ROWS:
+        return Stack(name, rank_labels(ranks), layers, title, unit)
+    layout = {"xaxis": axis("rank"), "yaxis": axis(title), "hovermode": "x unified"}
+    return Chart(name, [area(layer, ranks, unit, "hvh") for layer in layers], layout)
+
+
+def budget(ranks: Sequence[RankSummary], parts: Iterable[Part]) -> list[Layer]:
+    return [
+        Layer(PALETTE[part].label, PALETTE[part].color, [r.budget_ms.get(part) for r in ranks])
+        for part in parts
     ]
-    layout = {"xaxis": axis(title), "yaxis": rows_axis(labels), "barmode": "stack"}
-    return Chart(name, bars, {**layout, "height": rows_height(len(ranks))})
-
-
-def direct_label(text: str) -> dict[str, Any]:
-    """Names a bar that has room for it, so that it is not known by its colour alone."""
-    return {
-        "texttemplate": text,
-        "textposition": "inside",
-        "insidetextanchor": "middle",
-        "textangle": 0,
-    }
 
 
 def area(layer: Layer, x: Sequence[float], unit: str, shape: str) -> dict[str, Any]:

@@ -9,9 +9,13 @@ from ..rank_outline import busiest_rank, collectives_section, exposed_ms
 from ..summary import Collective, RankSummary, Summary
 from ..units import format_bytes, format_ms
 from . import charts
-from .blocks import Chart, Empty, PageBlock, Panel, View
+from .blocks import Chart, Empty, Layer, PageBlock, Panel, View
 
 _MAX_COLLECTIVES = 20
+_TABLE_KEY = (
+    "Size and times are sums over a step's calls, and the times include waiting. Exposed is the "
+    "part that compute does not hide. Bus bandwidth is as nccl-tests defines it."
+)
 _SYMBOLS = ("circle", "square", "diamond", "triangle-up", "x", "star", "triangle-down", "cross")
 
 
@@ -23,7 +27,9 @@ def communication(summary: Summary) -> View:
     rank = busiest_rank(summary.ranks)
     panels = [_cost(summary.ranks)]
     if rank.collectives:
-        panels += [Panel.of(collectives_section(rank, _MAX_COLLECTIVES)), _bandwidth(rank)]
+        table = Panel.of(collectives_section(rank, _MAX_COLLECTIVES))
+        table.blocks.append(Line(_TABLE_KEY, "quiet"))
+        panels += [table, _bandwidth(rank)]
     else:
         why = "Collectives are read from traced steps, and no trace of this run holds one."
         panels.append(Panel("Collectives", [Empty(why)]))
@@ -31,13 +37,9 @@ def communication(summary: Summary) -> View:
 
 
 def _cost(ranks: list[RankSummary]) -> Panel:
-    layers = [
-        charts.Layer(look.label, look.color, [rank.budget_ms.get(part) for rank in ranks])
-        for part, look in PALETTE.items()
-        if part in ("comm_transfer", "comm_wait")
-    ]
-    hidden = [rank.comm_total_ms and rank.comm_total_ms - (exposed_ms(rank) or 0) for rank in ranks]
-    layers.append(charts.Layer("hidden", "rgba(140,140,140,0.35)", hidden))
+    layers = charts.budget(ranks, ("comm_transfer", "comm_wait"))
+    hidden = [max((rank.comm_total_ms or 0) - (exposed_ms(rank) or 0), 0) for rank in ranks]
+    layers.append(Layer("hidden", "#D0D0D0", hidden))
     numbers = [rank.rank for rank in ranks]
     chart = charts.stacked("communication", numbers, layers, "time per step (ms)", "ms")
     key = (

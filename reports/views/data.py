@@ -10,8 +10,6 @@ from ..units import format_ms
 from . import charts
 from .blocks import Chart, Empty, PageBlock, Panel, View
 
-_LOOK = PALETTE["data"]
-
 
 def data(summary: Summary) -> View:
     seen = [rank for rank in summary.ranks if rank.budget_ms.get("data") is not None]
@@ -25,9 +23,8 @@ def data(summary: Summary) -> View:
     worst, median = ordered[-1], ordered[(len(ordered) - 1) // 2]
     panels = [_stall(worst, median), _loaders(worst)]
     if len(seen) > 1:
-        layer = charts.Layer(_LOOK.label, _LOOK.color, [rank.budget_ms["data"] for rank in seen])
-        numbers = [rank.rank for rank in seen]
-        chart = charts.stacked("stall by rank", numbers, [layer], "mean stall per step (ms)", "ms")
+        numbers, layers = [rank.rank for rank in seen], charts.budget(seen, ["data"])
+        chart = charts.stacked("stall by rank", numbers, layers, "mean stall per step (ms)", "ms")
         panels.insert(1, Panel("Stall by rank", [chart]))
     return View("Data", panels)
 
@@ -41,9 +38,9 @@ def _stall(worst: RankSummary, median: RankSummary) -> Panel:
 
     dashes = {"color": charts.NEUTRAL, "dash": "dot"}
     name = "stall" if worst is median else f"stall on rank {worst.rank} (the longest)"
-    traces = [series(name, stalls, type="bar", marker={"color": _LOOK.color}, width=0.8)]
+    traces = [series(name, stalls, type="bar", marker={"color": PALETTE["data"].color}, width=0.8)]
     if worst is not median:
-        name = f"stall on rank {median.rank} (the median)"
+        name = f"stall on rank {median.rank} (a typical one)"
         traces.append(
             series(name, median.series_ms.get("data", []), mode="markers", marker={"symbol": "x"})
         )
@@ -55,10 +52,12 @@ def _stall(worst: RankSummary, median: RankSummary) -> Panel:
         "hovermode": "x unified",
     }
     stall_ms = worst.budget_ms["data"] or 0
-    words = f"Rank {worst.rank} stands still for its data {format_ms(stall_ms)} a step"
+    words = f"Rank {worst.rank} spends {format_ms(stall_ms)} a step waiting for its next batch"
     if worst.step_ms:
         words += f", which is {stall_ms / worst.step_ms:.0%} of its time"
-    blocks: list[PageBlock] = [Line(f"{words}."), Chart("stall per step", traces, layout)]
+    blocks: list[PageBlock] = [Line(f"{words}.")]
+    if len(stalls) > 1:
+        blocks.append(Chart("stall per step", traces, layout))
     return Panel("Stall per step", blocks)
 
 

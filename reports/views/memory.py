@@ -8,7 +8,7 @@ from ..rank_outline import cell, memory_parts, telling_ranks
 from ..summary import Memory, MemoryCurve, Summary
 from ..units import format_bytes
 from . import charts
-from .blocks import Chart, Empty, PageBlock, Panel, View
+from .blocks import Chart, Empty, Layer, PageBlock, Panel, View
 
 # A narrower phase has no room for its name.
 _NAMED_SHARE = 0.05
@@ -35,7 +35,7 @@ def _curve(curve: MemoryCurve | None) -> Panel:
     # The last level holds until the step ends.
     times_ms = [*curve.times_ms, sum(ms for _, ms in curve.parts_ms)]
     layers = [
-        charts.Layer(_CURVE_LABELS.get(name, name), color, [n / size for n in (*held, held[-1])])
+        Layer(_CURVE_LABELS.get(name, name), color, [n / size for n in (*held, held[-1])])
         for name, color in MEMORY_COLORS.items()
         if (held := curve.bytes.get(name))
     ]
@@ -44,13 +44,15 @@ def _curve(curve: MemoryCurve | None) -> Panel:
         "yaxis": charts.axis(f"tensor memory ({unit})"),
         "hovermode": "x unified",
         "height": 380,
+        # Above the names of the phases.
+        "legend": {"y": 1.1},
         **_phases(curve),
     }
     areas = [charts.area(layer, times_ms, unit, "hv") for layer in layers]
     key = (
         "A tensor counts for the pass that allocated it, temporaries too. Other is the rest, such "
         "as batches, DDP's buckets and what the trace did not see being allocated. Tracing slows a "
-        "step, so this one is longer than the measured ones."
+        "step, so do not read its speed from here."
     )
     blocks: list[PageBlock] = [Chart("memory through a step", areas, layout), Line(key, "quiet")]
     return Panel(title, blocks, f"rank {curve.rank}")
@@ -61,7 +63,7 @@ def _phases(curve: MemoryCurve) -> dict[str, list[dict[str, Any]]]:
     names, edges = [], []
     for part, ms in curve.parts_ms:
         if ms >= _NAMED_SHARE * step_ms:
-            place = {"x": now_ms + ms / 2, "y": 1, "yref": "paper", "yanchor": "top"}
+            place = {"x": now_ms + ms / 2, "y": 1, "yref": "paper", "yanchor": "bottom"}
             names.append({**place, "text": PALETTE[part].label, "showarrow": False})
             edges += [now_ms, now_ms + ms]
         now_ms += ms
@@ -80,7 +82,7 @@ def _peaks(summary: Summary) -> Panel:
         unit, size = charts.byte_unit(highest)
         splits = [_split(each) for each in memories.values()]
         layers = [
-            charts.Layer(name, color, [split.get(name, 0) / size for split in splits])
+            Layer(name, color, [split.get(name, 0) / size for split in splits])
             for name, color in {**MEMORY_COLORS, "not split": charts.NEUTRAL}.items()
         ]
         title = f"tensor memory at its peak ({unit})"

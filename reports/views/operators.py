@@ -14,7 +14,10 @@ def operators(summary: Summary, folder: Path) -> View:
         return View("Operators", [Panel("Operators", [Empty(why)])])
     several = len(summary.ranks) > 1
     scope = "per traced step" + (", mean over the ranks" if several else "")
-    host = "Time on the host, without the operators that each one calls. Tracing inflates it."
+    host = (
+        "Time on the host, without the operators that each one calls. Tracing inflates it, and "
+        "Python between the operators is not listed."
+    )
     if summary.kernels:
         host += " On a GPU this is the time to launch the work, or to wait for it."
     device = "Time on the GPU. An NCCL kernel's time includes its wait for the other ranks."
@@ -27,7 +30,7 @@ def operators(summary: Summary, folder: Path) -> View:
 
 
 def _table(kind: str, rows: list[Operator], several: bool, key: str) -> list[PageBlock]:
-    header = [kind, "calls", "time (ms)", "longest (ms)", "on rank"]
+    header = [kind, "calls", "time (ms)", "most on one rank (ms)", "that rank"]
     cells = [
         [
             row.name,

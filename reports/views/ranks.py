@@ -11,6 +11,7 @@ from ..summary import PARTS, Part, RankSummary, Summary, Timeline
 from ..units import format_ranks
 from . import charts
 from .blocks import Chart, Empty, PageBlock, Panel, View
+from .overview import budget_chart
 
 # The scale reaches at least this share of a step, so that jitter does not look like a straggler.
 _LEAST_SCALE = 2 * NOTABLE_SHARE
@@ -24,7 +25,11 @@ def ranks(summary: Summary) -> View:
             summary.timelines, ("A typical step", "The slowest step"), strict=False
         )
     ]
-    return View("Ranks", [_lateness(summary), *timelines])
+    panels = [_lateness(summary), *timelines]
+    if len(summary.ranks) > charts.MAX_ROWS:
+        chart = budget_chart("budget of all ranks", summary.ranks)
+        panels.append(Panel("Step budget of all ranks", [chart], "drag across a chart to zoom"))
+    return View("Ranks", panels)
 
 
 def _working_ms(rank: RankSummary) -> list[float]:
@@ -64,13 +69,15 @@ def _lateness(summary: Summary) -> Panel:
         "zmin": 0,
         "zmax": max(_LEAST_SCALE * summary.step_ms, *map(max, late_by_step)),
         "colorscale": [[0, "rgba(140,140,140,0.12)"], [1, charts.ACCENT]],
-        "colorbar": {"title": {"text": "late by (ms)"}, "thickness": 12, "outlinewidth": 0},
+        "colorbar": {"title": {"text": "late by (ms)", "font": {"size": 13}}, "thickness": 12},
         "hovertemplate": f"{where}: late by %{{z}} ms<extra></extra>",
     }
     key = (
         "Purple is how much longer a rank worked than the median rank did, communication left "
         "out. A stripe along the steps is a straggler. Scattered cells are ranks late by turns."
     )
+    if len(steps) == 1:
+        key += " With only one step, the two cannot be told apart."
     return Panel(title, [Chart("lateness", [heat], layout), Line(key, "quiet")])
 
 
@@ -99,7 +106,11 @@ def _timeline(summary: Summary, timeline: Timeline, title: str) -> Panel:
             "customdata": [ms for _, _, ms in stretches[part]],
             "marker": {"color": PALETTE[part].color},
             "hovertemplate": "%{y}, %{fullData.name}: %{customdata:.3~r} ms<extra></extra>",
-            **charts.direct_label(PALETTE[part].label),
+            # Named where there is room, so that it is not known by its colour alone.
+            "texttemplate": PALETTE[part].label,
+            "textposition": "inside",
+            "insidetextanchor": "middle",
+            "textangle": 0,
         }
         for part in PARTS
         if part in stretches
@@ -113,8 +124,8 @@ def _timeline(summary: Summary, timeline: Timeline, title: str) -> Panel:
     blocks: list[PageBlock] = [Chart(title.lower(), bars, layout)]
     if timeline.aligned:
         key = (
-            "A rank that waits is not the slow one: look for the rank that does not. The rows are "
-            "lined up at the end of the collective with the most waiting."
+            "A rank that waits is not the slow one: look for the rank that is still working. Rows "
+            "are lined up where the longest collective ends, so a later start is a later rank."
         )
         blocks.append(Line(key, "quiet"))
     elif len(labels) > 1:

@@ -26,7 +26,7 @@ _MARKERS: dict[str, dict[str, Any]] = {
 def search(result: SearchResult) -> View:
     panels = [Panel.of(section) for section in search_outline(result)]
     if result.command:
-        panels[0].blocks.append(Line(shlex.join(result.command), "quiet"))
+        panels[0].blocks.append(Line(f"Target: {shlex.join(result.command)}", "quiet"))
     for panel in panels:
         if panel.title == "Recommended":
             panel.blocks = _recommended(result, panel.blocks)

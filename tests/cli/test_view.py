@@ -13,9 +13,8 @@ import pytest
 from autotune.cli.view import view
 from autotune.errors import AutotuneError, UsageError
 from autotune.launch import viewer
-from autotune.reports.tensorboard import write_search_events, write_summary_events
-from support.browser import browser_page
-from support.documents import MARKUP, search_result, straggler_summary
+from support.browser import Report, browser_page
+from support.documents import MARKUP, search_result, store, straggler_summary
 
 PROGRAM = """
 import atexit, sys, typer
@@ -27,8 +26,8 @@ typer.run(view)
 
 @pytest.fixture
 def project(tmp_path):
-    write_summary_events(tmp_path / "autotune-runs/first", straggler_summary(notes=[MARKUP]))
-    write_search_events(tmp_path / "autotune-runs/second", search_result())
+    store(tmp_path / "autotune-runs/first", straggler_summary(notes=[MARKUP]))
+    store(tmp_path / "autotune-runs/second", search_result())
     return tmp_path
 
 
@@ -99,17 +98,20 @@ def test_a_busy_port_is_named(project):
             view(project, port)
 
 
-def test_the_tabs_show_the_results(project):
+def test_it_opens_at_our_tab_and_the_standard_tabs_work(project):
     with browser_page() as page, serving(project, "--no-browser", "--port", "0") as (_, url):
         page.goto(url)
+        Report(page.frame_locator("iframe[src*='name=autotune']")).wait_for("Recommended")
+
+        page.goto(url.replace("#autotune", "#text"))
         page.get_by_text(straggler_summary().verdict).wait_for()
         page.get_by_text(search_result().verdict).wait_for()
         page.get_by_text(MARKUP.partition("\x1b")[0]).wait_for(state="attached")
 
-        page.goto(url.replace("#text", "#scalars"))
+        page.goto(url.replace("#autotune", "#scalars"))
         page.get_by_text("tag: budget_per_step/comm_wait_ms").wait_for()
 
-        page.goto(url.replace("#text", "#hparams"))
+        page.goto(url.replace("#autotune", "#hparams"))
         table = page.locator("tf-hparams-table-view")
         table.get_by_text("second/trial-05").wait_for()
         cells = table.locator("vaadin-grid-cell-content").all_inner_texts()

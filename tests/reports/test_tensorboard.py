@@ -81,3 +81,10 @@ def test_writing_again_replaces_our_events_and_nothing_else(tmp_path):
     assert theirs.read_text() == "mine"
     for events in (fresh, running.Reload()):
         assert values(events, "rank-0", "budget_per_step/step_ms") == [7, 8]
+
+
+def test_of_many_ranks_a_readable_few_are_runs_with_the_straggler_among_them(tmp_path):
+    write_summary_events(tmp_path, straggler_summary(512, late=317, steps=2))
+    runs = [run.name for run in (tmp_path / "events").glob("rank-*")]
+    assert len(runs) == 32
+    assert "rank-317" in runs

@@ -1,9 +1,25 @@
-"""Headless Chromium, for tests of what a page shows."""
+"""Headless Chromium and a real TensorBoard, for tests of what a page shows."""
 
 import contextlib
+import re
 import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import urlsplit
 
 import pytest
+
+HOST = "127.0.0.1"
+
+
+class Bar(NamedTuple):
+    value: float
+    color: str
+    width: float
 
 
 @contextlib.contextmanager
@@ -20,3 +36,113 @@ def browser_page(width=1600, height=1000):
             page = browser.new_page(viewport={"width": width, "height": height})
             page.set_default_timeout(90_000)
             yield page
+
+
+@contextlib.contextmanager
+def quiet_page():
+    """A page that fails the test if it logs an error, or asks for anything on another machine."""
+    problems = []
+
+    def log(message):
+        # Under --path_prefix, TensorBoard's own page asks for its fonts without the prefix.
+        if message.type == "error" and "/font-roboto/" not in message.location["url"]:
+            problems.append(f"{message.text} ({message.location['url']})")
+
+    def refuse(route):
+        problems.append(f"outside request: {route.request.url}")
+        route.abort()
+
+    def outside(url):
+        return urlsplit(url).scheme in ("http", "https") and urlsplit(url).hostname != HOST
+
+    with browser_page() as page:
+        page.on("console", log)
+        page.on("pageerror", lambda error: problems.append(str(error)))
+        page.route(outside, refuse)
+        yield page
+    assert not problems, problems
+
+
+@contextlib.contextmanager
+def plain_tensorboard(*options):
+    """Yield the address of the stock command, which knows us by our entry point alone."""
+    command = [Path(sys.executable).with_name("tensorboard"), "--host", HOST, "--port", "0"]
+    with (
+        tempfile.NamedTemporaryFile() as log,
+        subprocess.Popen([*command, *map(str, options)], stdout=log, stderr=log) as process,
+    ):
+        try:
+            while not (found := re.search(r" at (http\S+) \(", said := Path(log.name).read_text())):
+                assert process.poll() is None, said
+                time.sleep(0.05)
+            yield found[1]
+        finally:
+            process.terminate()
+
+
+class Report:
+    """Reads the views as a person sees them, in `report.html` or in the tab's frame."""
+
+    def __init__(self, root):
+        self.root = root
+        self.drawn()
+
+    @classmethod
+    def of_file(cls, page, folder):
+        page.goto((folder / "report.html").as_uri())
+        return cls(page)
+
+    @classmethod
+    def of_tab(cls, page, url):
+        page.goto(f"{url}#autotune")
+        return cls(page.frame_locator("iframe[src*='name=autotune']"))
+
+    def drawn(self):
+        self.root.locator("main[aria-busy=false]").wait_for(state="attached")
+
+    def names(self):
+        return self.root.get_by_role("tab").all_inner_texts()
+
+    def open(self, view):
+        self.root.get_by_role("tab", name=view).click()
+        self.drawn()
+        return self
+
+    def pick(self, run, shows):
+        self.root.get_by_label("Run", exact=True).select_option(value=run)
+        self.wait_for(shows)
+
+    def wait_for(self, text):
+        self.root.get_by_text(text).first.wait_for()
+        self.drawn()
+
+    def text(self):
+        return self.root.locator("main").inner_text()
+
+    def table(self, title):
+        heading = self.root.locator("h2", has_text=re.compile(f"^{title}"))
+        rows = self.root.locator("section", has=heading).locator("tr")
+        header, *cells = rows.evaluate_all(
+            "rows => rows.map(row => [...row.cells].map(cell => cell.textContent))"
+        )
+        return [dict(zip(header, row, strict=True)) for row in cells]
+
+    def chart(self, name):
+        """What plotly drew, by each trace's name."""
+        traces = self.root.get_by_label(name, exact=True).evaluate("chart => chart.data")
+        return {trace.get("name"): trace for trace in traces}
+
+    def bars(self, name):
+        """Each row's parts by their labels: the figure on hover, the colour, and the width."""
+        read = "all => all.map(p => [p.title, p.style.background, p.getBoundingClientRect().width])"
+        parts = self.root.get_by_label(name, exact=True).locator(".bar div").evaluate_all(read)
+        rows = {}
+        for title, color, width in parts:
+            row, label, value = re.match(r"(.*), (.*): (\S+)", title).groups()
+            code = "#{:02X}{:02X}{:02X}".format(*map(int, re.findall(r"\d+", color)))
+            rows.setdefault(row, {})[label] = Bar(float(value), code, width)
+        return rows
+
+    def is_dark(self):
+        color = self.root.locator("body").evaluate("body => getComputedStyle(body).backgroundColor")
+        return max(map(int, re.findall(r"\d+", color)[:3])) < 128

@@ -2,6 +2,9 @@
 
 from msgspec.structs import replace
 
+from autotune.profiling import save
+from autotune.reports import storage
+from autotune.reports.page import write_page
 from autotune.reports.search import (
     Baseline,
     Change,
@@ -21,6 +24,7 @@ from autotune.reports.summary import (
     RankSummary,
     Summary,
 )
+from autotune.reports.tensorboard import write_search_events
 from autotune.reports.verification import Verification
 
 MIB = 2**20
@@ -30,7 +34,19 @@ COMMAND = ["train.py", "--epochs", "3"]
 MARKUP = "[bold]a[/x] :smile: <b>b</b> <img src=x> ![c](d) **e** `f` | &amp; \x1b[2J\r\n# g: h"
 
 
-def rank_summary(rank, late=False, **changes):
+def store(folder, document):
+    """Make `folder` the output folder of this summary or search."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if isinstance(document, Summary):
+        save(folder, document)
+    else:
+        write_search_events(folder, document)
+        write_page(folder, document)
+        storage.write(folder / "search.json", document)
+    return folder
+
+
+def rank_summary(rank, late=False, steps=STEPS, **changes):
     budget = dict.fromkeys(PARTS, 0.0) | {
         "data": 48.5 if late else 0.5,
         "forward": 14.0,
@@ -57,7 +73,7 @@ def rank_summary(rank, late=False, **changes):
         step_ms=means["step"],
         budget_ms=budget,
         series_ms={
-            part: [ms * (1.02 if step % 2 else 0.98) for step in range(STEPS)]
+            part: [ms * (1.02 if step % 2 else 0.98) for step in range(steps)]
             for part, ms in means.items()
         },
         comm_total_ms=all_reduce.total_ms,
@@ -76,7 +92,7 @@ def rank_summary(rank, late=False, **changes):
     return replace(summary, **changes)
 
 
-def straggler_summary(world_size=2, late=1, **changes):
+def straggler_summary(world_size=2, late=1, steps=STEPS, **changes):
     """A job in which one rank loads slowly and the others wait for it."""
     finding = Finding(
         kind="straggler",
@@ -92,12 +108,12 @@ def straggler_summary(world_size=2, late=1, **changes):
     summary = Summary(
         verdict=finding.message,
         world_size=world_size,
-        steps=STEPS,
+        steps=steps,
         step_ms=95.0,
         end_to_end_step_ms=107.0,
         samples_per_s=336.8,
         environment=Environment(command=COMMAND, backend="gloo"),
-        ranks=[rank_summary(rank, rank == late) for rank in range(world_size)],
+        ranks=[rank_summary(rank, rank == late, steps) for rank in range(world_size)],
         imbalance=Imbalance(
             cost_ms=48.0,
             late_share=[float(rank == late) for rank in range(world_size)],

@@ -1,0 +1,222 @@
+"""The tab in a real TensorBoard, and report.html, as headless Chromium shows them."""
+
+import json
+import statistics
+
+import pytest
+from msgspec.structs import replace
+
+from autotune import profiling
+from autotune.launch.target import Target
+from autotune.probes.schedule import Window
+from autotune.reports.page import write_page
+from autotune.reports.palette import PALETTE
+from autotune.reports.search import Recommendation
+from autotune.reports.summary import Environment, Loader, Operator, SizeClass, TraceTotals
+from autotune.reports.verification import Check, Verification
+from support.browser import Report, plain_tensorboard, quiet_page
+from support.documents import MARKUP, search_result, store, straggler_summary
+
+VIEWS = ["Overview", "Ranks", "Communication", "Data", "Memory", "Operators"]
+SLOW_DISK = """
+import time, torch, torch.distributed as dist
+from torch.utils.data import DataLoader, Dataset
+
+class Files(Dataset):
+    def __len__(self):
+        return 4000
+
+    def __getitem__(self, index):
+        time.sleep(0.02 * dist.get_rank())
+        return torch.randn(256)
+
+dist.init_process_group("gloo")
+torch.manual_seed(dist.get_rank())
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(256, 256))
+optimizer = torch.optim.Adam(model.parameters())
+for batch in DataLoader(Files(), batch_size=4, shuffle=True):
+    optimizer.zero_grad()
+    model(batch).square().mean().backward()
+    optimizer.step()
+"""
+HTML = f'</script><!-- <script>console.error(1)</script> <a href="x">%{{x}}</a> {MARKUP}'
+SHOWN = HTML.partition("\x1b")[0]
+
+
+@pytest.fixture(scope="module")
+def profiled(tmp_path_factory, warm):
+    project = tmp_path_factory.mktemp("project")
+    (project / "train.py").write_text(SLOW_DISK)
+    folder = project / "runs" / "slow disk"
+    folder.mkdir(parents=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(project)
+        window = Window(warmup=3, steps=8)
+        profiling.profile(Target.parse(["train.py"], 2), folder, window, {}, warm=warm)
+    return folder
+
+
+def shown_ms(text):
+    return pytest.approx(float(text.removesuffix(" ms").replace("<0.1", "0")), abs=0.051, rel=0.006)
+
+
+def check_against_the_summary(report, page, folder):
+    summary = json.loads((folder / "summary.json").read_text())
+    ranks = summary["ranks"]
+    assert report.names() == VIEWS
+    assert summary["verdict"] in report.text()
+    [finding] = [each for each in summary["findings"] if each["kind"] == "straggler"]
+    assert f"{finding['predicted_speedup']:.2f}x predicted" in report.text()
+    assert f"num_workers: {finding['config']['num_workers']}" in report.text()
+    bars = report.bars("budget")
+    pixels_per_ms = bars["rank 1"]["data"].width / ranks[1]["budget_ms"]["data"]
+    for rank, drawn, row in zip(ranks, bars.values(), report.table("Step budget"), strict=True):
+        parts = {PALETTE[part]: ms for part, ms in rank["budget_ms"].items() if ms}
+        assert list(drawn) == [look.label for look in parts]
+        for (label, color, _), ms in parts.items():
+            assert ms == shown_ms(row[label])
+            width = pytest.approx(ms * pixels_per_ms, abs=1)
+            assert drawn[label] == (pytest.approx(ms, rel=0.006), color, width)
+
+    [heat] = report.open("Ranks").chart("lateness").values()
+    waits = ranks[0]["series_ms"]["comm_wait"]
+    assert heat["y"] == ["rank 0", "rank 1"]
+    assert statistics.fmean(heat["z"][1]) == pytest.approx(statistics.fmean(waits), rel=0.3)
+    assert statistics.median(heat["z"][0]) == 0
+    step, drawn = summary["timelines"][0]["step"], report.chart("a typical step")
+    for label, part, rank in (("wait", "comm_wait", 0), ("data", "data", 1)):
+        stretches = zip(drawn[label]["y"], drawn[label]["x"], strict=True)
+        total_ms = sum(ms for lane, ms in stretches if lane == f"rank {rank}")
+        assert total_ms == pytest.approx(ranks[rank]["series_ms"][part][step], abs=0.01)
+
+    [row], [collective] = report.open("Communication").table("Collectives"), ranks[0]["collectives"]
+    assert (row["operation"], row["size"]) == ("all_reduce", "257 KiB")
+    assert collective["total_ms"] == shown_ms(row["total"])
+    [points] = report.chart("bandwidth").values()
+    assert points["x"] == [collective["bytes"]]
+    assert points["y"] == [pytest.approx(collective["bus_gb_per_s"])]
+
+    stalls = report.open("Data").chart("stall per step")
+    assert stalls["stall on rank 1 (the longest)"]["y"] == ranks[1]["series_ms"]["data"]
+    assert report.table("Loaders")[0]["dataset"] == "Files"
+
+    peaks_kib = [rank["memory"]["peak_bytes"] / 1024 for rank in ranks]
+    unit = 1024 if max(peaks_kib) >= 1024 else 1
+    drawn = report.open("Memory").bars("peak memory").values()
+    totals = [unit * sum(bar.value for bar in parts.values()) for parts in drawn]
+    assert totals == pytest.approx(peaks_kib, rel=0.01)
+    areas = report.chart("memory through a step").values()
+    highest = max(map(sum, zip(*(area["y"] for area in areas), strict=True))) * unit
+    assert highest == pytest.approx(max(peaks_kib), rel=0.01)
+
+    rows = report.open("Operators").table("Top operators")
+    assert [(row["operator"], float(row["time (ms)"])) for row in rows] == [
+        (each["name"], round(each["ms"], 3)) for each in summary["operators"]
+    ]
+    with page.expect_download() as download:
+        report.root.get_by_role("link", name="rank 1").click()
+    assert download.value.path().read_bytes() == (folder / ranks[1]["trace"]["file"]).read_bytes()
+
+
+def test_the_page_shows_a_real_profile(profiled):
+    with quiet_page() as page:
+        report = Report.of_file(page, profiled)
+        check_against_the_summary(report, page, profiled)
+        assert not report.is_dark()
+        page.emulate_media(color_scheme="dark")
+        page.locator("html.dark").wait_for()
+        assert report.is_dark()
+
+
+def test_the_tab_shows_a_real_profile_and_follows_a_search(profiled):
+    options = ("--logdir", profiled.parent, "--path_prefix", "/team/board")
+    with quiet_page() as page, plain_tensorboard(*options) as url:
+        report = Report.of_tab(page, url)
+        check_against_the_summary(report, page, profiled)
+
+        page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+        report.open("Overview").root.get_by_role("button", name="Copy").first.click()
+        report.wait_for("Copied")
+        assert page.evaluate("navigator.clipboard.readText()").startswith("num_workers: ")
+
+        done = search_result()
+        nothing = Recommendation(config={}, step_ms=500.0)
+        begun = replace(done, verdict="Not finished.", recommended=nothing, trials=done.trials[:1])
+        store(profiled.parent / "tuning", begun)
+        report.pick("tuning", shows=begun.verdict)
+        assert len(report.table("Trials")) == 1
+        store(profiled.parent / "tuning", done)
+        report.wait_for(done.verdict)
+        check_the_search(report, done)
+
+        assert not report.is_dark()
+        page.locator("app-header-dark-mode-toggle button").click()
+        page.get_by_role("menuitem", name="Dark").click()
+        report.root.locator("html.dark").wait_for()
+        assert report.is_dark()
+
+
+def check_the_search(report, result):
+    assert "4.00x (95% interval 3.80x to 4.10x)" in report.text()
+    assert "passed on 5 updates" in report.text()
+    reasons = [each.reason for each in (*result.trials, *result.declined) if each.reason]
+    assert all(reason in report.text() for reason in reasons)
+    assert len(report.table("Trials")) == len(result.trials)
+    # The rejected trial was the fastest, and must not count.
+    assert report.chart("progress")["best so far"]["y"] == [500, 123, 123]
+    assert report.chart("speed against memory")["baseline"]["x"] == [45]
+    assert report.chart("worth")[None]["text"] == ["2.90x", "1.40x"]
+
+
+def test_text_from_a_script_stays_text(tmp_path):
+    summary = straggler_summary(verdict=HTML, environment=Environment(command=[HTML]))
+    summary.operators = [Operator(name=HTML, calls=1, ms=1, most_ms=1, most_on_rank=0)]
+    for rank in summary.ranks:
+        rank.trace = TraceTotals(file=HTML)
+        rank.loaders = [Loader(dataset=HTML, trains=True)]
+        rank.collectives[0].name = HTML
+        rank.collectives[0].sizes = [SizeClass(bytes=1024, count=1, ms=1, bus_gb_per_s=1)]
+    search = search_result(command=[HTML])
+    search.recommended.changes[0].value = search.trials[4].reason = HTML
+    check = Check(name="gradients", passed=False, detail=HTML)
+    failed = Verification(passed=False, updates=1, verdict=HTML, checks=[check], detail=HTML)
+    expected = [
+        (summary, {"Overview": 2, "Communication": 2, "Data": 1, "Operators": 3}),
+        (search, {"Search": 3}),
+        (failed, {"Verification": 3}),
+    ]
+    folder = tmp_path / "<b>"
+    folder.mkdir()
+    with quiet_page() as page:
+        for document, views in expected:
+            write_page(folder, document)
+            report = Report.of_file(page, folder)
+            for view, times in views.items():
+                report.open(view)
+                assert page.locator("main").text_content().count(SHOWN) == times, view
+                assert "\x1b" not in page.locator("main").text_content()
+                assert page.locator("body :is(b, img, a[href=x], svg text a)").count() == 0
+        assert page.title() == "<b>"
+
+
+@pytest.mark.slow
+def test_the_tab_with_no_run_a_damaged_one_and_512_ranks(tmp_path):
+    with quiet_page() as page, plain_tensorboard("--logdir_spec", f"ours:{tmp_path}") as url:
+        # TensorBoard keeps a tab without data among its inactive ones.
+        report = Report.of_tab(page, url)
+        assert "holds no autotune results" in report.text()
+        (tmp_path / "future").mkdir()
+        (tmp_path / "future/summary.json").write_text('{"schema": 99, "verdict": ""}')
+        report.wait_for("it has schema 99")
+
+        summary = straggler_summary(512, late=317)
+        store(tmp_path / "large", summary)
+        report.pick("ours/large", shows=summary.verdict)
+        assert "rank 317" in report.bars("budget")
+        assert len(report.table("Step budget")) <= 16
+        [heat] = report.open("Ranks").chart("lateness").values()
+        assert {step.index(max(step)) for step in heat["z"]} == {317}
+        assert len(report.chart("budget of all ranks")["wait"]["y"]) == 512
+        assert "rank 317" in report.root.locator("main").text_content()
+        for view in VIEWS:
+            assert report.open(view).text()
