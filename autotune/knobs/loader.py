@@ -18,6 +18,10 @@ ITERABLE = (
     "it trains on an IterableDataset, whose samples and their order depend on the number and "
     "the lifetime of its workers"
 )
+_UNSEEN_CHANGE = (
+    "If the script's own workers persist, the run stops when it changes its dataset between "
+    "epochs: they would not have seen that."
+)
 
 _MOST_WORKERS = 32
 # A forked worker shares the rank's pages until reference counting has touched them.
@@ -87,6 +91,8 @@ class NumWorkers(_LoaderKnob):
         return "resampled"
 
     def warning(self, value: Any, config: Config) -> str | None:
+        if not value:
+            return _UNSEEN_CHANGE
         return (
             "Workers hold copies of the dataset. If the script has none of its own and changes "
             "the dataset in the middle of an epoch, the rest of that epoch loads without them."
@@ -131,12 +137,7 @@ class PersistentWorkers(_NeedsWorkers):
         return "resampled"
 
     def warning(self, value: Any, config: Config) -> str | None:
-        if value:
-            return None
-        return (
-            "The run stops if the script changes its dataset between epochs, which its own "
-            "persistent workers would not have seen."
-        )
+        return None if value else _UNSEEN_CHANGE
 
     def candidates(self, baseline: "Summary") -> Sequence[Any]:
         loaders = self.training_loaders(baseline)

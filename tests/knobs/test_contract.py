@@ -1,0 +1,169 @@
+"""Every knob value, and the likely pairs, against several styles of script.
+
+Each case is equivalent within its class, unless a table here says that it is declined, or that it
+changes what this script trains and `verify` must say so.
+"""
+
+from typing import get_args
+
+import pytest
+
+from autotune.config import check_config
+from autotune.knobs import KNOBS, Effect, effect_of
+from autotune.launch.target import Target
+from autotune.verification import Verifier
+from support.knobs import CLASSIFIER, FLAGS, FOLDER
+
+STYLES = {
+    "ordinary": [CLASSIFIER],
+    "language": [FOLDER / "language.py"],
+    "own-amp": [CLASSIFIER, "--amp", "--workers=1", "--dropout=0.1", "--noise=0.1"],
+    "batch-norm-closure": [CLASSIFIER, "--batch-norm", "--closure"],
+    "adversarial": [FOLDER / "adversarial.py"],
+    "alone": [FOLDER / "alone.py"],
+}
+
+DEFER = {"defer_gradient_sync": True}
+SPLIT = {"accumulation_steps": 4, "accumulation_args": []}
+MERGE = {"accumulation_steps": 1, "accumulation_args": FLAGS}
+FINER = {"accumulation_steps": 4, "accumulation_args": FLAGS}
+ZERO1, ZERO3 = {"sharding": "zero1"}, {"sharding": "zero3"}
+
+VALUES = {
+    "script_args": [{"script_args": {"log-every": 3}}],
+    "accumulation_args": [MERGE, FINER],
+    "accumulation_steps": [SPLIT],
+    "num_workers": [{"num_workers": 0}, {"num_workers": 2}],
+    "prefetch_factor": [{"prefetch_factor": 4}],
+    "persistent_workers": [{"num_workers": 1, "persistent_workers": True}],
+    "pin_memory": [{"pin_memory": True}, {"pin_memory": False}],
+    "bucket_cap_mb": [{"bucket_cap_mb": 0.002}],
+    "gradient_as_bucket_view": [{"gradient_as_bucket_view": True}],
+    "static_graph": [{"static_graph": True}],
+    "defer_gradient_sync": [DEFER],
+    "gradient_compression": [{"gradient_compression": v} for v in ("fp16", "bf16", "powersgd")],
+    "precision": [{"precision": value} for value in ("fp32", "tf32", "bf16", "fp16")],
+    "sharding": [{"sharding": value} for value in ("none", "zero1", "zero2", "zero3", "hybrid")],
+    "align_gc": [{"align_gc": True}],
+}
+PAIRS = [
+    DEFER | {"static_graph": True},
+    DEFER | {"gradient_as_bucket_view": True, "bucket_cap_mb": 0.002},
+    DEFER | {"gradient_compression": "bf16"},
+    DEFER | {"precision": "fp16"},
+    DEFER | FINER,
+    DEFER | SPLIT,
+    SPLIT | {"precision": "bf16"},
+    SPLIT | {"static_graph": True},
+    MERGE | {"num_workers": 2},
+    {"precision": "fp16", "gradient_compression": "fp16", "gradient_as_bucket_view": True},
+    ZERO1 | DEFER | {"gradient_as_bucket_view": True},
+    ZERO1 | {"precision": "fp16", "gradient_compression": "bf16"},
+    ZERO3 | {"precision": "bf16", "num_workers": 2},
+    ZERO3 | {"precision": "fp16"},
+    ZERO3 | SPLIT,
+    ZERO3 | FINER,
+]
+PAIRED_ON = ("ordinary", "language")
+
+
+# These depend on the machine and not on the script, so one style shows them.
+NO_HARDWARE = [
+    ({"pin_memory": True}, "no GPU"),
+    ({"precision": "tf32"}, "TF32 needs a CUDA device"),
+    ({"sharding": "hybrid"}, "hybrid needs"),
+]
+NO_WORKERS = [({"prefetch_factor": 4}, "has no workers")]
+NO_FLAGS = [({"script_args": ...}, "no argparse flag"), ({"accumulation_args": FLAGS}, "neither")]
+LOADER_KEYS = ("num_workers", "prefetch_factor", "persistent_workers", "pin_memory")
+DDP_KEYS = ("bucket_cap_mb", "gradient_as_bucket_view", "static_graph", "defer_gradient_sync")
+
+# For each style: a part of a config, where `...` is any value, and the reason. The first counts.
+DECLINED = {
+    "ordinary": [*NO_HARDWARE, *NO_WORKERS],
+    "language": NO_WORKERS,
+    "own-amp": [({"precision": value}, "its own autocast") for value in ("fp32", "fp16")],
+    "batch-norm-closure": [
+        ({"accumulation_steps": ...}, "BatchNorm"),
+        ({"precision": "fp16"}, "inside its closure"),
+        *NO_WORKERS,
+    ],
+    "adversarial": [
+        *(({"num_workers": count}, "IterableDataset") for count in (1, 2)),
+        *NO_FLAGS,
+        *NO_WORKERS,
+    ],
+    "alone": [
+        *(({key: ...}, "no DataLoader") for key in LOADER_KEYS),
+        *(({key: ...}, "DistributedDataParallel") for key in (*DDP_KEYS, "gradient_compression")),
+        *(
+            ({"sharding": value}, "DistributedDataParallel")
+            for value in ("zero1", "zero2", "zero3")
+        ),
+        *NO_FLAGS,
+    ],
+}
+# Each micro-batch's loss is the mean over its own tokens.
+CAUGHT = {"language": [{"accumulation_args": FLAGS}]}
+NUMBERS = {"gradient", "unclipped gradient", "weight change"}
+
+
+def has(config, part):
+    return all(key in config and value in (..., config[key]) for key, value in part.items())
+
+
+def reason_to_decline(style, config):
+    return next((reason for part, reason in DECLINED[style] if has(config, part)), None)
+
+
+def cases():
+    singles = [config for configs in VALUES.values() for config in configs]
+    for style in STYLES:
+        for config in singles + PAIRS * (style in PAIRED_ON):
+            if style != "ordinary" and any(has(config, part) for part, _ in NO_HARDWARE):
+                continue
+            name = "+".join(f"{key}={value}" for key, value in config.items())
+            name = name.replace(" ", "").replace("'", "")
+            quick = style == "ordinary" and config in singles and "sharding" not in config
+            marks = [] if quick else [pytest.mark.slow]
+            yield pytest.param(style, config, id=f"{style}-{name}", marks=marks)
+
+
+@pytest.fixture(scope="module")
+def verifiers(warm, tmp_path_factory):
+    def verifier(style):
+        target = Target.parse(list(map(str, STYLES[style])), None if style == "alone" else 2)
+        return Verifier(target, tmp_path_factory.mktemp(style), warm=warm, timeout_s=120)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        patch.chdir(tmp_path_factory.mktemp("project"))
+        yield {style: verifier(style) for style in STYLES}
+
+
+@pytest.mark.parametrize("key", KNOBS)
+def test_every_knob_has_cases(key):
+    assert VALUES.get(key)
+    assert all(key in config for config in VALUES[key])
+
+
+@pytest.mark.parametrize(("style", "config"), list(cases()))
+def test_equivalent_or_declined(verifiers, style, config):
+    result = verifiers[style].check(check_config(config))
+    said = f"{result.verdict}\n{result.detail or ''}"
+    failed = {check.name for check in result.checks if not check.passed}
+    if reason := reason_to_decline(style, config):
+        assert result.outcome == "declined", said
+        assert reason in result.verdict
+        assert any(f"`{key}`" in result.verdict for key in config)
+    elif any(has(config, part) for part in CAUGHT.get(style, ())):
+        assert result.outcome == "different", said
+        assert "gradient" in failed
+    elif config.get("gradient_compression") == "powersgd":
+        # Its error has no bound of its own. All else must hold, and ranks must agree.
+        assert result.outcome in ("same", "different"), said
+        assert failed <= NUMBERS, said
+    else:
+        assert result.outcome == "same", said
+        strength = get_args(Effect).index
+        assert strength(result.effect) <= strength(effect_of(config))
