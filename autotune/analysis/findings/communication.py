@@ -31,7 +31,7 @@ def _is_redundant(piece: Piece) -> bool:
 def _redundant(job: Job) -> Finding | None:
     syncs = job.gradient_syncs
     # With several optimizers, each backward pass may feed an update of its own.
-    if syncs < 2 or (job.model and len(job.model.optimizers) > 1):
+    if min(syncs, job.micro_batches) < 2 or (job.model and len(job.model.optimizers) > 1):
         return None
     cost_ms = job.cost_ms(lambda piece: None if _is_redundant(piece) else piece.own_ms)
     if job.share(cost_ms) < _REDUNDANT_WORTH_REPORTING:
