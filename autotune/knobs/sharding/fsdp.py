@@ -21,14 +21,17 @@ from ...probes.runtime.private import after_backward, never_compiled, skip_frame
 from ..private import REGISTER_BUILTIN_HOOK, flatten, unflatten
 from . import private
 from .gradients import Gradients, on_shards
+from .kept import forward_to, successor_of
 from .knob import ELEMENTWISE, OWN_HOOK, Sharding, decline
 from .mesh import mesh_over
 from .module_guard import ModuleGuard
 from .sharded_model import ShardedModel, check_shardable
 from .sharder import Function, Sharder
-from .tensor_guard import TensorGuard, forward_to, successor_of
-from .wholes import Whole, Wholes
+from .tensor_guard import TensorGuard
+from .wholes import Wholes
 from .wire import Answer
+
+_BRANCHES = ". FSDP needs all ranks to use the same parameters, and zero1 does not"
 
 
 class Fsdp(Sharder):
@@ -46,6 +49,8 @@ class Fsdp(Sharder):
         self._of: WeakKeyDictionary[DistributedDataParallel, ShardedModel] = WeakKeyDictionary()
         self._meshes: dict[Any, Any] = {}
         self._building_reducer = True
+        # Whether DDP would let ranks take different paths through a model, which FSDP cannot.
+        self._branches = False
         # Whether a forward pass awaits its backward pass, and the models that this has reached.
         self._pending = False
         self._backward: contextlib.ExitStack | None = None
@@ -62,6 +67,8 @@ class Fsdp(Sharder):
         self.wrap(state, private.PRE_BACKWARD, self._entering_unit)
         # They would put shards in the place of the whole parameters that are being saved.
         self.wrap(group, private.ADD_STATE_DICT_HOOKS, lambda original, group: None)
+        self.wrap(group, private.GATHER, self._gathering)
+        self.wrap(group, private.REDUCE, self._reducing)
         self.wrap(Optimizer, "add_param_group", self._following)
 
     def build(self, construct: Callable[[], None], model: DistributedDataParallel) -> None:
@@ -71,6 +78,9 @@ class Fsdp(Sharder):
         finally:
             self._building_reducer = True
         check_shardable(model)
+        self._branches |= model.find_unused_parameters or model.static_graph
+        if self._branches and self._value == "hybrid":
+            decline("with unused parameters, replicas may run different parts of the model")
         group, device = model.process_group, model.device
         if device.type == "cuda":
             torch.cuda.set_device(device)  # FSDP works on the current one.
@@ -149,6 +159,7 @@ class Fsdp(Sharder):
                 f"has changed {len(changed)} sharded tensors itself (to {checksum:08x}) and {doing}"
             )
         with self.lockstep.together(doing, writes), self.wholes.changing(changed):
+            self._modules.take_back()
             if any(whole.name[0] == "parameter" for whole in changed):
                 self._weights_will_change()
             yield
@@ -164,12 +175,7 @@ class Fsdp(Sharder):
             finally:
                 self.updating = updating
 
-    def hold_if_saving(self, whole: Whole) -> None:
-        if self._modules.saving:
-            self.wholes.hold(whole)
-
     def _weights_will_change(self) -> None:
-        self._modules.weights_will_change()
         # What a forward pass has gathered, and no backward pass has freed, is about to be stale.
         for model in self.sharded:
             model.reshard()
@@ -189,13 +195,13 @@ class Fsdp(Sharder):
         original(optimizer, param_group)
         _follow(optimizer)
 
-    def _only_in_passes(self, hook: Function) -> Function:
+    def _only_in_passes(self, hook: Function, after: bool) -> Function:
         @never_compiled
         def in_passes(module: torch.nn.Module, args: Any, last: Any) -> Any:
             if not self.passing:
                 return None
             # FSDP hooks an output, and a change in place to a view would drop that hook.
-            return hook(module, args, _without_views(last) if "post" in hook.__name__ else last)
+            return hook(module, args, _without_views(last) if after else last)
 
         return in_passes
 
@@ -260,8 +266,28 @@ class Fsdp(Sharder):
             model.show(gathered=True)
         gradient = original(state, gradient)
         if first:
-            after_backward(model.average_replicated)
+            after_backward(lambda: self._average_replicated(model))
         return gradient
+
+    def _gathering(self, original: Function, group: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self._branches:
+            self.lockstep.agree(f"runs {private.describe(group)}", _BRANCHES)
+        return original(group, *args, **kwargs)
+
+    def _reducing(self, original: Function, group: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self._branches:
+            self._agree_on_used(private.describe(group), private.have_gradients(group))
+        return original(group, *args, **kwargs)
+
+    def _average_replicated(self, model: ShardedModel) -> None:
+        if self._branches and model.replicated:
+            used = [parameter.grad is not None for parameter in model.replicated]
+            self._agree_on_used("those that are not sharded", used)
+        model.average_replicated()
+
+    def _agree_on_used(self, part: str, used: list[bool]) -> None:
+        unused = [position for position, each in enumerate(used) if not each]
+        self.lockstep.agree(f"leaves parameters {unused} of {part} unused", _BRANCHES)
 
     def _end_backward(self) -> None:
         self.passing = False

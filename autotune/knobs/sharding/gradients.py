@@ -14,7 +14,7 @@ from torch.distributed.tensor.experimental import implicit_replication
 from torch.optim import Optimizer
 
 from . import private
-from .tensor_guard import successor_of
+from .kept import successor_of
 
 if TYPE_CHECKING:
     from .fsdp import Fsdp

@@ -24,10 +24,6 @@ PER_PARAMETER = ("Adafactor", "Muon", "SparseAdam")
 ONE_RANK = "a single rank has no other to share its state with"
 OWN_SHARDING = "the script shards its model itself"
 OWN_HOOK = "the script's communication hook needs DDP's all-reduce. zero1 keeps that"
-UNUSED = (
-    "with `find_unused_parameters`, ranks may run different parts of the model, and FSDP needs "
-    "all to run the same. zero1 does not"
-)
 
 _DDP_KEYS = (
     *("bucket_cap_mb", "gradient_as_bucket_view", "static_graph"),
@@ -78,11 +74,13 @@ class Sharding(Knob):
         if "LBFGS" in setup.optimizers:
             self.decline("LBFGS needs all parameters at once")
         whole_parameters = set(setup.optimizers) & set(PER_PARAMETER)
-        if setup.comm_hook or setup.find_unused_parameters or whole_parameters:
+        if setup.comm_hook or whole_parameters:
             return ["zero1"]
         # On one machine, hybrid saves less than zero3 and has no slow link to avoid.
         nodes = len({rank.host for rank in baseline.ranks})
-        return ["zero1", "zero3", "zero2", *["hybrid"] * (1 < nodes < baseline.world_size)]
+        branches = setup.find_unused_parameters or setup.static_graph
+        hybrid = 1 < nodes < baseline.world_size and not branches
+        return ["zero1", "zero3", "zero2", *["hybrid"] * hybrid]
 
     def normalise(self, config: dict[str, Any], baseline: "Summary") -> None:
         if config.get(self.key) == "none":

@@ -60,8 +60,7 @@ class Lockstep:
         self._require_this_process()
         self.inside = doing
         try:
-            if problem := self._meet(doing):
-                decline(f"rank {self.wire.ranks[self.wire.index]} {doing}, but {problem}")
+            self.agree(doing)
             self._failed = True
             try:
                 yield
@@ -71,6 +70,11 @@ class Lockstep:
                 self._finish_change()
         finally:
             self.inside = None
+
+    def agree(self, doing: str, advice: str = "") -> None:
+        """Return once all ranks are about to do the same. Decline if one never will."""
+        if problem := self._meet(doing):
+            decline(f"rank {self.wire.ranks[self.wire.index]} {doing}, but {problem}{advice}")
 
     def entered_collective(self) -> None:
         self._collectives += 1

@@ -1,8 +1,6 @@
 """Gives a sharded model whole parameters while the script evaluates, saves, loads or copies it."""
 
 import contextlib
-import io
-import pickle
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 from weakref import ref
@@ -12,7 +10,7 @@ from torch import nn
 
 from ...probes.runtime.events import Call
 from . import private
-from .tensor_guard import forward_to
+from .kept import forward_to
 
 if TYPE_CHECKING:
     from .fsdp import Fsdp
@@ -23,7 +21,6 @@ Function = Callable[..., Any]
 class ModuleGuard:
     def __init__(self, fsdp: "Fsdp") -> None:
         self._fsdp, self._wholes = fsdp, fsdp.wholes
-        self.saving = False
         self._nested = False
         self._calls: list[contextlib.ExitStack] = []
         # The tensors of state dicts, which under DDP go on following the weights.
@@ -33,9 +30,9 @@ class ModuleGuard:
         fsdp.wrap(nn.Module, "load_state_dict", self._loading)
         fsdp.wrap(nn.Module, "__getstate__", self._pickling)
         fsdp.wrap(nn.Module, private.CONVERT, self._converting)
-        fsdp.wrap(torch.serialization, "save", self._writing, torch)
 
-    def weights_will_change(self) -> None:
+    def take_back(self) -> None:
+        """From now on, what has been handed out stands for the shards."""
         while self._handed_out:
             reference, parameter = self._handed_out.pop()
             if (kept := reference()) is not None:
@@ -59,7 +56,8 @@ class ModuleGuard:
         finally:
             for module, name, sharded in slots:
                 # As with `load_state_dict(assign=True)`.
-                if (found := private.slots(module)[name]) is not lent[id(sharded)]:
+                found = private.slots(module)[name]
+                if found is not lent[id(sharded)] and found is not sharded:
                     lent[id(sharded)].detach().copy_(found.detach())
                 _put(module, name, sharded)
 
@@ -128,7 +126,14 @@ class ModuleGuard:
         kinds = {(sharded.dtype, sharded.device) for _, _, sharded in slots}
         samples = [torch.empty(0, dtype=dtype, device=device) for dtype, device in kinds]
         if all(convert(sample) is sample for sample in samples):
-            return module
+            # Torch would replace a DTensor even so.
+            for owner, name, _ in slots:
+                _put(owner, name, None)
+            try:
+                return original(module, convert, *args, **kwargs)
+            finally:
+                for owner, name, sharded in slots:
+                    _put(owner, name, sharded)
         # Usually for the last save, which must not be lost. Training cannot go on after it.
         with self._whole(module):
             wholes = {id(old): private.slots(owner)[name] for owner, name, old in slots}
@@ -139,25 +144,8 @@ class ModuleGuard:
             model.dissolved |= any(inner is slots[0][0] for inner in model.module.modules())
         return original(module, convert, *args, **kwargs)
 
-    def _writing(self, original: Function, obj: object, *args: Any, **kwargs: Any) -> Any:
-        """Gather first: `torch.save` empties its file before it looks at what it is to write."""
-        self.saving = True
-        try:
-            # What only the script's own pickler can write is left to that.
-            with contextlib.suppress(pickle.PicklingError, AttributeError, TypeError):
-                _Rehearsal(io.BytesIO()).dump(obj)
-            return original(obj, *args, **kwargs)
-        finally:
-            self.saving = False
 
-
-class _Rehearsal(pickle.Pickler):
-    def persistent_id(self, obj: Any) -> int | None:
-        data = isinstance(obj, torch.storage.TypedStorage | torch.UntypedStorage)
-        return 0 if data or type(obj).__name__ == "ndarray" else None
-
-
-def _put(module: nn.Module, name: str, parameter: torch.Tensor) -> None:
+def _put(module: nn.Module, name: str, parameter: torch.Tensor | None) -> None:
     if type(module).__setattr__ is nn.Module.__setattr__:
         private.slots(module)[name] = parameter
     else:

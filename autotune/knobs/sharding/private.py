@@ -16,11 +16,10 @@ BUILD_REDUCER = "_ddp_init_helper"
 CONVERT = "_apply"
 UNSCALE = "_unscale_grads_"
 TOTAL_NORM, CLIP_WITH_NORM = "_get_total_norm", "_clip_grads_with_norm_"
-PRE_BACKWARD = "_pre_backward"
+PRE_BACKWARD, GATHER, REDUCE = "_pre_backward", "unshard", "post_backward"
 ADD_STATE_DICT_HOOKS = "_register_state_dict_hooks"
 FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 HOOK_FLAGS = ("_forward_pre_hooks_with_kwargs",)
-SLOTS = "_parameters"
 
 _BROADCAST_BYTES = 32 << 20
 
@@ -35,7 +34,7 @@ class NoReducer:
         return
 
     prepare_for_forward = prepare_for_backward = set_runtime_stats_and_log = _nothing
-    _rebuild_buckets = _set_static_graph = _check_reducer_finalized = _nothing
+    _rebuild_buckets = _delay_all_reduce = _set_static_graph = _check_reducer_finalized = _nothing
     _set_ddp_runtime_logging_sample_rate = set_error_and_log = _nothing
 
     def _get_ddp_logging_data(self) -> SimpleNamespace:
@@ -101,6 +100,16 @@ def fsdp_classes() -> tuple[type, type]:
     return _fsdp_state.FSDPState, _fsdp_param_group.FSDPParamGroup
 
 
+def describe(group: Any) -> str:
+    return f"`{group._module_fqn}`" if group._module_fqn else "the model"
+
+
+def have_gradients(group: Any) -> list[bool]:
+    """Of a group's parameters, those whose gradients FSDP is about to reduce."""
+    gathered = (getattr(each, "_unsharded_param", None) for each in group.fsdp_params)
+    return [each is not None and each.grad is not None for each in gathered]
+
+
 class Unit:
     """What FSDP keeps for a module that `fully_shard` has just been given."""
 
@@ -111,11 +120,12 @@ class Unit:
         for parameter in self._parameters():
             parameter._post_load_hook_handle.remove()
 
-    def wrap_hooks(self, wrap: Callable[[Any], Any]) -> Iterator[int]:
+    def wrap_hooks(self, wrap: Callable[[Any, bool], Any]) -> Iterator[int]:
         """Replace the hooks that run before and after the module's forward. Yield their keys."""
-        for handle in (self.state._pre_forward_hook_handle, self.state._post_forward_hook_handle):
+        before, after = self.state._pre_forward_hook_handle, self.state._post_forward_hook_handle
+        for handle in (before, after):
             hooks = handle.hooks_dict_ref()
-            hooks[handle.id] = wrap(hooks[handle.id])
+            hooks[handle.id] = wrap(hooks[handle.id], handle is after)
             yield handle.id
 
     def show(self, gathered: bool) -> None:

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from . import private
 from .blocks import find_blocks
-from .knob import UNUSED, decline
+from .knob import decline
 
 
 class ShardedModel:
@@ -22,7 +22,7 @@ class ShardedModel:
         model: DistributedDataParallel,
         mesh: DeviceMesh,
         reshard_after_forward: bool,
-        wrap_hook: Callable[[Any], Any],
+        wrap_hook: Callable[[Any, bool], Any],
     ) -> None:
         self.module, self.group = model.module, model.process_group
         # Set once the script has moved or cast the model, and so has a whole one of its own.
@@ -33,7 +33,7 @@ class ShardedModel:
         before = dict(self.module.named_parameters())
         shardable = _shardable(managed)
         # These stay whole on every rank, and their gradients are averaged as DDP would.
-        self._replicated = [p for p in managed if p.requires_grad and p not in shardable]
+        self.replicated = [p for p in managed if p.requires_grad and p not in shardable]
         for parameter in shardable:
             parameter.data = parameter.data.contiguous()
         attributes = {name for module in self.module.modules() for name in vars(module)}
@@ -70,7 +70,7 @@ class ShardedModel:
 
     @torch.no_grad()
     def average_replicated(self) -> None:
-        for parameter in self._replicated:
+        for parameter in self.replicated:
             if parameter.grad is not None:
                 dist.all_reduce(parameter.grad.div_(self.group.size()), group=self.group)
 
@@ -84,8 +84,6 @@ class ShardedModel:
 
 
 def check_shardable(model: DistributedDataParallel) -> None:
-    if model.find_unused_parameters and not model.static_graph:
-        decline(UNUSED)
     if model.is_multi_device_module:
         decline("the model is spread over several devices")
     if model.mixed_precision is not None:

@@ -5,8 +5,9 @@ import functools
 import gc
 import itertools
 import sys
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
@@ -19,9 +20,10 @@ from ...probes.runtime.events import Call, Runtime
 from ...probes.runtime.private import never_compiled, skip_frames
 from ...probes.runtime.tensors import parameters_of
 from ..models import require_by_first_update
-from ..private import is_joining
+from ..private import in_backward, is_joining
 from ..values import NO_DDP
 from . import private
+from .checkpoints import Checkpoints
 from .knob import ONE_RANK, OWN_SHARDING, Sharding, decline
 from .lockstep import Lockstep
 from .wire import Answer, Refused
@@ -46,18 +48,16 @@ class Sharder(ABC):
         self._counter = itertools.count()
         # The script may drop its model on this rank while another rank is still saving it.
         self._kept: list[object] = []
-        self._ranks: list[int] = []
+        self.ranks: list[int] = []
         self._unsynced: WeakSet[DistributedDataParallel] = WeakSet()
         runtime.subscribe(["comm"], self._collective, self._collective_ended)
         self.wrap(DistributedDataParallel, "__init__", self._building)
         self.wrap(DistributedDataParallel, "forward", self._forwarding)
         self.wrap(Optimizer, "profile_hook_step", self._hooking)
         self.wrap(Optimizer, "add_param_group", self._adding_group)
-        self.wrap(Optimizer, "state_dict", self._saving)
-        self.wrap(Optimizer, "__getstate__", self._pickling)
-        self.wrap(Optimizer, "load_state_dict", self._loading)
-        forbid_own_sharding(runtime, lambda: bool(self._ranks))
-        require_by_first_update(runtime, Sharding.key, lambda: self._ranks, NO_DDP)
+        self.checkpoints = Checkpoints(self)
+        forbid_own_sharding(runtime, lambda: bool(self.ranks))
+        require_by_first_update(runtime, Sharding.key, lambda: self.ranks, NO_DDP)
 
     @abstractmethod
     def build(self, construct: Callable[[], None], model: DistributedDataParallel) -> None:
@@ -101,10 +101,19 @@ class Sharder(ABC):
         """These ranks hold one copy of the state between them."""
         if len(ranks) == 1:
             decline(ONE_RANK)
-        if not self._ranks:
-            self._ranks, self.lockstep = ranks, Lockstep(ranks, device, self.lookup)
-        elif ranks != self._ranks:
+        if not self.ranks:
+            self.ranks, self.lockstep = ranks, Lockstep(ranks, device, self.lookup)
+        elif ranks != self.ranks:
             decline("the script's models are replicated over different groups of ranks")
+
+    def on_training_thread(self) -> bool:
+        return threading.get_ident() == self.runtime.thread or in_backward()
+
+    def read(self, index: int, *name: object) -> Answer:
+        """What `lookup` gives on the rank at this index."""
+        if not self.on_training_thread():
+            decline("another thread uses the sharded state while it trains. Give that a copy")
+        return self.lockstep.read(index, *name)
 
     def keep(self, value: object) -> None:
         self._kept.append(value)
@@ -130,7 +139,7 @@ class Sharder(ABC):
             map(private.is_sharded, module.parameters())
         ):
             decline("the script wraps a model in DDP that is sharded already")
-        if self._ranks:
+        if self.ranks:
             with self.together("wraps another model"):
                 self._let_go()
         self.build(lambda: original(model, *args, **kwargs), model)
@@ -175,7 +184,7 @@ class Sharder(ABC):
 
         @functools.wraps(step)
         def sharded_step(optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
-            if not self._ranks or not self.trains_split(optimizer):
+            if not self.ranks or not self.trains_split(optimizer):
                 return step(optimizer, *args, **kwargs)
             self._check(optimizer)
             loss = None
@@ -210,49 +219,9 @@ class Sharder(ABC):
             with self.stepping(optimizer):
                 step(optimizer)
 
-    def _adding_group(self, original: Function, optimizer: Optimizer, /, *args: Any) -> None:
+    def _adding_group(self, original: Function, optimizer: Optimizer, param_group: Any) -> None:
         self.optimizers.add(optimizer)
-        original(optimizer, *args)
-
-    def _saving(self, original: Function, optimizer: Optimizer) -> Any:
-        saved = original(optimizer)
-        if optimizer in self.numbers:
-            indexes = [index for group in saved["param_groups"] for index in group["params"]]
-            saved["state"] = {indexes[at]: state for at, _, state in self._states(optimizer)}
-        return saved
-
-    def _pickling(self, original: Function, optimizer: Optimizer) -> Any:
-        pickled = original(optimizer)
-        if optimizer in self.numbers:
-            states = {parameter: state for _, parameter, state in self._states(optimizer)}
-            pickled["state"] = type(optimizer.state)(dict, states)  # type: ignore[call-arg]
-        return pickled
-
-    def _states(self, optimizer: Optimizer) -> Iterator[tuple[int, torch.Tensor, Answer]]:
-        for position, parameter in enumerate(parameters_of(optimizer)):
-            if self.is_split(parameter):
-                state = self.whole_state(optimizer, position, parameter)
-            else:
-                state = optimizer.state.get(parameter, {})
-            if state:
-                yield position, parameter, state
-
-    def _loading(self, original: Function, optimizer: Optimizer, state_dict: Any) -> None:
-        parameters = parameters_of(optimizer)
-        indexes = [index for group in state_dict["param_groups"] for index in group["params"]]
-        if len(indexes) != len(parameters) or not self.trains_split(optimizer):
-            original(optimizer, state_dict)
-            return
-        # Split before torch moves it to the device, where all of it may not fit.
-        states = dict(state_dict["state"])
-        for index, parameter in zip(indexes, parameters, strict=True):
-            if self.is_split(parameter) and (
-                part := self.own_part(parameter, states.pop(index, {}))
-            ):
-                states[index] = part
-        with self.together("loads its optimizer's state"), private.unguarded():
-            original(optimizer, {**state_dict, "state": states})
-            self.adopt(optimizer)
+        original(optimizer, param_group)
 
     def _collective(self, call: Call) -> None:
         if self._joins_all(call):
@@ -263,7 +232,7 @@ class Sharder(ABC):
             self.lockstep.left_collective(call.returned)
 
     def _joins_all(self, call: Call) -> bool:
-        if not self._ranks or call.label in _BETWEEN_TWO_RANKS:
+        if not self.ranks or call.label in _BETWEEN_TWO_RANKS:
             return False
         group = call.subject
         return group is None or (

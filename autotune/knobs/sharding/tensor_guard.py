@@ -6,7 +6,6 @@ Left to DTensor, a norm is that of one shard, and any use by only one rank hangs
 import copy
 import functools
 import sys
-import threading
 from collections.abc import Callable
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -18,8 +17,9 @@ from torch.distributed.tensor import DTensor
 
 from ...probes.runtime.private import never_compiled
 from ...probes.runtime.tensors import tensors_in
-from ..private import flatten, in_backward, unflatten
+from ..private import flatten, unflatten
 from . import private
+from .kept import knows_shards, successor_of
 from .knob import decline
 from .wholes import Whole
 
@@ -27,13 +27,6 @@ if TYPE_CHECKING:
     from .fsdp import Fsdp
 
 Function = Callable[..., Any]
-
-# Code that knows what a shard is, and code that only passes a call on.
-_TRUSTED = (
-    f"{__name__.partition('.')[0]}.",
-    *("torch.distributed.fsdp", "torch.distributed.tensor", "torch._dynamo", "torch._subclasses"),
-)
-_RELAYS = ("torch._tensor", "torch.overrides")
 
 _NEEDS_NO_VALUES = {
     *("__len__", "__dir__", "dim", "ndimension", "size", "stride", "numel", "nelement", "detach"),
@@ -58,7 +51,7 @@ class TensorGuard:
         @never_compiled
         def guarded(caller: FrameType, function: Function, args: Any, kwargs: Any) -> Any:
             with private.unguarded():
-                if _is_trusted(caller) or fsdp.updating:
+                if knows_shards(caller) or fsdp.updating:
                     return function(*args, **kwargs)
                 return self._call(function, args, kwargs)
 
@@ -75,11 +68,7 @@ class TensorGuard:
 
     def _printing(self, original: Function, sharded: DTensor) -> str:
         with private.unguarded():
-            return repr(
-                self._wholes.get(sharded).tensor
-                if sharded.requires_grad
-                else self._wholes.on_cpu(sharded)
-            )
+            return repr(self._lend(sharded)[1])
 
     def _call(self, function: Function, args: Any, kwargs: Any) -> Any:
         name = getattr(function, "__name__", "")
@@ -93,8 +82,6 @@ class TensorGuard:
             return result
         if name in _HOOKS:
             decline("the script puts a hook on a parameter, which FSDP would not call. zero1 would")
-        if threading.get_ident() != self._fsdp.runtime.thread and not in_backward():
-            decline("another thread uses the sharded model while it trains. Give that a copy")
         if name in _ELEMENTWISE and self._needs_only_shards(args, kwargs):
             with self._fsdp.together(f"calls `{name}` on a sharded tensor"), torch.no_grad():
                 options = {key: private.shard_of(value) for key, value in kwargs.items()}
@@ -118,11 +105,11 @@ class TensorGuard:
 
     def _call_on_wholes(self, function: Function, args: Any, kwargs: Any) -> Any:
         leaves, shape = flatten((args, kwargs))
+        leaves = list(map(successor_of, leaves))
         lent: dict[int, tuple[Whole, torch.Tensor]] = {}
         for leaf in filter(private.is_sharded, leaves):
             if id(leaf) not in lent:
-                lent[id(leaf)] = whole, _ = self._lend(leaf)
-                self._fsdp.hold_if_saving(whole)
+                lent[id(leaf)] = self._lend(leaf)
         args, kwargs = unflatten([lent.get(id(x), (None, x))[1] for x in leaves], shape)
         result = function(*args, **kwargs)
         if str(getattr(function, "__module__", "")).startswith("torch.distributed"):
@@ -146,7 +133,8 @@ class TensorGuard:
 
     def _copy(self, name: str, sharded: Any, argument: Any) -> Any:
         whole = self._wholes.get(sharded)
-        self._fsdp.hold_if_saving(whole)
+        if self._fsdp.checkpoints.writing:
+            self._wholes.hold(whole)
         plain = whole.tensor.detach()
         if isinstance(sharded, nn.Parameter):
             plain = nn.Parameter(plain, sharded.requires_grad)
@@ -184,52 +172,6 @@ class TensorGuard:
         else:
             with self._fsdp.together("assigns a gradient"):
                 target.grad = private.sharded_like(self._wholes.own_rows(value).clone(), target)
-
-
-class _Moved(torch.Tensor):
-    """A tensor that the script has kept, whose place a sharded parameter has taken."""
-
-    successor: torch.Tensor
-
-    @classmethod
-    def __torch_function__(
-        cls, function: Function, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        # Another thread may be writing out a state dict, and wants the values that it was given.
-        if _is_trusted(sys._getframe(1)) or threading.current_thread() is not _home(args):
-            with private.unguarded():
-                return function(*args, **kwargs or {})
-        leaves, shape = flatten((args, kwargs or {}))
-        args, kwargs = unflatten(list(map(successor_of, leaves)), shape)
-        return _as_the_script(function, args, kwargs)
-
-
-def _home(args: Any) -> threading.Thread:
-    moved = (tensor for tensor in tensors_in(args) if isinstance(tensor, _Moved))
-    return next((vars(tensor)["_home"] for tensor in moved), threading.current_thread())
-
-
-def _as_the_script(function: Function, args: Any, kwargs: Any) -> Any:
-    return function(*args, **kwargs)
-
-
-def forward_to(kept: torch.Tensor, successor: torch.Tensor) -> None:
-    if isinstance(kept, nn.Parameter):
-        private.mark_as_parameter(kept)
-    vars(kept).update(successor=successor, _home=threading.current_thread())
-    kept.__class__ = _Moved
-
-
-def successor_of(value: Any) -> Any:
-    return vars(value)["successor"] if type(value) is _Moved else value
-
-
-def _is_trusted(caller: FrameType | None) -> bool:
-    while caller and caller.f_globals.get("__name__") in _RELAYS:
-        caller = caller.f_back
-    if caller is None or caller.f_code is _as_the_script.__code__:
-        return False
-    return str(caller.f_globals.get("__name__")).startswith(_TRUSTED)
 
 
 def _attribute(function: Any) -> str | None:

@@ -139,7 +139,7 @@ class Wholes:
             self.own_rows(whole).copy_(private.shard_of(sharded))
             for index in lockstep.wire.others:
                 if (rows := self._rows(whole, index)).numel():
-                    rows.copy_(lockstep.read(index, *name)[name[-1]])
+                    rows.copy_(self._sharder.read(index, *name)[name[-1]])
         return whole
 
     def _everything(self) -> Iterator[tuple[Name, Any]]:

@@ -71,7 +71,7 @@ class Zero1(Sharder):
     def whole_state(self, optimizer: Optimizer, position: int, parameter: torch.Tensor) -> Answer:
         owner = self._owners[parameter]
         if owner != self.lockstep.wire.index:
-            return self.lockstep.read(owner, "state", self.numbers[optimizer], position)
+            return self.read(owner, "state", self.numbers[optimizer], position)
         state = optimizer.state.get(parameter, {})
         return {k: v.to("cpu", copy=True) if torch.is_tensor(v) else v for k, v in state.items()}
 

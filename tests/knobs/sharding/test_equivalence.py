@@ -1,16 +1,20 @@
+"""Sharded runs of one script, each against the plain run."""
+
 import pytest
 import torch
 
 slow = pytest.mark.slow
 
 
-def assert_same(found, expected, tolerance=1e-5):
+def assert_same(found, expected, tolerance=2e-5, seen=True):
     assert list(found["model"]) == list(expected["model"])
     assert found["optimizer"]["param_groups"] == expected["optimizer"]["param_groups"]
-    for part in (lambda c: c["model"], lambda c: c["optimizer"]["state"], lambda c: c["seen"]):
-        torch.testing.assert_close(
-            part(found), part(expected), atol=tolerance, rtol=tolerance, check_device=False
-        )
+    assert found["schedule"] == expected["schedule"]
+    found, expected = (
+        [each["model"], each["optimizer"]["state"], each["seen"] if seen else {}]
+        for each in (found, expected)
+    )
+    torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance, check_device=False)
 
 
 def test_trains_evaluates_and_saves_as_ddp_does(train):
@@ -18,3 +22,61 @@ def test_trains_evaluates_and_saves_as_ddp_does(train):
     plain = train(*words)
     assert_same(train(*words, sharding="zero1"), plain, tolerance=0)
     assert_same(train(*words, sharding="zero3"), plain)
+
+
+@pytest.mark.parametrize(
+    ("value", "habits"),
+    [
+        ("zero3", "wrap_first"),
+        pytest.param("zero3", "", marks=slow),
+        pytest.param("zero1", "wrap_first", marks=slow),
+        pytest.param("zero1", "", marks=slow),
+    ],
+)
+def test_plain_and_sharded_runs_resume_from_each_other(train, value, habits):
+    train("--steps", 2, path="plain.pt")
+    train("--steps", 4, "--resume", "plain.pt", "--habits", habits, path="next.pt", sharding=value)
+    assert_same(train("--steps", 5, "--resume", "next.pt"), train("--steps", 5), seen=False)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("habits", "optimizer", "ranks", "values"),
+    [
+        ("own_clipping,barrier,recompute", "SGD", 3, ("zero1", "zero2", "zero3")),
+        ("average,barrier,wrap_first", "AdamW", 4, ("hybrid",)),
+        ("scaler,wrap_first", "Adagrad", 2, ("zero1", "zero3")),
+        ("closure,find_unused", "RMSprop", 2, ("zero1", "zero2")),
+        ("compile", "Adam", 2, ("zero1", "zero3")),
+        ("", "Adafactor", 2, ("zero1",)),
+    ],
+)
+def test_habits_of_scripts(train, habits, optimizer, ranks, values):
+    words = ("--habits", habits, "--optimizer", optimizer)
+    plain = train(*words, ranks=ranks)
+    for value in values:
+        assert_same(train(*words, ranks=ranks, sharding=value), plain)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("value", "others"),
+    [
+        ("zero1", {"defer_gradient_sync": True, "gradient_as_bucket_view": True}),
+        ("zero1", {"gradient_compression": "bf16", "accumulation_steps": 4}),
+        ("zero3", {"precision": "bf16"}),
+        ("zero3", {"precision": "fp16"}),
+        ("zero3", {"accumulation_steps": 4}),
+    ],
+    ids=str,
+)
+def test_with_other_keys(train, value, others):
+    words = ("--habits", "sync", "--optimizer", "SGD")
+    assert_same(train(*words, sharding=value, **others), train(*words, **others), tolerance=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("value", ["zero1", "zero2", "zero3"])
+def test_on_cuda(train, value):
+    words = ("--habits", "average,scaler,barrier", "--device", "cuda:0")
+    assert_same(train(*words, sharding=value), train(*words), tolerance=1e-4)

@@ -37,6 +37,7 @@ class Tagger(nn.Module):
         self.head.weight = self.words.weight
         self.temperature = nn.Parameter(torch.tensor(0.5))
         self.blocks[1].up.requires_grad_(False)
+        self.spare = nn.Linear(WIDTH, WIDTH) if "find_unused" in habits else None
         self.norm = nn.BatchNorm1d(5) if "batch_norm" in habits else nn.Identity()
 
     def forward(self, words):
@@ -94,7 +95,8 @@ def main():
         optimizer.load_state_dict(loaded["optimizer"])
         schedule.load_state_dict(loaded["schedule"])
         first = schedule.last_epoch
-    model = model or DistributedDataParallel(network)
+    unused = "find_unused" in habits
+    model = model or DistributedDataParallel(network, find_unused_parameters=unused)
     assert isinstance(model, DistributedDataParallel)
     assert type(model.module) is Tagger
     model.to(device)

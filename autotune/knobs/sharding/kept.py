@@ -1,0 +1,69 @@
+"""Tensors that the script has kept, and that must now stand for a sharded parameter.
+
+They are the parameters from before the wrap, as in a list for clipping, and the tensors of a state
+dict, which under DDP go on following the weights.
+"""
+
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..private import flatten, unflatten
+from . import private
+
+# Code that knows what a shard is, and code that only passes a call on.
+_TRUSTED = (
+    f"{__name__.partition('.')[0]}.",
+    *("torch.distributed.fsdp", "torch.distributed.tensor", "torch._dynamo", "torch._subclasses"),
+)
+_RELAYS = ("torch._tensor", "torch.overrides")
+
+
+class _Kept(torch.Tensor):
+    @classmethod
+    def __torch_function__(
+        cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if knows_shards(sys._getframe(1)):
+            with private.unguarded():
+                return function(*args, **kwargs or {})
+        leaves, shape = flatten((args, kwargs or {}))
+        args, kwargs = unflatten(list(map(successor_of, leaves)), shape)
+        return _as_the_script(function, args, kwargs)
+
+
+def forward_to(kept: torch.Tensor, successor: torch.Tensor) -> None:
+    thread: int | None = threading.get_ident()
+    if isinstance(kept, nn.Parameter):
+        private.mark_as_parameter(kept)
+        thread = None
+    kept.__class__ = _Kept
+    vars(kept)["_forwarding"] = successor, thread
+
+
+def successor_of(value: Any) -> Any:
+    if type(value) is not _Kept:
+        return value
+    successor, thread = vars(value)["_forwarding"]
+    if thread in (None, threading.get_ident()):
+        return successor
+    # Another thread is writing out a state dict, and gets the values that it was given.
+    with private.unguarded():
+        return value.as_subclass(torch.Tensor)
+
+
+def knows_shards(caller: FrameType | None) -> bool:
+    while caller and caller.f_globals.get("__name__") in _RELAYS:
+        caller = caller.f_back
+    if caller is None or caller.f_code is _as_the_script.__code__:
+        return False
+    return str(caller.f_globals.get("__name__")).startswith(_TRUSTED)
+
+
+def _as_the_script(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    return function(*args, **kwargs)
