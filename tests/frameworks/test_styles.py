@@ -68,11 +68,11 @@ TRUTHS = {
 def states(output):
     """The script's surroundings, and after each update its weights, random streams and graphs."""
     lines = [line for line in output.splitlines() if line.startswith("state ")]
-    return [line.partition(" frames=")[0] for line in lines]
+    return [line.partition(" breaks=")[0] for line in lines]
 
 
-def frames_compiled(output):
-    return int(output.rpartition(" frames=")[2].split()[0])
+def last_count(name, output):
+    return int(output.rpartition(f" {name}=")[2].split()[0])
 
 
 def check(summary, truth):
@@ -105,13 +105,14 @@ def test_profile_sees_the_truth_and_changes_nothing(jobs, style):
     alone = jobs.train(*words, ranks=truth.ranks)[0]
     # The job is stopped inside its last update, before that is printed.
     assert states(measured) == states(alone)[:updates]
-    assert frames_compiled(measured) <= frames_compiled(alone)
+    for name in ("breaks", "frames"):
+        assert last_count(name, measured) <= last_count(name, alone)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("style", ["plain", "compiled_step"])
-def test_ranks_from_mp_spawn_train_as_under_plain_python(jobs, style):
-    updates = WARMUP + STEPS + TRACED
+def test_ranks_from_mp_spawn_train_as_under_plain_python(jobs):
+    # Started cold, our patches are in place before torch.compile looks at what they wrap.
+    style, updates = "compiled_step", WARMUP + STEPS + TRACED
     words = [STYLES, style, "--updates", updates, "--spawn-at-port", free_port()]
     summary, measured = profile(jobs, *words, ranks=None, cold=True)
     check(summary, TRUTHS[style])
@@ -121,6 +122,7 @@ def test_ranks_from_mp_spawn_train_as_under_plain_python(jobs, style):
     # Both ranks print to one pipe there, and a rank has no log of its own until its first update.
     assert len(set(states(measured))) == updates
     assert set(states(measured)) <= set(states(alone))
+    assert last_count("breaks", measured) <= last_count("breaks", alone)
 
 
 def test_a_script_that_ends_early_keeps_its_final_weights(jobs):

@@ -45,3 +45,15 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def check_search(result, works=(), declined=()):
+    """No trial crashed or trained another model, and each key either ran or has a reason not to."""
+    trials, reasons = result["trials"], {each["key"]: each["reason"] for each in result["declined"]}
+    assert trials[0]["config"] == {}
+    assert all(trial["state"] in ("complete", "pruned") for trial in trials), trials
+    assert set(works) <= {key for trial in trials for key in trial["config"]}, (trials, reasons)
+    assert not set(works) & set(reasons), reasons
+    assert all(reasons.get(key) for key in declined), reasons
+    if result["recommended"]["config"]:
+        assert result["recommended"]["verification"]["passed"]

@@ -437,7 +437,8 @@ def run(name, updates, **group):
         seed(0)
     training = STYLES[name]()
     for model in itertools.islice(training, updates):
-        print("state", state_of(model), flush=True)
+        # In one piece, since spawned ranks share their output.
+        print(f"state {state_of(model)}\n", end="", flush=True)
     # Freeing a DDP model right after a collective can deadlock with gloo's threads.
     ALIVE.append(training)
     dist.barrier()
