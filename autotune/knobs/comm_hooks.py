@@ -1,7 +1,7 @@
 """The DDP communication hooks that compress gradients, on NCCL and on gloo."""
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -18,6 +18,8 @@ from .precision import DTYPES
 from .values import NO_DDP
 
 _KEY = GradientCompression.key
+# DDP checks a hook's annotations.
+Bucket: TypeAlias = dist.GradBucket  # type: ignore[attr-defined]
 
 
 def compress_gradients(value: str, runtime: Runtime) -> None:
@@ -49,7 +51,7 @@ def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
 
 
 def _cast_and_reduce(
-    state: tuple[dist.ProcessGroup, torch.dtype], bucket: dist.GradBucket
+    state: tuple[dist.ProcessGroup, torch.dtype], bucket: Bucket
 ) -> Future[torch.Tensor]:
     """Torch's own bf16 hook refuses to run in a build without NCCL."""
     group, dtype = state
@@ -74,7 +76,7 @@ def _power_sgd_state(group: dist.ProcessGroup) -> Any:
     return PowerSGDState(group, POWER_SGD_RANK, start_powerSGD_iter=POWER_SGD_START)
 
 
-def _power_sgd(state: Any, bucket: dist.GradBucket) -> Future[torch.Tensor]:
+def _power_sgd(state: Any, bucket: Bucket) -> Future[torch.Tensor]:
     from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import powerSGD_hook
 
     gradients = bucket.buffer()

@@ -103,7 +103,7 @@ def _walk(roots: object, width: int, budget: int) -> Iterator[Any]:
 def _children(value: Any, width: int) -> Iterable[object]:
     kind = type(value)
     if issubclass(kind, list | tuple):
-        return value[:: max(1, len(value) // width)]
+        return list(value[:: max(1, len(value) // width)])
     if issubclass(kind, dict):
         # A small mapping is likely to hold settings.
         return itertools.islice(value.values(), max(width, 64))

@@ -3,7 +3,7 @@
 import math
 import shutil
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from .base import Config, Effect, Knob
 from .values import check_count, check_switch, on_cuda
@@ -31,7 +31,7 @@ _SAMPLE_BYTES = 600_000
 
 
 class _LoaderKnob(Knob):
-    relieves = ("data",)
+    relieves: ClassVar[tuple[str, ...]] = ("data",)
 
     def hand_edit(self, value: Any, config: Config) -> str:
         return f"DataLoader(..., {self.key}={value})"

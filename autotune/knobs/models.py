@@ -31,7 +31,7 @@ def require_by_first_update(
             raise Declined(key, reason)
         done = True
 
-    runtime.subscribe(["optimizer"], check, lambda call: call.returned and check(call))
+    runtime.subscribe(["optimizer"], check, lambda call: check(call) if call.returned else None)
 
 
 def has_closure(step: Call) -> bool:

@@ -80,3 +80,12 @@ def test_a_script_with_its_own_autocast_is_left_as_it_is(jobs):
         for config in ({}, {"precision": "bf16"})
     )
     assert tuned["weights"] == same_weights(plain, within=0)
+
+
+@pytest.mark.slow
+def test_a_compiled_model_is_cast_too(jobs):
+    eager, compiled = (
+        reports(jobs, CLASSIFIER, *words, config={"precision": "bf16"})[0]
+        for words in ([], ["--compile"])
+    )
+    assert compiled["weights"] == same_weights(eager, within=1e-6)
