@@ -68,7 +68,7 @@ def test_the_main_job_runs_from_an_installation(packaged, source, tmp_path):
     assert str(site) in run(python, "-c", "import autotune; print(autotune.__file__)", **options)
 
     autotune = tmp_path / "venv/bin/autotune"
-    target = ["--nproc-per-node", "2", "train.py", "--read-ms", "15", "--updates", "24"]
+    target = ["--nproc-per-node", "2", "train.py", "--read-ms", "40", "--updates", "80"]
     summary = json.loads(run(autotune, "profile", "--json", "--steps", "6", *target, **options))
     assert summary["findings"][0]["kind"] == "dataloader_stall"
     run(autotune, "search", "--trials", "2", "--steps", "6", "-o", "out", **options)

@@ -155,8 +155,13 @@ class Explorer:
             measured = run(title, config, window, self.history.folder, self._remaining_s())
             self._started = True
             if not config and measured.failure and measured.failure.kind != "out_of_memory":
+                problem = "the script does not run as it is"
+                if measured.failure.kind == "timeout":
+                    problem = (
+                        "the baseline needs a longer --timeout or --trial-timeout, or it hangs"
+                    )
                 raise AutotuneError(
-                    f"the script does not run as it is: {measured.failure.as_error()}\n\n"
+                    f"{problem}: {measured.failure.as_error()}\n\n"
                     f"Its output is in {measured.folder / 'logs'}."
                 )
             self._journal.set("warm", self.bench.warm is not None)

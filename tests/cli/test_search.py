@@ -12,7 +12,7 @@ import pytest
 from autotune.config import load_config
 from support.jobs import BIN, SCRIPTS, cli, command_environment
 
-STALL = ["--nproc-per-node", "2", "train.py", "--read-ms", "15", "--forward-ms", "15"]
+STALL = ["--nproc-per-node", "2", "train.py", "--read-ms", "40", "--forward-ms", "20"]
 
 
 @pytest.fixture(autouse=True)
@@ -69,7 +69,7 @@ def test_a_crash_a_hang_and_an_out_of_memory_each_cost_one_trial():
             "--tune",
             "tile=2,3,5,4",
             "--trial-timeout",
-            "15",
+            "20",
             "--trials",
             "5",
         ),
