@@ -39,7 +39,7 @@ _MISMATCH = re.compile(r"op\.preamble\.length <= op\.nbytes|collective mismatch"
 _CONSEQUENCE = re.compile(
     r"Connection (closed|reset) by peer|Broken pipe|remote process exited|ChildFailedError"
     r"|CalledProcessError|SignalException|Failed to recv, got 0 bytes|Socket closed"
-    r"|ProcessExitedException|ProcessRaisedException"
+    r"|ProcessExitedException|ProcessRaisedException|cannot go on with `sharding`"
 )
 # How torchrun and mp.spawn name a rank that died without a word.
 _TORCHRUN_EXIT = re.compile(r"rank\s*: (\d+) \(local_rank: \d+\)\s*exitcode\s*: (-?\d+)")
