@@ -25,13 +25,12 @@ from .kept import forward_to, successor_of
 from .knob import ELEMENTWISE, OWN_HOOK, Sharding, decline
 from .mesh import mesh_over
 from .module_guard import ModuleGuard
+from .route import Route
 from .sharded_model import ShardedModel, check_shardable
 from .sharder import Function, Sharder
 from .tensor_guard import TensorGuard
 from .wholes import Wholes
 from .wire import Answer
-
-_BRANCHES = ". FSDP needs all ranks to use the same parameters, and zero1 does not"
 
 
 class Fsdp(Sharder):
@@ -44,13 +43,13 @@ class Fsdp(Sharder):
         self.sharded: WeakSet[ShardedModel] = WeakSet()
         self.hook_keys: set[int] = set()
         self.shard_group: Any = None
-        # In a training pass, and in torch's own code for an update.
-        self.passing = self.updating = False
+        # In torch's own code for an update.
+        self.updating = False
         self._of: WeakKeyDictionary[DistributedDataParallel, ShardedModel] = WeakKeyDictionary()
         self._meshes: dict[Any, Any] = {}
         self._building_reducer = True
-        # Whether DDP would let ranks take different paths through a model, which FSDP cannot.
-        self._branches = False
+        self._route: Route | None = None
+        self._last_backward: list[str] = []
         # Whether a forward pass awaits its backward pass, and the models that this has reached.
         self._pending = False
         self._backward: contextlib.ExitStack | None = None
@@ -71,6 +70,11 @@ class Fsdp(Sharder):
         self.wrap(group, private.REDUCE, self._reducing)
         self.wrap(Optimizer, "add_param_group", self._following)
 
+    @property
+    def passing(self) -> bool:
+        """Whether all ranks are in a training pass."""
+        return self._route is not None
+
     def build(self, construct: Callable[[], None], model: DistributedDataParallel) -> None:
         self._building_reducer = False
         try:
@@ -78,9 +82,6 @@ class Fsdp(Sharder):
         finally:
             self._building_reducer = True
         check_shardable(model)
-        self._branches |= model.find_unused_parameters or model.static_graph
-        if self._branches and self._value == "hybrid":
-            decline("with unused parameters, replicas may run different parts of the model")
         group, device = model.process_group, model.device
         if device.type == "cuda":
             torch.cuda.set_device(device)  # FSDP works on the current one.
@@ -88,7 +89,10 @@ class Fsdp(Sharder):
             self._meshes[group] = mesh_over(group, device, hybrid=self._value == "hybrid")
         mesh = self._meshes[group]
         self.shard_group = mesh.get_group(mesh.ndim - 1)
-        self.connect(dist.get_process_group_ranks(self.shard_group), device)
+        self.connect(dist.get_process_group_ranks(group), device)
+        self.wholes.holders = list(
+            map(self.ranks.index, dist.get_process_group_ranks(self.shard_group))
+        )
         with self.update("wraps a model"):
             sharded = ShardedModel(model, mesh, self._value != "zero2", self._only_in_passes)
             for old, new in sharded.replaced:
@@ -211,9 +215,9 @@ class Fsdp(Sharder):
         if sharded.dissolved:
             decline("the script moves or casts its model, and then goes on training it")
         doing = f"calls its model with gradients, in {'train' if model.training else 'eval'} mode"
-        self.runtime.run(Call("comm", "barrier", self.shard_group, (doing,)), self._meet)
+        self.runtime.run(Call("comm", "barrier", model.process_group, (doing,)), self._meet)
         self.lockstep.entered_collective()
-        self.passing = self._pending = True
+        self._route, self._pending = Route(self.lockstep, sharded.last_forward), True
         sharded.show(gathered=True)
 
     def _meet(self, doing: str) -> None:
@@ -222,9 +226,9 @@ class Fsdp(Sharder):
 
     @never_compiled
     def _end_forward(self, model: DistributedDataParallel, returned: bool) -> None:
-        self.passing = False
         self._of[model].show(gathered=False)
         self.lockstep.left_collective(returned)
+        self._end_pass(returned)
 
     def _differentiating(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
         if self._backward is not None or not self.sharded:
@@ -250,8 +254,8 @@ class Fsdp(Sharder):
     def _begin_backward(self) -> None:
         assert self._backward is not None
         self._backward.enter_context(self.together("takes a backward pass", writes=False))
-        self._backward.callback(self._end_backward)
-        self.passing, self._pending = True, False
+        self._backward.push(self._end_backward)
+        self._route, self._pending = Route(self.lockstep, self._last_backward), False
 
     def _entering_unit(self, original: Function, state: Any, gradient: torch.Tensor) -> Any:
         model = next((m for m in self.sharded if any(u.state is state for u in m.units)), None)
@@ -270,29 +274,33 @@ class Fsdp(Sharder):
         return gradient
 
     def _gathering(self, original: Function, group: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if self._branches:
-            self.lockstep.agree(f"runs {private.describe(group)}", _BRANCHES)
+        if self._route:
+            self._route.reach(f"runs {private.describe(group)}")
         return original(group, *args, **kwargs)
 
     def _reducing(self, original: Function, group: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if self._branches:
-            self._agree_on_used(private.describe(group), private.have_gradients(group))
+        self._will_reduce(private.describe(group), private.have_gradients(group))
         return original(group, *args, **kwargs)
 
     def _average_replicated(self, model: ShardedModel) -> None:
-        if self._branches and model.replicated:
-            used = [parameter.grad is not None for parameter in model.replicated]
-            self._agree_on_used("those that are not sharded", used)
+        used = [parameter.grad is not None for parameter in model.replicated]
+        self._will_reduce("what is not sharded", used)
         model.average_replicated()
 
-    def _agree_on_used(self, part: str, used: list[bool]) -> None:
-        unused = [position for position, each in enumerate(used) if not each]
-        self.lockstep.agree(f"leaves parameters {unused} of {part} unused", _BRANCHES)
+    def _will_reduce(self, part: str, used: list[bool]) -> None:
+        if self._route:
+            having = [position for position, each in enumerate(used) if each]
+            self._route.reach(f"has gradients for parameters {having} of {part}")
 
-    def _end_backward(self) -> None:
-        self.passing = False
+    def _end_backward(self, error: type[BaseException] | None, *details: object) -> None:
         while self._reached:
             self._reached.pop().show(gathered=False)
+        self._end_pass(returned=error is None)
+
+    def _end_pass(self, returned: bool) -> None:
+        route, self._route = self._route, None
+        if route and returned:
+            route.end()
 
 
 def _follow(optimizer: Optimizer) -> None:

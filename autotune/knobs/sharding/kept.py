@@ -58,11 +58,18 @@ def successor_of(value: Any) -> Any:
 
 
 def knows_shards(caller: FrameType | None) -> bool:
-    while caller and caller.f_globals.get("__name__") in _RELAYS:
+    while caller and _only_relays(caller):
         caller = caller.f_back
     if caller is None or caller.f_code is _as_the_script.__code__:
         return False
     return str(caller.f_globals.get("__name__")).startswith(_TRUSTED)
+
+
+def _only_relays(frame: FrameType) -> bool:
+    # A function mode, such as that of `set_default_device`, comes before any tensor's class.
+    return (
+        frame.f_globals.get("__name__") in _RELAYS or frame.f_code.co_name == "__torch_function__"
+    )
 
 
 def _as_the_script(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -78,8 +78,7 @@ class Sharding(Knob):
             return ["zero1"]
         # On one machine, hybrid saves less than zero3 and has no slow link to avoid.
         nodes = len({rank.host for rank in baseline.ranks})
-        branches = setup.find_unused_parameters or setup.static_graph
-        hybrid = 1 < nodes < baseline.world_size and not branches
+        hybrid = 1 < nodes < baseline.world_size
         return ["zero1", "zero3", "zero2", *["hybrid"] * hybrid]
 
     def normalise(self, config: dict[str, Any], baseline: "Summary") -> None:
@@ -102,6 +101,11 @@ class Sharding(Knob):
             from .sharder import forbid_own_sharding
 
             forbid_own_sharding(runtime)
+
+
+def give_up(reason: str) -> NoReturn:
+    """For what follows from a failure elsewhere, which a `Declined` would hide from the user."""
+    raise RuntimeError(f"cannot go on with `{Sharding.key}`: {reason}")
 
 
 def decline(reason: str) -> NoReturn:

@@ -18,12 +18,12 @@ from typing import Any
 
 import torch
 
-from ...errors import Declined
 from . import private
-from .knob import decline
+from .knob import decline, give_up
 from .wire import PATIENCE, Answer, Refused, Wire
 
 _EXIT = "exits"
+_ENDED = "another rank has ended"
 _FIRST_LOOK_S, _LAST_LOOK_S = 1.0, 16.0
 # How long a rank that has failed stays for the others, which may be saving in a `finally` block.
 _GRACE_S = 3.0
@@ -61,12 +61,13 @@ class Lockstep:
         self.inside = doing
         try:
             self.agree(doing)
-            self._failed = True
+            failed = True
             try:
                 yield
-                self._failed = False
+                failed = False
             finally:
-                self._torn |= self._failed and writes
+                self._failed = failed
+                self._torn |= failed and writes
                 self._finish_change()
         finally:
             self.inside = None
@@ -74,7 +75,11 @@ class Lockstep:
     def agree(self, doing: str, advice: str = "") -> None:
         """Return once all ranks are about to do the same. Decline if one never will."""
         if problem := self._meet(doing):
-            decline(f"rank {self.wire.ranks[self.wire.index]} {doing}, but {problem}{advice}")
+            self._failed = True
+            reason = f"rank {self.wire.ranks[self.wire.index]} {doing}, but {problem}"
+            if problem == _ENDED:
+                give_up(reason)
+            decline(reason + advice)
 
     def entered_collective(self) -> None:
         self._collectives += 1
@@ -86,7 +91,7 @@ class Lockstep:
         """What the lookup of another rank gives for this name, on the CPU."""
         self._require_this_process()
         if self._torn or self._left:
-            decline("the shards cannot be gathered after an update has failed, or at exit")
+            give_up("the shards cannot be gathered after an update has failed, or at exit")
         return self.wire.ask(index, "read", self._changes, *name)
 
     def _require_this_process(self) -> None:
@@ -114,12 +119,12 @@ class Lockstep:
                 if doing == _EXIT and self._failed and not self._was_read_lately():
                     return "the others may be waiting for it in a collective"
                 interval = interval if self._failed else min(2 * interval, _LAST_LOOK_S)
-        except (Declined, RuntimeError):
-            return "another rank has died"
+        except RuntimeError:
+            return _ENDED
         largest, negated_smallest, exits = marks.tolist()
         if largest == -negated_smallest:
             return None
-        return "another rank has ended" if exits else "another rank does something else"
+        return _ENDED if exits else "another rank does something else"
 
     def _rank_ahead(self, entered: int) -> int | None:
         """A rank that is in a collective which this one has not entered, and so never comes."""

@@ -47,7 +47,7 @@ def managed_parameters(model: DistributedDataParallel) -> list[nn.Parameter]:
 
 
 def broadcast(tensors: list[torch.Tensor], source: int, group: Any) -> None:
-    dist._broadcast_coalesced(group, tensors, _BROADCAST_BYTES, source)
+    dist._broadcast_coalesced(group, tensors, _BROADCAST_BYTES, source)  # type: ignore[attr-defined]
 
 
 def slots(module: nn.Module) -> dict[str, Any]:

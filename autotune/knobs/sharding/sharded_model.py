@@ -28,6 +28,7 @@ class ShardedModel:
         # Set once the script has moved or cast the model, and so has a whole one of its own.
         self.dissolved = False
         self.units: list[private.Unit] = []
+        self.last_forward: list[str] = []
         self.hook_keys: set[int] = set()
         managed = private.managed_parameters(model)
         before = dict(self.module.named_parameters())

@@ -98,7 +98,7 @@ class Sharder(ABC):
         skip_frames(self.runtime.patcher.wrap(owner, name, around, also).__code__)
 
     def connect(self, ranks: list[int], device: torch.device) -> None:
-        """These ranks hold one copy of the state between them."""
+        """These are the ranks over which DDP would replicate the model."""
         if len(ranks) == 1:
             decline(ONE_RANK)
         if not self.ranks:
@@ -182,7 +182,6 @@ class Sharder(ABC):
     def _hooking(self, original: Function, step: Function) -> Any:
         """Step hooks, the script's and the probes', run outside of ours and see nothing of it."""
 
-        @functools.wraps(step)
         def sharded_step(optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
             if not self.ranks or not self.trains_split(optimizer):
                 return step(optimizer, *args, **kwargs)
@@ -195,7 +194,7 @@ class Sharder(ABC):
             return loss
 
         skip_frames(sharded_step.__code__)
-        return original(sharded_step)
+        return original(functools.wraps(step)(sharded_step))
 
     @never_compiled
     def _check(self, optimizer: Optimizer) -> None:

@@ -42,6 +42,8 @@ class Whole:
 class Wholes:
     def __init__(self, sharder: Sharder) -> None:
         self._sharder = sharder
+        # For each shard of this rank's replica, in order: the index of the rank that holds it.
+        self.holders: list[int] = []
         self._counter = itertools.count()
         self._parameters: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
         self._numbers: Any = WeakIdKeyDictionary()
@@ -129,16 +131,16 @@ class Wholes:
         return self._rows(whole.detach(), self._sharder.lockstep.wire.index)
 
     def _rows(self, whole: torch.Tensor, index: int) -> torch.Tensor:
-        height = -(-len(whole) // len(self._sharder.lockstep.wire.ranks))
-        return whole[index * height : (index + 1) * height]
+        height, position = -(-len(whole) // len(self.holders)), self.holders.index(index)
+        return whole[position * height : (position + 1) * height]
 
     def _gather(self, name: Name, sharded: Any, device: torch.device) -> torch.Tensor:
-        lockstep = self._sharder.lockstep
+        own = self._sharder.lockstep.wire.index
         whole = torch.empty(sharded.shape, dtype=sharded.dtype, device=device)
         with torch.no_grad():
             self.own_rows(whole).copy_(private.shard_of(sharded))
-            for index in lockstep.wire.others:
-                if (rows := self._rows(whole, index)).numel():
+            for index in self.holders:
+                if index != own and (rows := self._rows(whole, index)).numel():
                     rows.copy_(self._sharder.read(index, *name)[name[-1]])
         return whole
 

@@ -15,9 +15,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.distributed_c10d import PrefixStore
 
 from ...probes.runtime.private import default_store
-from .knob import decline
+from .knob import give_up
 
 # Tensors, and values that JSON can hold.
 Answer = dict[str, Any]
@@ -41,30 +42,30 @@ class Wire:
         self._interrupted = False
         # The launcher's store outlives a restart of the ranks.
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        store = dist.PrefixStore(f"autotune/sharding/{attempt}/{ranks[0]}", default_store())
+        store = PrefixStore(f"autotune/sharding/{attempt}/{ranks[0]}", default_store())
         self._group: Any = dist.ProcessGroupGloo(store, self.index, len(ranks), _FOREVER)
         self._thread = threading.Thread(target=self._listen, name="autotune-shards", daemon=True)
         self._thread.start()
 
     def largest(self, numbers: torch.Tensor) -> Any:
         """Start an all-reduce, in place, to the largest of each number."""
-        options = dist.AllreduceOptions()
+        options: Any = dist.AllreduceOptions()
         options.reduceOp = dist.ReduceOp.MAX
         return self._group.allreduce([numbers], options)
 
     def ask(self, index: int, *question: object) -> Answer:
         """One rank at a time: two that each wait for several could hold each other up."""
         if self._interrupted:
-            decline("an earlier exchange of shards between ranks was cut short")
+            give_up("an earlier exchange of shards between ranks was cut short")
         self._interrupted = True
         try:
             answer, refusal = self._exchange(index, question)
         except RuntimeError:
             self._interrupted = False
-            decline(f"rank {self.ranks[index]} is gone, and its shards with it")
+            give_up(f"rank {self.ranks[index]} is gone, and its shards with it")
         self._interrupted = False
         if refusal:
-            decline(f"rank {self.ranks[index]} {refusal}")
+            give_up(f"rank {self.ranks[index]} {refusal}")
         return answer
 
     def close(self) -> None:

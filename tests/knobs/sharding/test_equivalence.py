@@ -44,7 +44,7 @@ def test_plain_and_sharded_runs_resume_from_each_other(train, value, habits):
     ("habits", "optimizer", "ranks", "values"),
     [
         ("own_clipping,barrier,recompute", "SGD", 3, ("zero1", "zero2", "zero3")),
-        ("average,barrier,wrap_first", "AdamW", 4, ("hybrid",)),
+        ("average,barrier,wrap_first,find_unused,default_device", "AdamW", 4, ("hybrid",)),
         ("scaler,wrap_first", "Adagrad", 2, ("zero1", "zero3")),
         ("closure,find_unused", "RMSprop", 2, ("zero1", "zero2")),
         ("compile", "Adam", 2, ("zero1", "zero3")),
@@ -77,6 +77,9 @@ def test_with_other_keys(train, value, others):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("value", ["zero1", "zero2", "zero3"])
-def test_on_cuda(train, value):
-    words = ("--habits", "average,scaler,barrier", "--device", "cuda:0")
+@pytest.mark.parametrize("backend", ["gloo", "nccl"])
+def test_on_cuda(train, value, backend):
+    if backend == "nccl" and torch.cuda.device_count() < 2:
+        pytest.skip("needs two CUDA devices")
+    words = ("--habits", f"average,scaler,barrier,{backend}", "--device", "cuda")
     assert_same(train(*words, sharding=value), train(*words), tolerance=1e-4)

@@ -6,6 +6,7 @@ import torch
 from support.jobs import SCRIPTS
 
 CASES = SCRIPTS / "sharding" / "cases.py"
+HUNG_S = 200
 
 
 def slow(*values):
@@ -14,12 +15,17 @@ def slow(*values):
 
 def failure_of(jobs, case, value, script=CASES, **options):
     config = {"sharding": value}
-    return jobs.launch(script, case, config=config, allow_write=[jobs.project], **options).failure
+    outcome = jobs.launch(
+        script, case, config=config, allow_write=[jobs.project], timeout_s=HUNG_S, **options
+    )
+    assert outcome.wall_s < HUNG_S, "the ranks did not end by themselves"
+    assert outcome.failure is not None
+    return outcome.failure
 
 
-def assert_declined(failure, reason):
-    assert failure is not None
-    assert "cannot apply `sharding`" in str(failure.as_error())
+def assert_stopped(failure, reason, kind="declined"):
+    assert failure.kind == kind, failure.as_error()
+    assert "`sharding`" in str(failure.as_error())
     assert reason in str(failure.as_error())
 
 
@@ -30,9 +36,9 @@ def assert_declined(failure, reason):
         ("one_rank_changes_weights", "zero3", "another rank does something else"),
         ("one_rank_steps", "zero1", "rank 1 has gone on without doing so"),
         slow("gradient_penalty", "zero2", "create_graph"),
+        slow("one_rank_repeats_a_layer", "zero3", "same parameters"),
         slow("other_branch", "zero3", "same parameters"),
         slow("one_rank_calls_the_wrapper", "zero3", "another rank does something else"),
-        slow("one_rank_ends", "zero3", "another rank has ended"),
         slow("local_steps", "zero1", "no_sync"),
         slow("uneven_inputs", "zero1", "join"),
         slow("own_hook", "zero3", "communication hook"),
@@ -43,12 +49,12 @@ def assert_declined(failure, reason):
     ],
 )
 def test_stops_with_the_key(jobs, case, value, reason):
-    assert_declined(failure_of(jobs, case, value), reason)
+    assert_stopped(failure_of(jobs, case, value), reason)
 
 
 @pytest.mark.parametrize("value", ["zero3", slow("zero1")])
 def test_a_dead_rank_leaves_the_last_checkpoint_as_it_was(jobs, value):
-    assert_declined(failure_of(jobs, "saves_after_a_rank_died", value), "rank 1 is gone")
+    assert_stopped(failure_of(jobs, "saves_after_a_rank_died", value), "rank 1 is gone", "error")
     assert (jobs.project / "last.pt").read_text() == "the last checkpoint"
 
 
@@ -56,6 +62,11 @@ def test_a_dead_rank_leaves_the_last_checkpoint_as_it_was(jobs, value):
 @pytest.mark.parametrize("value", ["zero1", "zero3"])
 def test_a_rank_that_raises_ends_the_job_with_its_own_error(jobs, value):
     assert "its own error" in str(failure_of(jobs, "one_rank_raises", value).as_error())
+
+
+@pytest.mark.slow
+def test_a_rank_that_ends_early_stops_the_others(jobs):
+    assert_stopped(failure_of(jobs, "one_rank_ends", "zero3"), "another rank has ended", "error")
 
 
 @pytest.mark.slow
@@ -104,4 +115,4 @@ def test_scripts_with_nothing_to_shard(jobs, wrap, ranks, value, reason):
         model(torch.ones(4)).sum().backward()
         optimizer.step()
     """)
-    assert_declined(failure_of(jobs, "", value, script, ranks=ranks), reason)
+    assert_stopped(failure_of(jobs, "", value, script, ranks=ranks), reason)

@@ -35,7 +35,6 @@ def profiled(hosts="aa", **setup):
         (profiled("aaaa"), ON_ONE_NODE),
         (profiled("ab"), ON_ONE_NODE),
         (profiled("aabb"), [*ON_ONE_NODE, "hybrid"]),
-        (profiled("aabb", find_unused_parameters=True), ON_ONE_NODE),
         (profiled(comm_hook=True), ["zero1"]),
         (profiled(optimizers=["Muon", "AdamW"]), ["zero1"]),
     ],

@@ -39,7 +39,7 @@ def test_the_probe_reports_each_ranks_share(jobs, value, ranks, shares):
 
 @pytest.mark.slow
 def test_no_whole_tensor_stays_after_an_evaluation_and_a_save(jobs):
-    """In units of the model's size. Whole, weights and gradients take 1 each, and Adam's state 2."""
+    """In units of the model: whole weights and gradients take 1 each, and Adam's state 2."""
 
     def live(value):
         logs = jobs.train(WIDE, config={"sharding": value})

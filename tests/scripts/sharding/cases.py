@@ -21,7 +21,9 @@ class Network(nn.Module):
         super().__init__()
         self.layers = nn.ModuleList(nn.Linear(6, 6) for _ in range(3))
 
-    def forward(self, hidden, skip=None):
+    def forward(self, hidden, skip=None, repeats=0):
+        for _ in range(repeats):
+            hidden = self.layers[0](hidden)
         for number, layer in enumerate(self.layers):
             hidden = hidden if number == skip else layer(hidden).tanh()
         return hidden
@@ -53,6 +55,10 @@ def gradient_penalty():
 def other_branch():
     update(skip=1)
     update(skip=RANK)
+
+
+def one_rank_repeats_a_layer():
+    update(repeats=RANK)
 
 
 def one_rank_changes_weights():

@@ -75,8 +75,12 @@ def parse_args():
 def main():
     args = parse_args()
     habits, device = args.habits.split(","), torch.device(args.device)
-    dist.init_process_group("gloo")
     rank = int(os.environ["RANK"])
+    if "nccl" in habits:
+        torch.cuda.set_device(rank)
+    if "default_device" in habits:
+        torch.set_default_device(device)
+    dist.init_process_group("nccl" if "nccl" in habits else "gloo")
     torch.manual_seed(rank)
     network = Tagger(habits).to(device)
     parameters = list(network.parameters())

@@ -1,0 +1,73 @@
+"""Frameworks build DDP, evaluate and save in their own ways, and some start their own ranks."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+TRAINER = """
+    import sys, torch
+    from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments, set_seed
+
+    set_seed(0)
+    sizes = dict(vocab_size=64, n_positions=16, n_embd=16, n_layer=2, n_head=2)
+    model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
+    rows = [{"input_ids": row, "labels": row} for row in torch.randint(64, (64, 16))]
+    arguments = TrainingArguments(
+        "out", use_cpu=True, ddp_backend="gloo", report_to=[], learning_rate=0.01, optim="sgd",
+        gradient_accumulation_steps=2, max_steps=4, eval_strategy="steps", eval_steps=2,
+        save_steps=2, load_best_model_at_end=True,
+    )
+    trainer = Trainer(model, arguments, train_dataset=rows, eval_dataset=rows[:8])
+    trainer.train()
+    trainer.save_model(sys.argv[1])
+"""
+
+LIGHTNING = """
+    import sys, lightning, torch
+    from torch import nn
+
+    class Regressor(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 8))
+
+        def training_step(self, batch):
+            return (self.layers(batch) - batch).square().mean()
+
+        def validation_step(self, batch):
+            self.log("error", self.training_step(batch), sync_dist=True)
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters())
+
+    lightning.seed_everything(0)
+    loader = torch.utils.data.DataLoader(torch.randn(32, 8), batch_size=4)
+    trainer = lightning.Trainer(
+        accelerator="cpu", devices=2, strategy="ddp", max_epochs=2, logger=False,
+        accumulate_grad_batches=2, gradient_clip_val=0.1,
+    )
+    trainer.fit(Regressor(), loader, loader)
+    trainer.save_checkpoint(sys.argv[1])
+"""
+
+
+@pytest.mark.slow
+def test_trainer(jobs):
+    script = jobs.script(TRAINER)
+    jobs.train(script, "plain")
+    jobs.train(script, "sharded", config={"sharding": "zero3"})
+    plain, sharded = (load_file(f"{name}/model.safetensors") for name in ("plain", "sharded"))
+    torch.testing.assert_close(sharded, plain)
+
+
+@pytest.mark.slow
+def test_lightning(jobs):
+    def saved(**config):
+        script = jobs.script(LIGHTNING)
+        options = {"ranks": None, "cold": True, "allow_write": [jobs.project]}
+        failure = jobs.launch(script, "last.ckpt", config=config, **options).failure
+        assert failure is None, failure.as_error()
+        loaded = torch.load("last.ckpt")
+        return loaded["state_dict"], loaded["optimizer_states"][0]["state"]
+
+    torch.testing.assert_close(saved(sharding="zero3"), saved())
