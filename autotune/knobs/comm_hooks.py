@@ -1,7 +1,7 @@
 """The DDP communication hooks that compress gradients, on NCCL and on gloo."""
 
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -17,9 +17,13 @@ from .models import require_by_first_update
 from .precision import DTYPES
 from .values import NO_DDP
 
+# DDP checks a hook's annotations as it runs, and torch's type stubs lack the public name.
+if TYPE_CHECKING:
+    from torch._C._distributed_c10d import GradBucket
+else:
+    from torch.distributed import GradBucket
+
 _KEY = GradientCompression.key
-# DDP checks a hook's annotations.
-Bucket: TypeAlias = dist.GradBucket  # type: ignore[attr-defined]
 
 
 def compress_gradients(value: str, runtime: Runtime) -> None:
@@ -51,7 +55,7 @@ def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
 
 
 def _cast_and_reduce(
-    state: tuple[dist.ProcessGroup, torch.dtype], bucket: Bucket
+    state: tuple[dist.ProcessGroup, torch.dtype], bucket: GradBucket
 ) -> Future[torch.Tensor]:
     """Torch's own bf16 hook refuses to run in a build without NCCL."""
     group, dtype = state
@@ -76,7 +80,7 @@ def _power_sgd_state(group: dist.ProcessGroup) -> Any:
     return PowerSGDState(group, POWER_SGD_RANK, start_powerSGD_iter=POWER_SGD_START)
 
 
-def _power_sgd(state: Any, bucket: Bucket) -> Future[torch.Tensor]:
+def _power_sgd(state: Any, bucket: GradBucket) -> Future[torch.Tensor]:
     from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import powerSGD_hook
 
     gradients = bucket.buffer()
