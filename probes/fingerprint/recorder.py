@@ -136,10 +136,11 @@ class Recorder:
             self._runtime.subscribe(["backward"], lambda call: self._note_first_weights())
 
     def _note_first_weights(self) -> None:
-        if not self._fingerprint.first_weights:
-            weights = self._parameters.weights()
-            self._fingerprint.first_weights = _sketches(weights)
-            self._arithmetic.update(_formats(weights.values()))
+        # A second model may first be trained after the first has been stepped.
+        known = self._fingerprint.first_weights
+        new = {name: p for name, p in self._parameters.weights().items() if name not in known}
+        known.update(_sketches(new))
+        self._arithmetic.update(_formats(new.values()))
 
     def _step_ended(self, call: Call) -> None:
         if call.label == "step":
