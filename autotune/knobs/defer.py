@@ -57,6 +57,8 @@ class DeferGradientSync(Knob):
         setup = ddp_setup_of(baseline, self.key)
         if setup.gradient_syncs <= 1:
             self.decline("the script already all-reduces only once for each update")
+        if setup.micro_batches == 1:
+            self.decline("the script uses the gradients of each backward pass by themselves")
         if setup.comm_hook:
             self.decline(OWN_HOOK)
         return [True]
