@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from support.profiles import STEPS, STYLES, TRACED, WARMUP, check_budget, free_port, profile
+from support.profiles import STEPS, STYLES, TRACED, WARMUP, check_budget, free_port, profile, states
 
 LOAD_MS, LOSS_MS = 4, 3
 NO_TRACE = "own profiler was running"
@@ -63,12 +63,6 @@ TRUTHS = {
     "tensor_parallel": Truth(global_batch=8, gradient_syncs=0, parallelism="tensor", slow=True),
     "fsdp2_and_tensor_parallel": Truth(ranks=4, **SHARDED, slow=True),
 }
-
-
-def states(output):
-    """The script's surroundings, and after each update its weights, random streams and graphs."""
-    lines = [line for line in output.splitlines() if line.startswith("state ")]
-    return [line.partition(" breaks=")[0] for line in lines]
 
 
 def last_count(name, output):

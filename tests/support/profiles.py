@@ -33,6 +33,12 @@ def check_budget(summary, **planted_ms):
         assert all(rank.budget_ms[part] >= ms for part, ms in planted_ms.items()), rank.budget_ms
 
 
+def states(output):
+    """The script's surroundings, and after each update its weights, random streams and graphs."""
+    lines = [line for line in output.splitlines() if line.startswith("state ")]
+    return [line.partition(" breaks=")[0] for line in lines]
+
+
 def snapshot(folder):
     """Every file's bytes, and every file's and folder's time of change."""
     return {
