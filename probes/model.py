@@ -67,6 +67,7 @@ class Model(Observer):
             record.parameter_dtype = _name(max(parameters, key=torch.Tensor.numel).dtype)
         record.optimizers = [type(each).__name__ for each in self.training.optimizers.values()]
         record.batch_norm = any("BatchNorm" in type(m).__name__ and m.training for m in modules)
+        record.convolutions = any(isinstance(m, nn.Conv2d | nn.ConvTranspose2d) for m in modules)
         record.compiled = graphs > 0 or any(map(private.is_compiled, modules))
         bases = {base.__name__ for module in modules for base in type(module).__mro__}
         placements = [p.placements for p in parameters if hasattr(p, "placements")]

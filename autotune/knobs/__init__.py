@@ -3,11 +3,15 @@
 from typing import TYPE_CHECKING, get_args
 
 from .accumulation import AccumulationArgs, AccumulationSteps
+from .activation_checkpointing import ActivationCheckpointing
 from .align_gc import AlignGc
 from .base import Config, Effect, Knob
+from .channels_last import ChannelsLast
+from .compile import Compile
 from .compression import GradientCompression
 from .ddp import BucketCap, BucketView, StaticGraph
 from .defer import DeferGradientSync
+from .fused_optimizer import FusedOptimizer
 from .loader import NumWorkers, PersistentWorkers, PinMemory, PrefetchFactor
 from .precision import Precision
 from .script_args import ScriptArgs
@@ -20,6 +24,10 @@ if TYPE_CHECKING:
 # In the order of installation: a later knob's patches wrap an earlier one's.
 _KNOBS: tuple[Knob, ...] = (
     ScriptArgs(),
+    Compile(),
+    ActivationCheckpointing(),
+    ChannelsLast(),
+    FusedOptimizer(),
     AccumulationArgs(),
     AccumulationSteps(),
     NumWorkers(),

@@ -27,6 +27,13 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def compile_error() -> type[Exception]:
+    """What torch.compile raises when it fails. Asking for it imports Dynamo."""
+    from torch._dynamo.exc import TorchDynamoException
+
+    return TorchDynamoException
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

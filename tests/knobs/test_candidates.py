@@ -16,6 +16,7 @@ FLAGS = {"batch_size": 8, "eval_batch_size": 8, "gradient_accumulation_steps": 4
 
 def baseline(device="cpu", loader=None, **setup):
     own = {"parallelism": "ddp", "micro_batches": 4, "gradient_syncs": 4, "flags": FLAGS}
+    own |= {"optimizers": ["AdamW"], "convolutions": True}
     own["gradient_sizes_bytes"] = [4 << 20] * 40
     loaders = [Loader(dataset="Points", trains=True, batch_size=1, **loader or {})]
     ranks = [

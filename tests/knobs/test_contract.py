@@ -45,6 +45,8 @@ VALUES = {
     "precision": [{"precision": value} for value in ("fp32", "tf32", "bf16", "fp16")],
     "sharding": [{"sharding": value} for value in ("none", "zero1", "zero2", "zero3", "hybrid")],
     "align_gc": [{"align_gc": True}],
+    **{key: [{key: True}] for key in ("compile", "activation_checkpointing")},
+    **{key: [{key: True}] for key in ("channels_last", "fused_optimizer")},
 }
 PAIRS = [
     DEFER | {"static_graph": True},
@@ -63,6 +65,8 @@ PAIRS = [
     ZERO3 | {"precision": "fp16"},
     ZERO3 | SPLIT,
     ZERO3 | FINER,
+    ZERO3 | {"activation_checkpointing": True, "fused_optimizer": True},
+    DEFER | {"compile": True, "activation_checkpointing": True, "precision": "bf16"},
 ]
 PAIRED_ON = ("ordinary", "language")
 
@@ -103,6 +107,11 @@ DECLINED = {
         *NO_FLAGS,
     ],
 }
+for style, reasons in DECLINED.items():
+    # Those with convolutions are in test_compute.py.
+    DECLINED[style] = [*reasons, ({"channels_last": True}, "no 2-D convolution")]
+    if style not in ("language", "alone"):
+        DECLINED[style].append(({"fused_optimizer": True}, "neither torch's Adam"))
 # Each micro-batch's loss is the mean over its own tokens.
 CAUGHT = {"language": [{"accumulation_args": FLAGS}]}
 NUMBERS = {"gradient", "unclipped gradient", "weight change"}
@@ -137,6 +146,7 @@ def verifiers(warm, tmp_path_factory):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        patch.setenv("TOY_COMPILER", "aot_eager")
         patch.chdir(tmp_path_factory.mktemp("project"))
         yield {style: verifier(style) for style in STYLES}
 

@@ -25,6 +25,7 @@ def test_tensors():
     assert private.sparse_values(gradient.to_sparse()).tolist() == [2, 2]
     assert private.unflatten(*private.flatten({"a": (1, 2)})) == {"a": (1, 2)}
     assert issubclass(nn.SyncBatchNorm, private.BatchNorm)
+    assert issubclass(private.compile_error(), RuntimeError)
 
 
 def test_loaders():

@@ -10,6 +10,9 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 FEATURES, CLASSES = 12, 5
 DEVICE = torch.device(os.environ.get("TOY_DEVICE", "cpu"))
+# Inductor takes half a minute for the smallest model.
+if backend := os.environ.get("TOY_COMPILER"):
+    torch.compiler.set_stance(force_backend=backend)
 
 
 def start():

@@ -1,0 +1,51 @@
+"""Convolutions with the channel as the innermost dimension, which tensor cores prefer."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from .base import Config, Effect
+from .compute import ComputeSwitch
+from .sharding.knob import FSDP
+from .values import setup_of
+
+if TYPE_CHECKING:
+    from ..probes.runtime.events import Runtime
+    from ..reports.summary import Summary
+
+NO_CONVOLUTION = "the model has no 2-D convolution"
+SHARDED = "FSDP keeps every weight in the default layout"
+
+
+class ChannelsLast(ComputeSwitch):
+    key = "channels_last"
+    relieves = ("forward", "backward")
+    edit = "model.to(memory_format=torch.channels_last)  # before the DDP wrap"
+    code = '''
+        import torch
+
+
+        def channels_last(model):
+            """Call it before the DDP wrap. A convolution's output follows its weight's layout."""
+            return model.to(memory_format=torch.channels_last)
+    '''
+    may_stop = "The run stops if the script later calls `.view` across an image's channels."
+
+    def conflict(self, value: Any, config: Config) -> str | None:
+        return SHARDED if value and config.get("sharding") in FSDP else None
+
+    def effect(self, value: Any, config: Config) -> Effect:
+        # A dropout mask is drawn in the order of memory.
+        return "resampled" if value else "exact"
+
+    def candidates(self, baseline: "Summary") -> Sequence[Any]:
+        setup = setup_of(baseline, self.key)
+        if not setup.convolutions:
+            self.decline(NO_CONVOLUTION)
+        if setup.parallelism == "fsdp":
+            self.decline(SHARDED)
+        return [True]
+
+    def install(self, value: Any, config: Config, runtime: "Runtime") -> None:
+        from .layouts import Layouts
+
+        Layouts(runtime, value)

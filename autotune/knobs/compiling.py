@@ -1,0 +1,66 @@
+"""Compiles each training call of a model, and leaves the model object as it is.
+
+So checkpoints keep their keys, copies are ordinary, and an evaluation on one rank compiles nothing.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..errors import Declined
+from ..probes.runtime.events import Runtime
+from ..probes.runtime.private import compilations, is_compiled, never_compiled
+from . import private
+from .compile import Compile
+from .models import around_models, require_by_first_update
+
+Function = Callable[..., Any]
+
+
+def compile_models(runtime: Runtime) -> None:
+    known: Any = WeakIdKeyDictionary()
+
+    @never_compiled
+    def runner_of(model: nn.Module) -> Function | None:
+        if model not in known:
+            known[model] = None if any(map(is_compiled, model.modules())) else _compiled_call()
+        runner: Function | None = known[model]
+        return runner
+
+    def calling(call: Function, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if (runner := runner_of(model)) is None:
+            return call(model, *args, **kwargs)
+        try:
+            return runner(call, model, args, kwargs)
+        except private.compile_error() as error:
+            first_line = str(error).strip().partition("\n")[0]
+            raise Declined(Compile.key, f"torch.compile failed: {first_line}") from error
+
+    around_models(runtime, calling, inside_ddp=True)
+    reason = (
+        "torch.compile found no graph: it is turned off, or the script calls no torch.nn.Module"
+    )
+    require_by_first_update(runtime, Compile.key, lambda: compilations()[0], reason)
+
+
+def stay_eager(runtime: Runtime) -> None:
+    def compiling(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        # The script still gets its wrapper, and with it the same keys in its checkpoints.
+        torch.compiler.set_stance("force_eager")
+        return original(*args, **kwargs)
+
+    runtime.patcher.wrap(torch, "compile", compiling)
+
+
+@functools.cache
+def _compiled_call() -> Function:
+    """Made late, since it imports Dynamo."""
+
+    def run(call: Function, model: nn.Module, args: Any, kwargs: Any) -> Any:
+        return call(model, *args, **kwargs)
+
+    return torch.compile(run)
