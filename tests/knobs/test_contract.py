@@ -133,7 +133,11 @@ def cases():
                 continue
             name = "+".join(f"{key}={value}" for key, value in config.items())
             name = name.replace(" ", "").replace("'", "")
-            quick = style == "ordinary" and config in singles and "sharding" not in config
+            quick = (
+                style == "ordinary"
+                and config in singles
+                and not {"sharding", "compile"} & {*config}
+            )
             marks = [] if quick else [pytest.mark.slow]
             yield pytest.param(style, config, id=f"{style}-{name}", marks=marks)
 
