@@ -21,7 +21,7 @@ from ...probes.runtime.private import after_backward, never_compiled, skip_frame
 from ..private import REGISTER_BUILTIN_HOOK, flatten, unflatten
 from . import private
 from .gradients import Gradients, on_shards
-from .kept import forward_to, successor_of
+from .kept import successor_of
 from .knob import ELEMENTWISE, OWN_HOOK, Sharding, decline
 from .mesh import mesh_over
 from .module_guard import ModuleGuard
@@ -95,11 +95,8 @@ class Fsdp(Sharder):
         )
         with self.update("wraps a model"):
             sharded = ShardedModel(model, mesh, self._value != "zero2", self._only_in_passes)
-            for old, new in sharded.replaced:
-                vars(new).update({**vars(old), **vars(new)})
-                self.wholes.add(new)
-                forward_to(old, new)
-            sharded.replaced.clear()
+            for parameter in sharded.parameters:
+                self.wholes.add(parameter)
         self._of[model] = sharded
         self.sharded.add(sharded)
         self.hook_keys |= sharded.hook_keys

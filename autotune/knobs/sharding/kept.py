@@ -4,9 +4,10 @@ They are the parameters from before the wrap, as in a list for clipping, and the
 dict, which under DDP go on following the weights.
 """
 
+import gc
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
@@ -37,11 +38,23 @@ class _Kept(torch.Tensor):
         return _as_the_script(function, args, kwargs)
 
 
+def aliases_of(parameters: Iterable[nn.Parameter]) -> list[tuple[torch.Tensor, nn.Parameter]]:
+    """What the script still has from `state_dict()`, `detach()` or `.data`."""
+
+    def place(tensor: torch.Tensor) -> object:
+        return private.storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.dtype
+
+    places = {place(parameter): parameter for parameter in parameters}
+    tensors = [each for each in gc.get_objects() if type(each) is torch.Tensor]
+    plain = [each for each in tensors if private.has_storage(each) and not each.requires_grad]
+    return [(each, places[place(each)]) for each in plain if place(each) in places]
+
+
 def forward_to(kept: torch.Tensor, successor: torch.Tensor) -> None:
-    thread: int | None = threading.get_ident()
+    # Without values of its own, it has nothing else to give another thread.
+    thread = threading.get_ident() if kept.numel() else None
     if isinstance(kept, nn.Parameter):
         private.mark_as_parameter(kept)
-        thread = None
     kept.__class__ = _Kept
     vars(kept)["_forwarding"] = successor, thread
 

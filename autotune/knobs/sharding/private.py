@@ -68,6 +68,10 @@ def is_view(tensor: torch.Tensor) -> bool:
     return tensor._base is not None
 
 
+def has_storage(tensor: torch.Tensor) -> bool:
+    return bool(torch._C._has_storage(tensor)) and not tensor.is_nested
+
+
 def storage_id(tensor: torch.Tensor) -> int:
     """Unlike the address of its data, this tells empty storages apart."""
     return int(tensor.untyped_storage()._cdata)

@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from . import private
 from .blocks import find_blocks
+from .kept import aliases_of, forward_to
 from .knob import decline
 
 
@@ -35,6 +36,9 @@ class ShardedModel:
         shardable = _shardable(managed)
         # These stay whole on every rank, and their gradients are averaged as DDP would.
         self.replicated = [p for p in managed if p.requires_grad and p not in shardable]
+        aliases = aliases_of(shardable)
+        for alias, _ in aliases:
+            alias.data = alias.new_empty(0)
         for parameter in shardable:
             parameter.data = parameter.data.contiguous()
         attributes = {name for module in self.module.modules() for name in vars(module)}
@@ -56,9 +60,16 @@ class ShardedModel:
             self._free(before, part)
         self.added = {name for m in self.module.modules() for name in vars(m)} - attributes
         after = dict(self.module.named_parameters())
-        self.replaced = [(old, after[name]) for name, old in before.items() if old in shardable]
-        successors = {id(old): new for old, new in self.replaced}
-        managed[:] = [successors.get(id(parameter), parameter) for parameter in managed]
+        successors = {id(old): after[name] for name, old in before.items() if old in shardable}
+        self.parameters = list(successors.values())
+        for alias, old in aliases:
+            forward_to(alias, successors[id(old)].detach())
+        for position, old in enumerate(managed):
+            if (new := successors.get(id(old))) is not None:
+                # Scripts tag their parameters, as for exemption from weight decay.
+                vars(new).update({**vars(old), **vars(new)})
+                forward_to(old, new)
+                managed[position] = new
 
     def show(self, gathered: bool) -> None:
         """Between passes the script must find the tensors that its optimizer has, not FSDP's."""

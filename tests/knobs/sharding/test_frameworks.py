@@ -50,6 +50,40 @@ LIGHTNING = """
     trainer.save_checkpoint(sys.argv[1])
 """
 
+SPAWNING = """
+    import time, torch
+    from torch import nn
+
+    def main(rank):
+        torch.distributed.init_process_group("gloo", "file://{store}", rank=rank, world_size=2)
+        for width in (4, 6):
+            network = nn.Sequential(nn.LSTM(width, width))
+            model = nn.parallel.DistributedDataParallel(network)
+            optimizer = torch.optim.Adam(model.parameters())
+            model(torch.ones(3, width))[0].sum().backward()
+            optimizer.step()
+        torch.distributed.destroy_process_group()
+        if rank == 0:
+            time.sleep(2)
+            with torch.no_grad():
+                torch.save([network(torch.ones(3, 6))[0], network.state_dict()], "last.pt")
+
+    if __name__ == "__main__":
+        torch.multiprocessing.spawn(main, nprocs=2)
+"""
+
+
+@pytest.mark.slow
+def test_a_spawned_rank_that_has_returned_still_serves_its_second_model(jobs):
+    script = jobs.script(SPAWNING.format(store=jobs.project / "store"))
+    options = {"ranks": None, "cold": True, "allow_write": [jobs.project]}
+    failure = jobs.launch(script, config={"sharding": "zero3"}, **options).failure
+    assert failure is None, failure.as_error()
+    output, weights = torch.load("last.pt")
+    plain = torch.nn.Sequential(torch.nn.LSTM(6, 6))
+    plain.load_state_dict(weights)
+    torch.testing.assert_close(plain(torch.ones(3, 6))[0], output)
+
 
 @pytest.mark.slow
 def test_trainer(jobs):
@@ -63,10 +97,7 @@ def test_trainer(jobs):
 @pytest.mark.slow
 def test_lightning(jobs):
     def saved(**config):
-        script = jobs.script(LIGHTNING)
-        options = {"ranks": None, "cold": True, "allow_write": [jobs.project]}
-        failure = jobs.launch(script, "last.ckpt", config=config, **options).failure
-        assert failure is None, failure.as_error()
+        jobs.train(jobs.script(LIGHTNING), "last.ckpt", config=config)
         loaded = torch.load("last.ckpt")
         return loaded["state_dict"], loaded["optimizer_states"][0]["state"]
 

@@ -84,11 +84,13 @@ def main():
     torch.manual_seed(rank)
     network = Tagger(habits).to(device)
     parameters = list(network.parameters())
+    early = network.state_dict()
     groups = [
         {"params": [p for p in parameters if p.dim() > 1]},
         {"params": [p for p in parameters if p.dim() <= 1], "lr": 0.003},
     ]
-    model = DistributedDataParallel(network) if "wrap_first" in habits else None
+    options = {"find_unused_parameters": "find_unused" in habits}
+    model = DistributedDataParallel(network, **options) if "wrap_first" in habits else None
     optimizer = getattr(torch.optim, args.optimizer)(groups, lr=0.01)
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
     scaler = torch.amp.GradScaler(device.type, enabled="scaler" in habits)
@@ -99,8 +101,7 @@ def main():
         optimizer.load_state_dict(loaded["optimizer"])
         schedule.load_state_dict(loaded["schedule"])
         first = schedule.last_epoch
-    unused = "find_unused" in habits
-    model = model or DistributedDataParallel(network, find_unused_parameters=unused)
+    model = model or DistributedDataParallel(network, **options)
     assert isinstance(model, DistributedDataParallel)
     assert type(model.module) is Tagger
     model.to(device)
@@ -151,7 +152,7 @@ def main():
     dist.destroy_process_group()
     if rank == 0:
         state = {"model": network.state_dict(), "optimizer": optimizer.state_dict()}
-        seen["live"] = live["words.weight"].sum().item()
+        seen["kept"] = [each["words.weight"].sum().item() for each in (early, live)]
         torch.save({**state, "schedule": schedule.state_dict(), "seen": seen}, args.save)
 
 
