@@ -160,10 +160,17 @@ def _shorten(reason: str) -> str:
 def _declined(result: SearchResult) -> list[Block]:
     by_reason: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for declined in result.declined:
-        by_reason[declined.reason][declined.key].append(format_value(declined.value))
+        values = by_reason[declined.reason][declined.key]
+        # With no value, the whole key was declined.
+        if declined.value is not None:
+            values.append(format_value(declined.value))
+
+    def name(key: str, values: list[str]) -> str:
+        return f"{key}: {', '.join(values)}" if values else key
+
     return [
         Item(
-            Line("; ".join(f"{key}: {', '.join(values)}" for key, values in keys.items())),
+            Line("; ".join(name(key, values) for key, values in keys.items())),
             [("why", reason)],
         )
         for reason, keys in by_reason.items()

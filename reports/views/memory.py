@@ -22,7 +22,7 @@ _HOW_TO_RECORD = "autotune profile records it, as does torch.profiler with profi
 
 def memory(summary: Summary) -> View:
     if not any(rank.memory for rank in summary.ranks):
-        why = f"The traces hold no GPU memory. {_HOW_TO_RECORD}"
+        why = f"These traces were recorded without GPU memory. {_HOW_TO_RECORD}"
         return View("Memory", [Panel("Memory", [Empty(why)])])
     return View("Memory", [_curve(summary.memory_curve), _peaks(summary)])
 
@@ -51,9 +51,11 @@ def _curve(curve: MemoryCurve | None) -> Panel:
     areas = [charts.area(layer, times_ms, unit, "hv") for layer in layers]
     key = (
         "A tensor counts for the pass that allocated it, temporaries too. Other is the rest, such "
-        "as batches, DDP's buckets and what the trace did not see being allocated. Tracing slows a "
-        "step, so do not read its speed from here."
+        "as batches, DDP's buckets and what the trace did not see being allocated. Do not read "
+        "speed from here: tracing slows a step, and a phase includes its wait for other ranks."
     )
+    if "parameters" not in curve.bytes:
+        key += " Parameters and optimizer state are part of other: a trace cannot tell them apart."
     blocks: list[PageBlock] = [Chart("memory through a step", areas, layout), Line(key, "quiet")]
     return Panel(title, blocks, f"rank {curve.rank}")
 
@@ -83,12 +85,12 @@ def _peaks(summary: Summary) -> Panel:
         splits = [_split(each) for each in memories.values()]
         layers = [
             Layer(name, color, [split.get(name, 0) / size for split in splits])
-            for name, color in {**MEMORY_COLORS, "not split": charts.NEUTRAL}.items()
+            for name, color in {**MEMORY_COLORS, "kind not known": charts.NEUTRAL}.items()
         ]
         title = f"tensor memory at its peak ({unit})"
         blocks.append(charts.stacked("peak memory", list(memories), layers, title, unit))
     shown = {r.rank: r.memory for r in telling_ranks(summary, charts.MAX_ROWS) if r.memory}
-    columns = {
+    columns: dict[str, list[float | None]] = {
         "tensor peak": [each.peak_bytes for each in shown.values()],
         "growth per step": [each.growth_bytes_per_step for each in shown.values()],
         "reserved": [each.reserved_bytes for each in shown.values()],
@@ -107,4 +109,4 @@ def _peaks(summary: Summary) -> Panel:
 
 def _split(memory: Memory) -> dict[str, int]:
     known = {name: size for name, size in memory_parts(memory).items() if size is not None}
-    return {**known, "not split": max((memory.peak_bytes or 0) - sum(known.values()), 0)}
+    return {**known, "kind not known": max((memory.peak_bytes or 0) - sum(known.values()), 0)}

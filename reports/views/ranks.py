@@ -15,7 +15,8 @@ from .overview import budget_chart
 
 # The scale reaches at least this share of a step, so that jitter does not look like a straggler.
 _LEAST_SCALE = 2 * NOTABLE_SHARE
-_MAX_POINTERS = 4
+# The share of the chart that a rank's name covers.
+_POINTER_WIDTH = 0.09
 
 
 def ranks(summary: Summary) -> View:
@@ -83,10 +84,12 @@ def _lateness(summary: Summary) -> Panel:
 
 def _pointers(summary: Summary) -> list[dict[str, Any]]:
     late = [rank for each in summary.findings if each.kind == "straggler" for rank in each.ranks]
-    return [
-        {"x": rank, "y": 1, "yref": "paper", "ax": 0, "ay": -16, "text": format_ranks([rank])}
-        for rank in late[:_MAX_POINTERS]
-    ]
+    named: list[int] = []
+    for rank in sorted(late):
+        if not named or rank - named[-1] > _POINTER_WIDTH * summary.world_size:
+            named.append(rank)
+    place = {"y": 1, "yref": "paper", "yanchor": "bottom", "showarrow": False}
+    return [{**place, "x": rank, "text": format_ranks([rank])} for rank in named]
 
 
 def _timeline(summary: Summary, timeline: Timeline, title: str) -> Panel:

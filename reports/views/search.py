@@ -4,7 +4,7 @@ import shlex
 from itertools import accumulate
 from typing import Any
 
-from ..outline import Item, Line
+from ..outline import Grid, Item, Line
 from ..recommended import config_yaml
 from ..search import SearchResult, Trial
 from ..search_outline import describe_trial, search_outline
@@ -30,6 +30,10 @@ def search(result: SearchResult) -> View:
     for panel in panels:
         if panel.title == "Recommended":
             panel.blocks = _recommended(result, panel.blocks)
+        elif panel.title == "Declined":
+            items = [block for block in panel.blocks if isinstance(block, Item)]
+            rows = [[item.head.text, *(text for _, text in item.details)] for item in items]
+            panel.blocks = [Grid(["setting", "why"], rows, ("setting", "why"))]
     later = (index for index, panel in enumerate(panels) if panel.title in _AFTER_THE_CHARTS)
     index = next(later, len(panels))
     panels[index:index] = [_worth(result), _progress(result), _memory(result)]
@@ -39,7 +43,7 @@ def search(result: SearchResult) -> View:
 def _recommended(result: SearchResult, blocks: list[PageBlock]) -> list[PageBlock]:
     """The outcome comes last in a terminal, where the eye is. On a page it comes first."""
     *changes, outcome = blocks
-    caption = "This is recommended.yaml. Train with it: autotune run --config recommended.yaml"
+    caption = "This is recommended.yaml. To train with it, give it to autotune run --config."
     first = Card([outcome, Snippet(config_yaml(result.recommended.config), caption)])
     return [first, *(Card([each]) if isinstance(each, Item) else each for each in changes)]
 
@@ -112,7 +116,10 @@ def _progress(result: SearchResult) -> Panel:
     }
     points = _points(result, timed, {trial.number: trial.number for trial in timed})
     layout = {"xaxis": charts.counting_axis("trial", len(result.trials)), "yaxis": _step_axis()}
-    key = "The best of many short trials flatters. The speed-up to quote is that of fresh runs."
+    key = (
+        "A trial is one short run, so its time is rough. The recommendation and its speed-up come "
+        "from fresh runs, and may be a simpler config than the fastest trial's."
+    )
     return Panel("Progress", [Chart("progress", [best, *points], layout), Line(key, "quiet")])
 
 

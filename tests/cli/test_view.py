@@ -72,6 +72,7 @@ def test_a_display_gets_a_browser(project):
     with serving(project, DISPLAY=":99", BROWSER=str(browser)) as (_, url):
         assert opened.read_text().strip() == url
         assert urlsplit(url).port >= 6006
+        assert url.endswith("/#autotune")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems always have a display")
@@ -98,6 +99,7 @@ def test_a_busy_port_is_named(project):
             view(project, port)
 
 
+@pytest.mark.slow
 def test_it_opens_at_our_tab_and_the_standard_tabs_work(project):
     with browser_page() as page, serving(project, "--no-browser", "--port", "0") as (_, url):
         page.goto(url)

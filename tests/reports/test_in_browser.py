@@ -1,7 +1,6 @@
 """The tab in a real TensorBoard, and report.html, as headless Chromium shows them."""
 
 import json
-import statistics
 
 import pytest
 from msgspec.structs import replace
@@ -79,10 +78,13 @@ def check_against_the_summary(report, page, folder):
             assert drawn[label] == (pytest.approx(ms, rel=0.006), color, width)
 
     [heat] = report.open("Ranks").chart("lateness").values()
-    waits = ranks[0]["series_ms"]["comm_wait"]
+    # The ranks share their transfer, so the rest of a step is work or waiting.
+    series = [rank["series_ms"] for rank in ranks]
+    working = [[a - b for a, b in zip(s["step"], s["comm_wait"], strict=True)] for s in series]
+    late = [max(second - first, 0) for first, second in zip(*working, strict=True)]
     assert heat["y"] == ["rank 0", "rank 1"]
-    assert statistics.fmean(heat["z"][1]) == pytest.approx(statistics.fmean(waits), rel=0.3)
-    assert statistics.median(heat["z"][0]) == 0
+    assert heat["z"][1] == pytest.approx(late, abs=0.02)
+    assert any(late)
     step, drawn = summary["timelines"][0]["step"], report.chart("a typical step")
     for label, part, rank in (("wait", "comm_wait", 0), ("data", "data", 1)):
         stretches = zip(drawn[label]["y"], drawn[label]["x"], strict=True)
