@@ -26,6 +26,7 @@ OWN_LAUNCH, USERS_LAUNCH = "own-launch", "users-launch"
 REACHED, SALVAGE = "reached", "salvage"
 HANG_VARIABLE = "AUTOTUNE_HANG_SECONDS"
 _HANG_SECONDS = 30.0
+_FLIGHT_RECORDER = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 
 
 @dataclass
@@ -48,6 +49,9 @@ class Plan:
         if self.fingerprint:
             # The order of a set of strings, such as a vocabulary, is a random draw too.
             variables["PYTHONHASHSEED"] = os.environ.get("PYTHONHASHSEED", "0")
+        if (self.window or self.fingerprint) and not os.environ.keys() & _FLIGHT_RECORDER:
+            # The watchdog reads it, and torch 2.9 leaves it off. This is later versions' default.
+            variables[_FLIGHT_RECORDER[0]] = "2000"
         return variables
 
     @classmethod

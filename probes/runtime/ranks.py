@@ -52,7 +52,7 @@ class Peers:
     def receive(self, key: str) -> str:
         assert self._store is not None
         self._store.wait([key], _PATIENCE)
-        return self._store.get(key).decode()
+        return str(self._store.get(key), "utf-8")
 
     def stop_together(self, folder: Path) -> NoReturn:
         """End this process once every rank has come here.
