@@ -4,7 +4,8 @@
 
 The job is simulated, and goes through the real analysis. Each opening has a new server and a new
 browser, so nothing is cached and TensorBoard is still reading its events. The time runs from the
-request for the page until the overview's last chart is drawn. Prints a Markdown table.
+request for the page until the overview is drawn, so it includes TensorBoard's own start. The first
+of the other views also loads plotly. Prints a Markdown table.
 """
 
 import argparse
@@ -35,16 +36,17 @@ def autotune_view(folder):
 
 
 def open_once(folder, server):
-    """Seconds until the overview is drawn, and for the slowest of the other views."""
+    """Seconds until the overview is drawn, our frame's part of them, and the slowest other view."""
     with browser_page() as page, server(folder) as url:
         start = time.perf_counter()
         report = Report.of_tab(page, url) if url else Report.of_file(page, folder)
         opening_s, switches_s = time.perf_counter() - start, []
+        frame_s = report.root.locator("body").evaluate("() => performance.now()") / 1000
         for view in report.names()[1:]:
             start = time.perf_counter()
             report.open(view)
             switches_s.append(time.perf_counter() - start)
-    return opening_s, max(switches_s)
+    return opening_s, frame_s, max(switches_s)
 
 
 def main():
@@ -63,12 +65,11 @@ def main():
         late = args.ranks * 5 // 8
         write_job(traces, Plan(args.ranks, args.steps, layers=4, slowdown={late: 2}))
         subprocess.run([*AUTOTUNE, "analyze", "-o", folder, traces], check=True, stdout=sys.stderr)
-        print(f"| {args.ranks} ranks | Opens in (s), median | Longest | Slowest other view (s) |")
+        print(f"| {args.ranks} ranks, medians (s) | Opens | Of that, ours | Slowest other view |")
         print("|---|---|---|---|")
         for name, server in servers.items():
             runs = [open_once(folder, server) for _ in range(args.repeats)]
-            openings, switches = zip(*runs, strict=True)
-            figures = statistics.median(openings), max(openings), statistics.median(switches)
+            figures = map(statistics.median, zip(*runs, strict=True))
             print(f"| {name} | {' | '.join(f'{each:.2f}' for each in figures)} |", flush=True)
 
 
