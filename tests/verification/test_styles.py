@@ -28,15 +28,9 @@ def assert_tells_right_from_wrong(verifier):
     assert failure.detail == "the gradient is 2 times the reference's"
 
 
+@slow
 @pytest.mark.parametrize(
-    "style",
-    [
-        "fsdp",
-        *(
-            pytest.param(style, marks=slow)
-            for style in ("closure", "two-optimizers", "scaler", "fused-scaler", "zero", "compiled")
-        ),
-    ],
+    "style", ["fsdp", "closure", "two-optimizers", "scaler", "fused-scaler", "zero", "compiled"]
 )
 def test_style(verifier, style):
     assert_tells_right_from_wrong(verifier(f"--style {style}", STYLES))
