@@ -41,7 +41,9 @@ def open_once(folder, server):
         start = time.perf_counter()
         report = Report.of_tab(page, url) if url else Report.of_file(page, folder)
         opening_s, switches_s = time.perf_counter() - start, []
-        frame_s = report.root.locator("body").evaluate("() => performance.now()") / 1000
+        drawn_at = time.time()
+        began_at = report.root.locator("body").evaluate("() => performance.timeOrigin") / 1000
+        frame_s = drawn_at - began_at
         for view in report.names()[1:]:
             start = time.perf_counter()
             report.open(view)
