@@ -27,7 +27,7 @@ _DOING: dict[Part, str] = {
     "other": "in the script's own code between phases",
 }
 _SLOW_DEVICE = (
-    "Check whether its device is slower, throttled or shared, or whether its samples are larger."
+    "Look for a device that is slower, throttled or shared, or for larger samples on a late rank."
 )
 
 
