@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 from torch import nn
 
-_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 # Of the model's bytes. A larger block is split further, and a smaller one not worth a collective.
 _LARGEST, _SMALLEST = 1 / 4, 1 / 1000
 
@@ -20,13 +19,20 @@ def find_blocks(model: nn.Module) -> list[nn.Module]:
     def within(parent: nn.Module) -> Iterator[nn.Module]:
         for child in parent.children():
             inner, size = list(within(child)), _size(child)
-            repeated = isinstance(parent, _CONTAINERS) and _is_called(child)
+            repeated = _is_element(parent, child) and _is_called(child)
             if not repeated or (inner and size > _LARGEST * total) or not stands_alone(child):
                 yield from inner
             elif size > _SMALLEST * total:
                 yield child
 
     return list(within(model))
+
+
+def _is_element(parent: nn.Module, child: nn.Module) -> bool:
+    # A dict often just names an embedding or a head, whose weight the model then uses directly.
+    if isinstance(parent, nn.ModuleDict):
+        return next(child.children(), None) is not None
+    return isinstance(parent, nn.ModuleList | nn.Sequential)
 
 
 def _is_called(module: nn.Module) -> bool:

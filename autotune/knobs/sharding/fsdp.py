@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from ...errors import Declined
 from ...probes.runtime.events import Call, Runtime
 from ...probes.runtime.private import after_backward, never_compiled, skip_frames
-from ..private import REGISTER_BUILTIN_HOOK, flatten, unflatten
+from ..private import REGISTER_BUILTIN_HOOK
 from . import private
 from .gradients import Gradients, on_shards
 from .kept import successor_of
@@ -31,6 +31,11 @@ from .sharder import Function, Sharder
 from .tensor_guard import TensorGuard
 from .wholes import Wholes
 from .wire import Answer
+
+_HIDDEN = (
+    "the loss uses a tensor that FSDP cannot find in the output of the model or of a block, as "
+    "in an object of the script's own. zero1 allows that"
+)
 
 
 class Fsdp(Sharder):
@@ -49,6 +54,7 @@ class Fsdp(Sharder):
         self._meshes: dict[Any, Any] = {}
         self._building_reducer = True
         self._route: Route | None = None
+        self._pass_failed = False
         self._last_backward: list[str] = []
         # Whether a forward pass awaits its backward pass, and the models that this has reached.
         self._pending = False
@@ -94,7 +100,7 @@ class Fsdp(Sharder):
             map(self.ranks.index, dist.get_process_group_ranks(self.shard_group))
         )
         with self.update("wraps a model"):
-            sharded = ShardedModel(model, mesh, self._value != "zero2", self._only_in_passes)
+            sharded = ShardedModel(model, mesh, self._value != "zero2", lambda: self.passing)
             for parameter in sharded.parameters:
                 self.wholes.add(parameter)
         self._of[model] = sharded
@@ -196,19 +202,11 @@ class Fsdp(Sharder):
         original(optimizer, param_group)
         _follow(optimizer)
 
-    def _only_in_passes(self, hook: Function, after: bool) -> Function:
-        @never_compiled
-        def in_passes(module: torch.nn.Module, args: Any, last: Any) -> Any:
-            if not self.passing:
-                return None
-            # FSDP hooks an output, and a change in place to a view would drop that hook.
-            return hook(module, args, _without_views(last) if after else last)
-
-        return in_passes
-
     @never_compiled
     def _begin_forward(self, model: DistributedDataParallel) -> None:
         sharded = self._of[model]
+        if self._pass_failed:
+            decline("the script goes on after an error in a pass, which FSDP does not recover from")
         if sharded.dissolved:
             decline("the script moves or casts its model, and then goes on training it")
         doing = f"calls its model with gradients, in {'train' if model.training else 'eval'} mode"
@@ -242,8 +240,7 @@ class Fsdp(Sharder):
                 return run()
         except RuntimeError as error:
             if "storage of size 0" in str(error) or "data is not allocated" in str(error):
-                reason = "a block's output hides a tensor from FSDP, inside an object of its own"
-                raise Declined(Sharding.key, reason) from error
+                raise Declined(Sharding.key, _HIDDEN) from error
             raise
         finally:
             self._backward = None
@@ -293,9 +290,12 @@ class Fsdp(Sharder):
         while self._reached:
             self._reached.pop().show(gathered=False)
         self._end_pass(returned=error is None)
+        if error is None and any(model.has_unreduced_gradients() for model in self.sharded):
+            decline(_HIDDEN)
 
     def _end_pass(self, returned: bool) -> None:
         route, self._route = self._route, None
+        self._pass_failed |= not returned
         if route and returned:
             route.end()
 
@@ -306,16 +306,6 @@ def _follow(optimizer: Optimizer) -> None:
         group["params"][:] = map(successor_of, group["params"])
     for parameter in list(optimizer.state):
         optimizer.state[successor_of(parameter)] = optimizer.state.pop(parameter)
-
-
-def _without_views(output: Any) -> Any:
-    leaves, shape = flatten(output)
-    views = [torch.is_tensor(x) and x.requires_grad and private.is_view(x) for x in leaves]
-    if not any(views):
-        return output
-    return unflatten(
-        [x.clone() if view else x for x, view in zip(leaves, views, strict=True)], shape
-    )
 
 
 skip_frames(Fsdp.forward.__code__)

@@ -141,6 +141,14 @@ class Unit:
                         each.unsharded_param if gathered else each.sharded_param
                     )
 
+    def gathered(self) -> list[tuple[torch.Tensor, Any]]:
+        """Each parameter that is whole just now, with its sharded self."""
+        whole = (each for group in self._groups if group.is_unsharded for each in group.fsdp_params)
+        return [(each.unsharded_param, each.sharded_param) for each in whole]
+
+    def has_unreduced_gradients(self) -> bool:
+        return any(any(have_gradients(group)) for group in self._groups)
+
     def reshard(self) -> None:
         for group in self._groups:
             group._to_sharded()

@@ -12,6 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from . import private
+from .block_hooks import BlockHooks
 from .blocks import find_blocks
 from .kept import aliases_of, forward_to
 from .knob import decline
@@ -23,7 +24,7 @@ class ShardedModel:
         model: DistributedDataParallel,
         mesh: DeviceMesh,
         reshard_after_forward: bool,
-        wrap_hook: Callable[[Any, bool], Any],
+        passing: Callable[[], bool],
     ) -> None:
         self.module, self.group = model.module, model.process_group
         # Set once the script has moved or cast the model, and so has a whole one of its own.
@@ -54,7 +55,7 @@ class ShardedModel:
             if "nccl" not in dist.get_backend(self.group):
                 sharded.set_force_sum_reduction_for_comms(True)  # Older gloo cannot average.
             self.units.append(private.Unit(sharded))
-            self.hook_keys.update(self.units[-1].wrap_hooks(wrap_hook))
+            self.hook_keys.update(BlockHooks(self.units[-1], passing).keys)
             # FSDP's class cannot be pickled or copied, and scripts save the name of theirs.
             part.__class__ = kind
             self._free(before, part)
@@ -79,6 +80,9 @@ class ShardedModel:
     def reshard(self) -> None:
         for unit in self.units:
             unit.reshard()
+
+    def has_unreduced_gradients(self) -> bool:
+        return any(unit.has_unreduced_gradients() for unit in self.units)
 
     @torch.no_grad()
     def average_replicated(self) -> None:

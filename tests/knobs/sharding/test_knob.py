@@ -96,8 +96,13 @@ def test_layers_that_share_a_weight_stay_with_the_root():
 
 
 def test_a_part_without_a_forward_is_no_block():
-    pairs = (nn.ModuleDict({"up": nn.Linear(4, 4)}) for _ in range(5))
-    assert block_names(nn.ModuleList(pairs)) == [f"{number}.up" for number in range(5)]
+    pairs = (nn.ModuleList([nn.Linear(4, 4)]) for _ in range(5))
+    assert block_names(nn.ModuleList(pairs)) == [f"{number}.0" for number in range(5)]
+
+
+def test_a_single_layer_in_a_dict_is_no_block():
+    parts = {"words": nn.Embedding(4, 4), "body": nn.Sequential(nn.Linear(2, 2, bias=False))}
+    assert block_names(nn.ModuleDict(parts)) == ["body"]
 
 
 @pytest.mark.parametrize(

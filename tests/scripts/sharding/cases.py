@@ -1,5 +1,6 @@
 """Two updates under DDP, and then the function that the first argument names, and one more."""
 
+import contextlib
 import copy
 import os
 import sys
@@ -59,6 +60,26 @@ def other_branch():
 
 def one_rank_repeats_a_layer():
     update(repeats=RANK)
+
+
+def changes_weights_in_forward():
+    def limit(layer, inputs):
+        layer.weight.data.clamp_(-0.1, 0.1)
+
+    network.layers[1].register_forward_pre_hook(limit)
+
+
+def hides_its_output():
+    class Policy(nn.Linear):
+        def forward(self, hidden):
+            return torch.distributions.Normal(super().forward(hidden), 1)
+
+    DistributedDataParallel(Policy(6, 6))(inputs).log_prob(inputs).sum().backward()
+
+
+def retries_a_pass():
+    with contextlib.suppress(RuntimeError):
+        model(inputs[:, :2])
 
 
 def one_rank_changes_weights():
