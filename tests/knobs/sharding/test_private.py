@@ -57,7 +57,7 @@ def test_a_unit_shows_its_shards_or_what_it_has_gathered(mesh):
         return lambda *args: calls.append(after) or hook(*args)
 
     assert len(list(unit.wrap_hooks(counting))) == 2
-    layer(torch.ones(2))
+    layer(torch.ones(1, 2))
     assert calls == [False, True]
     assert not private.is_sharded(layer.weight)
     unit.show(gathered=False)

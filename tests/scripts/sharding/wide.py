@@ -10,6 +10,15 @@ from torch.nn.parallel import DistributedDataParallel
 
 
 def live():
+    # A gloo thread lets go of its last buffer a moment after the collective has ended.
+    counts = []
+    for _ in range(3):
+        dist.barrier()
+        counts.append(count())
+    return min(counts)
+
+
+def count():
     tensors = (each for each in gc.get_objects() if type(each) in (torch.Tensor, nn.Parameter))
     sizes = {each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in tensors}
     return sum(sizes.values()) / (8 * (256 * 256 + 256) * 4)
