@@ -97,7 +97,7 @@ def bucket_buffers_bytes(model: DistributedDataParallel) -> int:
 
 
 def replaces_reducer(model: DistributedDataParallel) -> bool:
-    return not isinstance(getattr(model, "reducer", None), dist.Reducer)
+    return not isinstance(getattr(model, "reducer", None), torch._C._distributed_c10d.Reducer)
 
 
 def has_comm_hook(model: DistributedDataParallel) -> bool:

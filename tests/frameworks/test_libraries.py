@@ -75,6 +75,8 @@ def test_profile_finds_the_step_the_batch_and_the_stall(library, autotune):
         assert rank["memory"]["peak_bytes"] > rank["memory"]["parameter_bytes"] > 0
 
 
+# Under a launcher that is not ours, each of a search's runs imports everything anew.
+@pytest.mark.timeout(1500)
 def test_search_tries_what_applies_and_declines_the_rest(library, autotune):
     keys = "num_workers,defer_gradient_sync"
     result = autotune("search", "--trials", 3, "--knobs", keys, "--warmup", 3, "--steps", 4)

@@ -119,9 +119,11 @@ def test_ddp_shows_its_buckets_hook_and_buffer_broadcast(patcher):
     layers = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8))
     model = DistributedDataParallel(layers, bucket_cap_mb=1e-6)
     assert not private.has_comm_hook(model)
+    assert not private.replaces_reducer(model)
     for _ in range(3):
         model(torch.randn(4, 8)).sum().backward()
     assert sorted(private.bucket_sizes(model)) == [32, 32, 32, 256]
+    assert private.bucket_buffers_bytes(model) == 352
     assert len(broadcasts) == 3
     model.register_comm_hook(None, lambda state, bucket: None)
     assert private.has_comm_hook(model)
