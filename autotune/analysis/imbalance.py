@@ -1,7 +1,7 @@
 """Which ranks are late, in which part of the step, and whether always or by turns."""
 
 import statistics
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 from ..reports.summary import Imbalance, Part
 from .alignment import Piece
@@ -12,14 +12,17 @@ from .replay import Edit
 OWN: tuple[Part, ...] = ("data", "forward", "backward", "optimizer", "checkpoint", "gc", "other")
 
 _NOTICEABLE = 0.05
-_MOSTLY = 0.7
+_MOSTLY, _RARELY = 0.7, 0.1
+
+# Picks, from all ranks' times, that of a rank which is not slow.
+Norm = Callable[[Iterable[float]], float]
 
 
 def imbalance_of(job: Job) -> Imbalance | None:
     if len(job.ranks) < 2:
         return None
     cost_ms = statistics.fmean(budget["comm_wait"] for budget in job.budgets.values())
-    shares = late_shares(job, OWN)
+    shares = late_shares(job, OWN, min if most_are_late(job, OWN) else statistics.median_low)
     imbalance = Imbalance(cost_ms=cost_ms, late_share=list(shares.values()), pattern="none")
     if job.share(cost_ms) >= _NOTICEABLE:
         late_steps = sum(shares.values()) or 1.0
@@ -29,12 +32,22 @@ def imbalance_of(job: Job) -> Imbalance | None:
     return imbalance
 
 
-def late_shares(job: Job, parts: Collection[Part]) -> dict[int, float]:
+def most_are_late(job: Job, parts: Collection[Part]) -> bool:
+    """Whether the same few ranks keep waiting for all others. The median rank is then no norm."""
+    shares = late_shares(job, parts, min).values()
+    late = sum(share >= _MOSTLY for share in shares)
+    early = sum(share <= _RARELY for share in shares)
+    return late > early > 0 and late + early == len(shares)
+
+
+def late_shares(
+    job: Job, parts: Collection[Part], norm: Norm = statistics.median_low
+) -> dict[int, float]:
     """For each rank, the share of the steps in which it was noticeably behind the others."""
     late = dict.fromkeys(job.ranks, 0)
     for row in job.rows:
         own = {rank: sum(row.budgets[rank][part] for part in parts) for rank in job.ranks}
-        typical, latest = statistics.median_low(own.values()), max(own.values())
+        typical, latest = norm(own.values()), max(own.values())
         margin = max(_NOTICEABLE * job.step_ms, (latest - typical) / 2)
         for rank, ms in own.items():
             late[rank] += ms - typical >= margin
@@ -49,9 +62,11 @@ def most_uneven(job: Job, parts: Collection[Part]) -> Part:
     return max(parts, key=spread)
 
 
-def excess_ms(job: Job, parts: Collection[Part]) -> dict[int, dict[Part, float]]:
+def excess_ms(
+    job: Job, parts: Collection[Part], norm: Norm = statistics.median_low
+) -> dict[int, dict[Part, float]]:
     """How much longer each rank takes over each part than a rank that is not slow at it."""
-    typical = {part: job.typical(part) for part in parts}
+    typical = {part: norm(each[part] for each in job.budgets.values()) for part in parts}
     return {
         rank: {part: budget[part] - typical[part] for part in parts}
         for rank, budget in job.budgets.items()

@@ -165,3 +165,21 @@ class TestAHostThatRunsAhead:
         (finding,) = summary_of(records).findings
         assert (finding.kind, finding.ranks, finding.cause) == ("straggler", [1], "backward")
         assert finding.cost_ms == pytest.approx(60)
+
+
+def test_a_slow_majority_does_not_take_turns():
+    summary = summary_of(job(lambda rank, step: {"forward": 150.0} if rank else {}, ranks=4))
+    (finding,) = summary.findings
+    assert (finding.kind, finding.ranks, finding.cause) == ("straggler", [1, 2, 3], "forward")
+    assert finding.evidence["pattern"] == summary.imbalance.pattern == "persistent"
+    assert finding.cost_ms == pytest.approx(120)
+
+
+def test_loading_whose_cpu_time_is_unknown_is_not_blamed_on_storage():
+    records = job(lambda rank, step: {"data": 180.0})
+    for record in records:
+        record.loaders[0].cpu_ms = None
+    (finding,) = summary_of(records).findings
+    assert finding.config == {"num_workers": 3}
+    assert finding.evidence["limited_by"] is None
+    assert "I/O" not in finding.advice

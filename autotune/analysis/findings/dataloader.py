@@ -53,18 +53,21 @@ def remedy(job: Job, ranks: list[int], cost_ms: float) -> Remedy:
     workers = max(loaders.workers_needed(job, load) or 1 for load in loads)
     burns_cpu = share is not None and share >= _CPU_BOUND
     why = "Loading keeps a core busy" if burns_cpu else "Loading mostly waits on I/O"
+    if share is None:
+        why = "Loading is slow"
     evidence: dict[str, float | str | None] = {
         "num_workers": now,
         "load_ms_per_step": slowest.load_ms,
         "cpu_share": share,
-        "limited_by": "cpu" if burns_cpu else "io",
+        "limited_by": None if share is None else "cpu" if burns_cpu else "io",
     }
     step_ms = loaders.step_ms_with_workers(job, workers)
     if workers <= now or job.step_ms - step_ms < _WORTH_TRYING * cost_ms:
         lacking = "the job has no cores to spare for" if burns_cpu else "little would come of"
+        needs = "more cores" if burns_cpu else "faster storage"
         advice = (
             f"{why}, and {lacking} more workers. Make each sample cheaper to load, "
-            f"or give the job {'more cores' if burns_cpu else 'faster storage'}."
+            f"or give the job {'more cores or faster storage' if share is None else needs}."
         )
         return Remedy(advice, job.speedup_from(cost_ms), evidence=evidence)
     advice = (

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from ...reports.summary import Finding, Part
 from ...reports.units import format_ms, format_ranks
 from ..alignment import Piece
-from ..imbalance import excess_ms, late_shares, levelled, most_uneven
+from ..imbalance import Norm, excess_ms, late_shares, levelled, most_are_late, most_uneven
 from ..job import Job
 from . import dataloader
 from .wording import capitalised, of_a_step
@@ -35,18 +35,20 @@ def find(job: Job) -> Iterator[Finding]:
     if len(job.ranks) < 2:
         return
     parts = _COMPUTING if dataloader.stalls_everywhere(job) else ("data", *_COMPUTING)
-    finding = _persistent(job, parts) or _by_turns(job, parts)
+    finding = _persistent(job, parts, statistics.median_low)
+    if finding is None and (finding := _by_turns(job, parts)) and most_are_late(job, parts):
+        finding = _persistent(job, parts, min) or finding
     if finding:
         yield finding
 
 
-def _persistent(job: Job, parts: tuple[Part, ...]) -> Finding | None:
-    excess = excess_ms(job, parts)
+def _persistent(job: Job, parts: tuple[Part, ...], norm: Norm) -> Finding | None:
+    excess = excess_ms(job, parts, norm)
     totals = {rank: sum(by_part.values()) for rank, by_part in excess.items()}
     worst = max(totals.values())
     if job.share(worst) < _WORTH_REPORTING:
         return None
-    shares = late_shares(job, parts)
+    shares = late_shares(job, parts, norm)
     # A few long hiccups raise a rank's mean too. A straggler is late more often than all others.
     latest = excess[max(totals, key=totals.__getitem__)]
     cause = max(parts, key=latest.__getitem__)
@@ -85,7 +87,7 @@ def _persistent(job: Job, parts: tuple[Part, ...]) -> Finding | None:
             "pattern": "persistent",
             "late_share": late_share,
             "excess_ms": extra_ms,
-            "others_ms": job.typical(cause),
+            "others_ms": norm(budget[cause] for budget in job.budgets.values()),
             **fix.evidence,
         },
     )
