@@ -81,6 +81,12 @@ def _choose(finalists: list[Finalist], confirmer: Confirmer, must_change: bool) 
     lossy = next(filter(_is_lossy, winners), None)
     if lossy and exact and EARNS_ITS_LOSS * (lossy.step_ms or 0) > (exact.step_ms or 0):
         lossy = None
+    elif lossy and lossy.ratio and not must_change and lossy.ratio.estimate < EARNS_ITS_LOSS:
+        decision.notes.append(
+            f"{format_config(lossy.config)} is {format_speedup(lossy.ratio.estimate)} faster, "
+            "which is too little for less precise arithmetic."
+        )
+        lossy = None
     decision.winner, decision.exact = lossy or exact, exact if lossy else None
     for finalist in finalists:
         if finalist.ratio and finalist not in winners:

@@ -13,6 +13,7 @@ from ..launch.target import Target
 from ..probes.schedule import Window
 from ..probes.status import Progress
 from ..reports.search import SearchResult
+from ..reports.units import format_count
 from .bench import Bench, Config, Measurement
 from .history import History
 from .journal import Entry, Journal
@@ -22,19 +23,27 @@ from .objective import baseline_window, trial_window
 from .options import Options
 from .proof import Prover
 from .proposals import Proposer
-from .space import Dimensions, Space, dimensions_of
+from .space import Dimensions, Space, choice_of, dimensions_of, is_lossy
 
 # For a baseline that runs out of memory, the least changed first.
 _SPLIT: Config = {"accumulation_args": []}
+_EVERY_EXACT: Config = {
+    "sharding": "zero3",
+    "accumulation_steps": 16,
+    **_SPLIT,
+    "activation_checkpointing": True,
+}
 _LADDER: tuple[Config, ...] = (
     {"sharding": "zero1"},
     {"accumulation_steps": 4, **_SPLIT},
     {"sharding": "zero3"},
+    {"activation_checkpointing": True},
     {"accumulation_steps": 16, **_SPLIT},
     {"sharding": "zero3", "accumulation_steps": 4, **_SPLIT},
     {"sharding": "zero3", "accumulation_steps": 16, **_SPLIT},
+    _EVERY_EXACT,
     {"precision": "bf16"},
-    {"sharding": "zero3", "accumulation_steps": 16, **_SPLIT, "precision": "bf16"},
+    {**_EVERY_EXACT, "precision": "bf16"},
 )
 # A trial this much faster than the best is verified, and then built upon.
 _BETTER = 1.02
@@ -145,11 +154,14 @@ class Explorer:
 
     def _find_anchor(self) -> None:
         window = baseline_window(self.options)
-        for config in ({}, *filter(self._is_allowed, _LADDER)):
+        # Lazily, since each trial may decline a value of the later ones.
+        for config in map(self._allowed_part, ({}, *_LADDER)):
             if self.history.find(config):
                 continue
             if config and (len(self.history) >= self.options.trials or self._remaining_s() == 0):
-                break
+                raise AutotuneError(
+                    f"{self._nothing_runs()} To try more, raise --trials or --timeout."
+                )
             title = f"Trial {len(self.history)}" if config else "Measuring the baseline"
             run = self.bench.measure if self._started else self.bench.first
             measured = run(title, config, window, self.history.folder, self._remaining_s())
@@ -169,17 +181,26 @@ class Explorer:
             self._record(self._judge(config, window, measured), measured)
             if self.history.anchor:
                 return
-        raise AutotuneError(
-            f"the script runs out of memory ({self.history.entries[0].trial.reason}), and so did "
-            f"all {len(self.history) - 1} configs that were tried to make it fit. "
-            f"Their output is in {self.history.folder}."
+        raise AutotuneError(self._nothing_runs())
+
+    def _nothing_runs(self) -> str:
+        own, *others = self.history
+        tried = f", and nothing ran in {format_count(len(others), 'trial')} to make it fit"
+        return (
+            f"the script runs out of memory ({own.reason}){tried if others else ''}. "
+            f"The output is in {self.history.folder}."
         )
 
-    def _is_allowed(self, config: Config) -> bool:
-        declined = {each.key for entry in self.history.entries for each in entry.declined}
-        keys = set(config) - set(_SPLIT)
-        lossy = self.options.exact and knobs.effect_of(config) == "lossy"
-        return keys <= set(self.options.knobs or KNOBS) - declined and not lossy
+    def _allowed_part(self, config: Config) -> Config:
+        declined = [(d.key, d.value) for entry in self.history.entries for d in entry.declined]
+        kept = {
+            key: value
+            for key, value in choice_of(config).items()
+            if key in (self.options.knobs or KNOBS)
+            and (key, value) not in declined
+            and not (self.options.exact and is_lossy(key, value))
+        }
+        return {**kept, **_SPLIT} if "accumulation_steps" in kept else kept
 
     def _try(self, config: Config, limit_s: float | None) -> Entry | None:
         """None if the search's own time ran out during the trial."""

@@ -6,6 +6,7 @@ from ..reports.summary import Summary
 from ..reports.units import format_bytes, format_ms
 from .bench import Config, Measurement
 from .journal import Entry
+from .objective import peak_bytes
 from .space import choice_of
 
 
@@ -42,7 +43,9 @@ def judge(
         trial.state, trial.reason = "pruned", f"slower than {format_ms(window.give_up_ms)}"
     elif baseline and summary.steps < min(window.steps or window.min_steps, baseline.steps):
         # It was cut short, and so few steps prove nothing.
-        trial.state, trial.reason = "pruned", "its first steps were slow"
+        trial.state, trial.reason = "pruned", "its first steps were slow, or the script ended"
+    elif limit and baseline and trial.peak_bytes is None and (peak_bytes(baseline) or 0) > limit:
+        trial.state, trial.reason = "failed", "its memory was not measured, so it may not fit"
     return entry
 
 

@@ -1,5 +1,6 @@
 """Puts a search's state into `search.json`, and writes the files beside it."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 from .. import knobs
@@ -16,6 +17,7 @@ from ..reports.units import format_bytes, format_config, format_count, format_ms
 from .confirming import Finalist
 from .deciding import Decision
 from .exploring import Explorer
+from .objective import baseline_window
 from .space import choice_of
 
 RESULT = "search.json"
@@ -70,7 +72,20 @@ def final(explorer: Explorer, decision: Decision, wall_s: float) -> SearchResult
         elif result.trials[0].state == "complete":
             result.best_exact = keep
     result.verdict = _verdict(result, explorer.limit)
+    result.notes += _caveats(explorer, result)
     return result
+
+
+def _caveats(explorer: Explorer, result: SearchResult) -> Iterator[str]:
+    window, steps = baseline_window(explorer.options), explorer.baseline.steps
+    if steps < (window.steps or window.min_steps):
+        yield (
+            f"The script ends so soon that only {format_count(steps, 'step')} could be timed. "
+            "Let it run for longer: trials end by themselves, and short ones can miss a gain."
+        )
+    unmeasured = has_answer(result) and result.recommended.peak_bytes is None
+    if explorer.options.memory_limit_bytes and unmeasured:
+        yield "No memory peak could be measured, so --memory-limit was not checked."
 
 
 def has_answer(result: SearchResult) -> bool:

@@ -80,6 +80,11 @@ class Space:
                 config["accumulation_args"] = self._flags
         for knob in KNOBS.values():
             knob.normalise(config, self._baseline)
+        # What a stand-in for the baseline set looks like the script's own, and is not.
+        stand_in = self._baseline.environment.config
+        config |= {key: value for key, value in stand_in.items() if choice.get(key) == value}
+        if "accumulation_steps" in config and "accumulation_args" in stand_in:
+            config.setdefault("accumulation_args", [])
         if any(item in banned for item in choice_of(config).items()):
             return None
         try:

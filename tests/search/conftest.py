@@ -24,7 +24,9 @@ class Machine:
     micro_batches: int = 1
     noise: float = 0.0
     capacity_gib: float = 80.0
+    steps: int = 20
     # Each takes a config.
+    is_traced: object = lambda config: True
     compute: object = lambda config: 1.0
     fails: object = lambda config: None
     is_wrong: object = lambda config: False
@@ -49,6 +51,7 @@ class Machine:
         scale *= 1 + 0.1 * split + 0.2 * ("accumulation_steps" in config)
         workers = config.get("num_workers", 0)
         data = max(self.load_ms / workers - 89 * scale, 0.1) if workers else self.load_ms + 0.1
+        memory = {f"{name}_bytes": int(size * GIB) for name, size in sizes.items()}
         records = job(
             lambda rank, step: {"data": data, "forward": 30 * scale, "backward": 50 * scale},
             transfer_ms=self.transfer_ms / (2 if "gradient_compression" in config else 1),
@@ -57,8 +60,11 @@ class Machine:
             workers=workers,
             batch=config.get("script_args", {}).get("batch", 8),
             host_ms={},
-            memory={f"{name}_bytes": int(size * GIB) for name, size in sizes.items()},
+            steps=self.steps,
+            memory=memory if self.is_traced(config) else None,
         )
+        for record in records:
+            record.model.autocast_dtype = "bfloat16" if config.get("precision") == "bf16" else None
         return summary_of(records, config)
 
 

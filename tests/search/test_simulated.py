@@ -11,6 +11,7 @@ from autotune.search.space import identity
 from support.records import GIB
 
 BOTH = {"num_workers", "defer_gradient_sync"}
+OUT_OF_MEMORY = JobFailure("out_of_memory", "rank 0 failed: CUDA out of memory")
 
 
 @pytest.fixture
@@ -195,3 +196,56 @@ class TestResuming:
         with pytest.raises(UsageError, match=r"cannot read .*study\.journal"):
             simulate("out")
         assert (tmp_path / "out/study.journal").read_text() == "one\ntwo\n"
+
+
+def test_a_lossy_value_by_itself_must_earn_its_loss_too(machine, simulate):
+    machine.compute = lambda config: 0.96 if "precision" in config else 1.0
+    result = simulate(knobs=["precision"])
+    assert result.recommended.config == {}
+    assert "too little" in result.notes[0]
+
+
+class TestStandIn:
+    def test_it_is_not_tried_again_under_another_spelling(self, machine, simulate):
+        machine.capacity_gib = 38
+        configs = [trial.config for trial in simulate(exact=True).trials]
+        spelled = [identity({k: v for k, v in each.items() if v != []}) for each in configs]
+        assert len(set(spelled)) == len(spelled)
+
+    def test_its_precision_is_not_taken_for_the_scripts_own(self, machine, simulate):
+        machine.load_ms = 250.0
+        machine.fails = lambda config: config.get("precision") != "bf16" and OUT_OF_MEMORY
+        chosen = simulate(knobs=["precision", "num_workers"]).recommended
+        assert set(chosen.config) == {"precision", "num_workers"}
+
+    def test_a_declined_key_leaves_the_rest_of_a_mix(self, machine, simulate, declining):
+        def fails(config):
+            if "sharding" in config:
+                return declining("sharding")
+            return not {"accumulation_steps", "precision"} <= set(config) and OUT_OF_MEMORY
+
+        machine.fails = fails
+        assert {"accumulation_steps", "precision"} <= set(simulate().recommended.config)
+
+    def test_checkpointing_is_tried_where_nothing_else_fits(self, machine, simulate):
+        machine.fails = lambda config: "activation_checkpointing" not in config and OUT_OF_MEMORY
+        assert simulate(exact=True).recommended.config["activation_checkpointing"]
+
+    def test_with_no_trial_left_it_asks_for_more(self, machine, simulate):
+        machine.capacity_gib = 41
+        with pytest.raises(AutotuneError, match="raise --trials"):
+            simulate(trials=1)
+
+
+class TestShortScript:
+    def test_the_result_says_what_could_not_be_measured(self, machine, simulate):
+        machine.steps, machine.is_traced = 2, lambda config: False
+        short, unchecked = simulate(trials=2, memory_limit_bytes=GIB).notes
+        assert "only 2 steps" in short
+        assert "--memory-limit was not checked" in unchecked
+
+    def test_a_config_whose_memory_is_unknown_is_not_said_to_fit(self, machine, simulate):
+        machine.is_traced = lambda config: not config
+        result = simulate(trials=3, memory_limit_bytes=41 * GIB)
+        assert result.recommended.config == {}
+        assert "may not fit" in result.trials[1].reason
