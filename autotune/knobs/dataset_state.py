@@ -1,5 +1,6 @@
 """What a dataset holds: whether it has changed, and whether a worker can take a copy of it."""
 
+import contextlib
 import dis
 import functools
 import io
@@ -109,6 +110,8 @@ def _children(value: Any, width: int) -> Iterable[object]:
         return itertools.islice(value.values(), max(width, 64))
     if kind is types.MethodType:
         return value.__self__, value.__func__
+    if kind in (staticmethod, classmethod):
+        return (value.__func__,)
     if kind is types.FunctionType:
         return _captured(value)
     if issubclass(kind, type):
@@ -142,18 +145,36 @@ def _captured(function: types.FunctionType) -> Iterator[object]:
     """The variables outside a function that it reads."""
     if not _is_the_users(function.__module__):
         return
+    variables, attributes = _names_read(function.__code__)
+    values = [function.__globals__.get(name) for name in variables]
     for cell in function.__closure__ or ():
-        try:
-            yield cell.cell_contents
-        except ValueError:
-            continue
-    for name in _global_names(function.__code__):
-        yield function.__globals__.get(name)
+        with contextlib.suppress(ValueError):
+            values.append(cell.cell_contents)
+    yield from values
+    # As in `augment.crop(image)` and `project.settings.SIZE`. The list grows with submodules.
+    modules = list(dict.fromkeys(filter(_is_users_module, values)))
+    for module in modules:
+        for value in (vars(module)[name] for name in attributes if name in vars(module)):
+            yield value
+            if _is_users_module(value) and value not in modules:
+                modules.append(value)
+
+
+def _is_users_module(value: Any) -> bool:
+    return type(value) is types.ModuleType and _is_the_users(value.__name__)
 
 
 @functools.lru_cache(maxsize=1024)
-def _global_names(code: types.CodeType) -> tuple[str, ...]:
-    return tuple(i.argval for i in dis.get_instructions(code) if i.opname == "LOAD_GLOBAL")
+def _names_read(code: types.CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Those of globals and those of attributes, also in its comprehensions and lambdas."""
+    variables = [i.argval for i in dis.get_instructions(code) if i.opname == "LOAD_GLOBAL"]
+    attributes = list(code.co_names)
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            more_variables, more_attributes = _names_read(inner)
+            variables += more_variables
+            attributes += more_attributes
+    return tuple(dict.fromkeys(variables)), tuple(dict.fromkeys(attributes))
 
 
 def _describe(value: Any, width: int) -> object:
@@ -170,6 +191,21 @@ def _describe(value: Any, width: int) -> object:
     if issubclass(kind, np.ndarray):
         return value.shape, value.flat[:: max(1, value.size // width)].tobytes()
     if issubclass(kind, torch.Tensor):
-        shared = value.layout == torch.strided and value.is_cpu and value.is_shared()
-        return id(value), 0 if shared else private.version_of(value)
+        return _describe_tensor(value, width)
     return id(value)
+
+
+def _describe_tensor(tensor: torch.Tensor, width: int) -> object:
+    readable = tensor.layout == torch.strided and tensor.is_cpu
+    if readable and tensor.is_shared():
+        return id(tensor)  # Workers see what is written to it.
+    sample = None
+    # A tensor that is loaded after the last was freed often gets the same address.
+    if readable and type(tensor) is torch.Tensor and not (tensor.is_quantized or tensor.is_nested):
+        if tensor.is_contiguous():
+            sample = tensor.view(-1)[:: max(1, tensor.numel() // width)]
+        else:
+            firsts = tensor.as_strided(tensor.shape[:1], tensor.stride()[:1])
+            sample = firsts[:: max(1, len(firsts) // width)]
+    values = None if sample is None else repr(sample.tolist())
+    return id(tensor), private.version_of(tensor), values

@@ -26,10 +26,13 @@ NUMBERS = """
 """
 
 
-def looping(jobs, loader="DataLoader(dataset, 2, shuffle=True)", each_epoch="", each_step=""):
+def looping(
+    jobs, loader="DataLoader(dataset, 2, shuffle=True)", each_epoch="", each_step="", before=""
+):
     return toy_script(
         jobs,
         NUMBERS,
+        before,
         f"""
         loader, samples, pids, draws = {loader}, [], [], []
         for epoch in range(3):
@@ -126,3 +129,34 @@ def test_rank_0_may_evaluate_on_a_stream_that_is_left_alone(jobs):
 def test_a_dataset_with_an_open_file_gets_no_workers(jobs):
     script = looping(jobs, each_epoch="dataset.file = open(__file__)")
     assert "Numbers holds an open" in declined(jobs, script, config=WORKERS)
+
+
+def test_a_generator_in_another_module_is_reseeded_and_its_settings_are_watched(jobs):
+    jobs.script("import random\nOFFSET, GENERATOR = 0, random.Random(0)", "augment.py")
+    script = looping(
+        jobs,
+        each_epoch=(
+            "import augment; augment.OFFSET = 100 * (epoch == 2); Numbers.__getitem__ = read"
+        ),
+        loader="DataLoader(dataset, 2)",
+        before="""
+            def read(self, index):
+                draws = [augment.GENERATOR.random() for _ in range(1)]
+                return index + augment.OFFSET, os.getpid(), draws[0]
+        """,
+    )
+    tuned = reports(jobs, script, config=PERSISTENT)[0]
+    assert tuned["samples"] == [*range(12), *range(12), *range(100, 112)]
+    assert len(set(tuned["draws"])) == 36
+
+
+def test_a_tensor_with_other_values_at_the_same_address_is_a_change(jobs):
+    script = looping(
+        jobs,
+        each_epoch="dataset.shard.numpy()[:] = epoch",
+        before="""
+            dataset.shard = torch.zeros(12, 2, dtype=torch.int64).T
+            Numbers.__getitem__ = lambda self, index: (self.shard[0, index], 0, 0)
+        """,
+    )
+    assert reports(jobs, script, config=PERSISTENT)[0]["samples"] == [0] * 12 + [1] * 12 + [2] * 12
