@@ -41,6 +41,7 @@ class LossScaling:
         self._overflowed: bool | None = None
         self._hidden: list[tuple[torch.Tensor, torch.Tensor | None]] = []
         runtime.patcher.wrap(Optimizer, "add_param_group", self._adding_group)
+        runtime.patcher.wrap(nn.Parameter, "register_hook", self._hooking)
         runtime.subscribe(["backward"], self._backward, self._backward_ended)
         runtime.subscribe(["optimizer"], self._optimizer, self._optimizer_ended)
 
@@ -55,6 +56,21 @@ class LossScaling:
     ) -> None:
         self._optimizers.add(optimizer)
         original(optimizer, *args, **kwargs)
+
+    def _hooking(
+        self, original: Callable[..., Any], parameter: nn.Parameter, hook: Callable[..., Any]
+    ) -> Any:
+        """A hook that clamps or logs a gradient runs during the pass, and needs its true value."""
+
+        def unscaled(gradient: torch.Tensor | None) -> Any:
+            if not self._scaling or gradient is None:
+                return hook(gradient)
+            true = gradient / self._scale
+            changed = hook(true)
+            # The last term keeps an overflow that clamping would hide.
+            return (true if changed is None else changed) * self._scale + gradient * 0
+
+        return original(parameter, unscaled)
 
     def _backward(self, call: Call) -> None:
         self._scaling = bool(self._sources)
@@ -80,6 +96,9 @@ class LossScaling:
                 private.scale(gradients, 1 / self._scale)
 
     def _optimizer(self, call: Call) -> None:
+        if self._scaling and call.label != "zero_grad":
+            reason = "the script uses its gradients during the backward pass, while they are scaled"
+            raise Declined(Precision.key, reason)
         if not self._flags or call.label == "zero_grad":
             return
         if any(isinstance(s, torch.amp.GradScaler) and s.is_enabled() for s in call.args[:1]):

@@ -89,3 +89,31 @@ def test_a_compiled_model_is_cast_too(jobs):
         for words in ([], ["--compile"])
     )
     assert compiled["weights"] == same_weights(eager, within=1e-6)
+
+
+def hooked(jobs, hook):
+    return weighted(
+        jobs,
+        "1e6 if step == 3 else 1",
+        before=f"""
+            class Hooked(toy.Network):
+                def __init__(self):
+                    super().__init__()
+                    for parameter in self.parameters():
+                        parameter.{hook}
+            toy.Network = Hooked
+        """,
+    )
+
+
+def test_a_parameters_hook_gets_true_gradients_and_hides_no_overflow(jobs):
+    script = hooked(jobs, "register_hook(lambda gradient: gradient.clamp(-0.1, 0.1))")
+    plain, tuned = (reports(jobs, script, config=config)[0] for config in ({}, FP16))
+    assert tuned["norms"][:3] == pytest.approx(plain["norms"][:3], rel=0.02)
+    assert tuned["moved"] == [step != 3 for step in range(16)]
+
+
+@pytest.mark.slow
+def test_a_step_during_the_backward_pass_is_declined(jobs):
+    script = hooked(jobs, "register_post_accumulate_grad_hook(lambda _: optimizer.step())")
+    assert "during the backward pass" in declined(jobs, script, config=FP16)
