@@ -30,6 +30,7 @@ Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
 # Kernels round differently for other batch sizes, most of all with TF32 and in half precision.
 _TOLERANCE, _LOW_PRECISION_TOLERANCE = 1e-4, 3e-2
+_OF_ANY_MODULE = frozenset(vars(nn.Module()))
 
 
 class Splitting:
@@ -161,6 +162,7 @@ def _check_independent(call: Forward, model: nn.Module, whole: Inputs, parts: li
     with _leaving_no_trace(model, device):
         expected = list(tensors_in(_output(call, model, whole)))
         _check_buffers(model, before)
+        left = _attributes(model)
         if not _close(expected, _output(call, model, whole), device):
             # Dropout would hide the difference that we look for.
             for module in model.modules():
@@ -173,6 +175,33 @@ def _check_independent(call: Forward, model: nn.Module, whole: Inputs, parts: li
         found = _joined(outputs, [leading_size(part) or 0 for part in parts])
     if not _close(expected, found, device):
         _decline("the model's output for a sample depends on the rest of its batch, or on chance")
+    for name, (value, version) in _attributes(model).items():
+        if name not in left or not _same(*left[name], value, version, device):
+            _decline(
+                f"the forward pass sets `{name[0]}`, such as a counter or an extra loss, and would "
+                "do so for each part of the batch"
+            )
+
+
+def _attributes(model: nn.Module) -> dict[tuple[str, int], tuple[Any, int]]:
+    """The numbers and tensors that the modules hold, with each tensor's version."""
+    found: dict[tuple[str, int], tuple[Any, int]] = {}
+    for path, module in model.named_modules():
+        own = {name: value for name, value in vars(module).items() if name not in _OF_ANY_MODULE}
+        for name, held in (own | dict(module.named_buffers(recurse=False))).items():
+            for index, leaf in enumerate(private.flatten(held)[0]):
+                if isinstance(leaf, int | float | torch.Tensor):
+                    version = private.version_of(leaf) if isinstance(leaf, torch.Tensor) else 0
+                    found[f"{path}.{name}".lstrip("."), index] = leaf, version
+    return found
+
+
+def _same(old: Any, old_version: int, new: Any, version: int, device: torch.device) -> bool:
+    if old is new:
+        return old_version == version
+    if isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor):
+        return _close([old], new, device) and (old.is_floating_point() or torch.equal(old, new))
+    return repr(old) == repr(new)
 
 
 @never_compiled

@@ -130,3 +130,15 @@ def test_a_language_model_evaluates_and_saves_on_rank_0(jobs):
     for config in ({"defer_gradient_sync": True}, SPLIT):
         tuned = saved(config)
         torch.testing.assert_close(tuned, plain, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "kept",
+    [
+        "output.square().mean()",
+        pytest.param("getattr(self, 'kept', 0) + 1", marks=pytest.mark.slow),
+    ],
+)
+def test_a_model_that_keeps_an_extra_loss_or_a_counter_is_not_split(jobs, kept):
+    script = with_model(jobs, f"setattr(self, 'kept', {kept}) or output")
+    assert "the forward pass sets `kept`" in declined(jobs, script, config=SPLIT)
