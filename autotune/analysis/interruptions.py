@@ -29,16 +29,42 @@ def set_apart(
             apart[kind] += hits
             ordinary = [row for row, ranks in marked if not ranks]
     step_ms = statistics.fmean(row.ms for row in ordinary)
+    usual_ms = statistics.fmean(_loading_ms(row, records) for row in ordinary)
+    extras: dict[Kind, list[tuple[float, list[int]]]] = {
+        "evaluation": [],
+        "epoch_restart": [(row.ms - step_ms, ranks) for row, ranks in apart["epoch_restart"]],
+    }
+    # Most scripts evaluate between epochs, so that one step holds both.
+    restarts_apart = sum(any(_restarts(row, r) for r in records) for row in rows) <= _MOST * len(
+        rows
+    )
+    for row, ranks in apart["evaluation"]:
+        restart_ms = 0.0
+        if restarts_apart and (restarting := [r.rank for r in records if _restarts(row, r)]):
+            restart_ms = _loading_ms(row, records) - usual_ms
+            extras["epoch_restart"].append((restart_ms, restarting))
+        extras["evaluation"].append((row.ms - step_ms - restart_ms, ranks))
     return ordinary, [
         Interruption(
             kind=kind,
             count=len(hits),
-            mean_ms=max(0.0, statistics.fmean(row.ms for row, _ in hits) - step_ms),
+            mean_ms=max(0.0, statistics.fmean(ms for ms, _ in hits)),
             ranks=sorted({rank for _, ranks in hits for rank in ranks}),
         )
-        for kind, hits in apart.items()
+        for kind, hits in extras.items()
         if hits
     ]
+
+
+def _loading_ms(row: Row, records: Sequence[RankRecord]) -> float:
+    """The wait for training batches, on the rank that waits longest."""
+
+    def own_ms(record: RankRecord) -> float:
+        training = {str(index) for index, loader in enumerate(record.loaders) if loader.trains}
+        fetches = (piece for piece in row.pieces[record.rank] if piece.phase == "data")
+        return sum(piece.ms for piece in fetches if piece.label in training)
+
+    return max(map(own_ms, records))
 
 
 def _infers(row: Row, record: RankRecord) -> bool:

@@ -92,6 +92,8 @@ def workers_needed(job: Job, load: Load) -> int | None:
     if load.cpu_share and load.record.cpus:
         ranks_here = sum(record.host == load.record.host for record in job.records)
         needed = min(needed, math.ceil(load.record.cpus / ranks_here / load.cpu_share))
+    # A worker loads whole batches.
+    needed = min(needed, load.loader.batches_per_epoch or needed)
     return min(needed, max(_MAX_WORKERS, load.loader.num_workers))
 
 

@@ -21,6 +21,9 @@ def verdict_on(job: Job, ranks: Sequence[RankSummary]) -> str:
         line = max(worst.other_ms, key=worst.other_ms.__getitem__, default=None)
         where = f", mostly at {line}" if line else ""
         return f"{other:.0%} of {step} is spent outside the model, optimizer and loader{where}."
+    on_gpu = job.records[0].device.startswith("cuda")
+    if on_gpu and not any(trace.device_use for trace in job.traces.values()):
+        return f"Nothing stands out in {step}, but no kernel was traced, so the GPU may be idling."
     computing = statistics.fmean(
         budget["forward"] + budget["backward"] + budget["optimizer"]
         for budget in job.budgets.values()

@@ -156,7 +156,7 @@ class TestAHostThatRunsAhead:
     def test_a_sync_that_absorbs_earlier_phases_is_not_blamed_for_them(self):
         summary = summary_of(job(host_ms={"other": 85.0, "forward": 2.0, "backward": 3.0}))
         assert summary.ranks[0].budget_ms["backward"] == pytest.approx(50)
-        assert summary.verdict.startswith("No bottleneck")
+        assert summary.findings == []
 
     def test_a_slow_device_is_found_though_all_hosts_look_alike(self):
         records = job(
@@ -183,3 +183,28 @@ def test_loading_whose_cpu_time_is_unknown_is_not_blamed_on_storage():
     assert finding.config == {"num_workers": 3}
     assert finding.evidence["limited_by"] is None
     assert "I/O" not in finding.advice
+
+
+def test_an_evaluation_between_epochs_does_not_hide_the_workers_restart():
+    def times(rank, step):
+        return {"inference": 900.0, "data": 400.5} if step % 10 == 5 else {}
+
+    records = job(times, workers=4)
+    for record in records:
+        record.loaders[0].batches_per_epoch = 10
+        record.steps[5].restarts = record.steps[15].restarts = [0]
+    summary = summary_of(records)
+    costs = {each.kind: each.mean_ms for each in summary.interruptions}
+    assert costs == pytest.approx({"evaluation": 900, "epoch_restart": 400})
+    assert [finding.config for finding in summary.findings] == [{"persistent_workers": True}]
+
+
+def test_a_gpu_whose_kernels_were_not_traced_is_not_called_healthy():
+    assert "the GPU may be idling" in summary_of(job(host_ms={})).verdict
+
+
+def test_no_more_workers_are_asked_for_than_an_epoch_has_batches():
+    records = job(lambda rank, step: {"data": 900.0})
+    for record in records:
+        record.loaders[0].batches_per_epoch = 6
+    assert summary_of(records).findings[0].config == {"num_workers": 6}
