@@ -37,19 +37,26 @@ def apply(config: str | os.PathLike[str] | Mapping[str, Any]) -> None:
             "autotune.apply: another config is applied already, by an earlier call or by the "
             "autotune command. Put all the keys into one config."
         )
-    _applied.update(settings)
     tuned = provenance.tuned_on(str(config)) if from_file else None
-    knobs.prepare(settings, Patcher())
+    patcher = Patcher()
 
     def install(torch: object) -> None:
         from .probes.runtime.events import Runtime
 
         runtime = Runtime()
+        patcher.on_undo(runtime.close)
         knobs.install(settings, runtime)
         if tuned:
             provenance.warn_if_elsewhere(tuned, runtime)
 
-    when_imported("torch", install)
+    try:
+        knobs.prepare(settings, patcher)
+        when_imported("torch", install)
+    except UsageError:
+        # A notebook goes on after the error, and must not be left with half of a config.
+        patcher.undo()
+        raise
+    _applied.update(settings)
 
 
 class Probe:

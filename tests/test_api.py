@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import autotune
-from autotune.errors import UsageError
+from autotune.errors import Declined, UsageError
 
 LOOP = """
     import contextlib, os, sys, time
@@ -113,3 +113,17 @@ def test_a_probe_with_no_step_warns_and_raises_nothing(tmp_path, capsys):
         pass
     assert probe.summary is None
     assert "no step ran" in capsys.readouterr().err
+
+
+def test_a_declined_config_is_undone_and_declined_again(monkeypatch):
+    undone = []
+
+    def prepare(config, patcher):
+        patcher.on_undo(lambda: undone.append(config))
+        raise Declined("num_workers", "it cannot be done")
+
+    monkeypatch.setattr("autotune.knobs.prepare", prepare)
+    for _ in range(2):
+        with pytest.raises(Declined):
+            autotune.apply({"num_workers": 2})
+    assert len(undone) == 2
