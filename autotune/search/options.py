@@ -70,6 +70,11 @@ def parse_tune(entries: Sequence[str]) -> dict[str, list[Any]]:
                 name = spelled_right(name)
                 values = [check_config({name: value})[name] for value in values]
             else:
+                # YAML's other words for true and false are text to a script.
+                values = [
+                    item if item.lower() in ("on", "off", "yes", "no") else value
+                    for item, value in zip(_items(text), values, strict=True)
+                ]
                 for value in values:
                     check_config({"script_args": {name: value}})
         except UsageError as error:

@@ -80,8 +80,8 @@ def _caveats(explorer: Explorer, result: SearchResult) -> Iterator[str]:
     window, steps = baseline_window(explorer.options), explorer.baseline.steps
     if steps < (window.steps or window.min_steps):
         yield (
-            f"The script ends so soon that only {format_count(steps, 'step')} could be timed. "
-            "Let it run for longer: trials end by themselves, and short ones can miss a gain."
+            f"The script ends so soon that only {format_count(steps, 'step')} could be timed, so "
+            "a gain may be missed or overstated. Give it more steps: trials end by themselves."
         )
     unmeasured = has_answer(result) and result.recommended.peak_bytes is None
     if explorer.options.memory_limit_bytes and unmeasured:

@@ -32,3 +32,8 @@ def test_tune_tells_config_keys_from_the_scripts_flags():
 def test_a_bad_option_is_explained(parse, text, message):
     with pytest.raises(UsageError, match=message):
         parse(text)
+
+
+def test_on_and_off_reach_a_scripts_flag_as_they_were_typed():
+    tuned = parse_tune(["flash=on,off", "fast=true", "pin_memory=on"])
+    assert tuned == {"flash": ["on", "off"], "fast": [True], "pin_memory": [True]}
