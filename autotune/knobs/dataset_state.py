@@ -5,9 +5,11 @@ import dis
 import functools
 import io
 import itertools
+import pickle
 import random
 import sys
 import types
+import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -23,6 +25,11 @@ _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.
 # Their state is either shared with the workers or no part of the data.
 _OPAQUE_PACKAGES = {"multiprocessing", "threading", "logging", "queue", "concurrent", "tqdm"}
 _CONNECTIONS = {("sqlite3", "Connection"), ("socket", "socket")}
+_SEEDERS: dict[str, Callable[[int], object]] = {
+    "random": random.seed,
+    "numpy": np.random.seed,
+    "torch": torch.manual_seed,
+}
 
 # How many items of a container to look at, and how many objects in all.
 GLANCE, THOROUGH = (4, 150), (1024, 50_000)
@@ -51,17 +58,31 @@ class Reseeding:
     """A `worker_init_fn`. Without it, a generator that the dataset holds would give the same
     draws in every worker and in every epoch."""
 
-    def __init__(self, collate: object, then: Callable[[int], None] | None) -> None:
+    def __init__(self, collate: object, then: Callable[[int], None] | None, added: bool) -> None:
         self._collate, self._then = collate, then
+        # Ranks may give their workers the same seeds, where their own streams differ.
+        self._streams = _global_streams() if added else {}
 
     def __call__(self, worker: int) -> None:
         info = get_worker_info()
         assert info is not None
+        for name, state in self._streams.items():
+            _SEEDERS[name](random.Random(f"{name} {state} {info.seed}").getrandbits(32))
         for each in _walk((info.dataset, self._collate), *THOROUGH):
             if issubclass(type(each), _GENERATORS):
                 _reseed(each, info.seed)
         if self._then:
             self._then(worker)
+
+
+def _global_streams() -> dict[str, int]:
+    """A digest of each one's state. Nothing is drawn."""
+    states = {
+        "random": random.getstate(),
+        "numpy": np.random.get_state(),
+        "torch": torch.get_rng_state().tolist(),
+    }
+    return {name: zlib.crc32(pickle.dumps(state)) for name, state in states.items()}
 
 
 def _reseed(generator: Any, seed: int) -> None:

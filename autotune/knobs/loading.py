@@ -128,8 +128,9 @@ class Loading:
                 seed = (torch.initial_seed() + tuned.passes * 1_000_003) % 2**63
                 borrowed["generator"] = torch.Generator().manual_seed(seed)
         if self._adding_workers or (lifetime_changed and tuned.persisted):
-            then = loader.worker_init_fn
-            borrowed["worker_init_fn"] = dataset_state.Reseeding(loader.collate_fn, then)
+            borrowed["worker_init_fn"] = dataset_state.Reseeding(
+                loader.collate_fn, loader.worker_init_fn, self._adding_workers
+            )
         if self._adding_workers:
             borrowed["in_order"] = True  # As it is without workers, whatever the script passed.
         if self._adding_workers and _may_fork():

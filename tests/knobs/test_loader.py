@@ -160,3 +160,18 @@ def test_a_tensor_with_other_values_at_the_same_address_is_a_change(jobs):
         """,
     )
     assert reports(jobs, script, config=PERSISTENT)[0]["samples"] == [0] * 12 + [1] * 12 + [2] * 12
+
+
+def test_ranks_that_drew_differently_still_do_in_added_workers(jobs):
+    script = looping(
+        jobs,
+        loader="DataLoader(dataset, 2, generator=torch.Generator().manual_seed(0))",
+        before="""
+            import numpy as np
+            random.seed(rank), np.random.seed(rank)
+            streams = random.random, np.random.rand, lambda: torch.rand(()).item()
+            Numbers.__getitem__ = lambda self, index: (index, 0, streams[index % 3]())
+        """,
+    )
+    first, second = reports(jobs, script, config=WORKERS)
+    assert len({*first["draws"], *second["draws"]}) == 72
