@@ -12,6 +12,9 @@ from ..probes.records import RankRecord, Span, Step
 from .traces import Trace
 
 LABEL = "traced"
+_COMPUTE = ("forward", "backward")
+# The most that the profiler is taken to slow compute down.
+_PROFILER_SLOWDOWN = 2.0
 
 
 def needs_trace(record: RankRecord) -> bool:
@@ -27,7 +30,11 @@ def needs_trace(record: RankRecord) -> bool:
 def with_traced_comms(record: RankRecord, trace: Trace | None) -> RankRecord:
     if not (needs_trace(record) and trace and trace.record.steps and record.steps):
         return record
-    unseen_ms = max(0.0, _comm_ms(trace.record.steps) - _comm_ms(record.steps))
+    traced = trace.record.steps
+    unseen_ms = _mean_ms(traced, "comm") - _mean_ms(record.steps, "comm")
+    # Ranks may wait far longer under the profiler. What they computed there bounds the cut.
+    room_ms = _mean_ms(record.steps, *_COMPUTE) - _mean_ms(traced, *_COMPUTE) / _PROFILER_SLOWDOWN
+    unseen_ms = max(0.0, min(unseen_ms, room_ms))
     return dataclasses.replace(
         record,
         steps=[_carved(step, unseen_ms) for step in record.steps],
@@ -35,12 +42,12 @@ def with_traced_comms(record: RankRecord, trace: Trace | None) -> RankRecord:
     )
 
 
-def _comm_ms(steps: Sequence[Step]) -> float:
-    return statistics.fmean(sum(s.ms for s in step.spans if s.phase == "comm") for step in steps)
+def _mean_ms(steps: Sequence[Step], *phases: str) -> float:
+    return statistics.fmean(sum(s.ms for s in step.spans if s.phase in phases) for step in steps)
 
 
 def _carved(step: Step, comm_ms: float) -> Step:
-    computing = [i for i, span in enumerate(step.spans) if span.phase in ("forward", "backward")]
+    computing = [i for i, span in enumerate(step.spans) if span.phase in _COMPUTE]
     compute_ms = sum(step.spans[index].ms for index in computing)
     if not compute_ms:
         return step

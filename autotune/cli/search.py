@@ -1,6 +1,7 @@
 """`autotune search`"""
 
 import shlex
+import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -112,9 +113,12 @@ def _show_outlook(target: "Target", wanted: "Options", output: Path | None, json
     from ..search import running
     from .search_display import SearchDisplay
 
-    with tempfile.TemporaryDirectory(prefix="autotune-") as unkept, SearchDisplay() as display:
-        folder = running.search_folder(output or Path(unkept))
+    folder = running.search_folder(output or Path(tempfile.mkdtemp(prefix="autotune-")))
+    with SearchDisplay() as display:
         outlook = running.outlook(target, wanted, folder, display)
+    # After a failure it stays, since the message points to its logs.
+    if output is None:
+        shutil.rmtree(folder)
     if json:
         print_json(outlook)
     else:

@@ -36,6 +36,8 @@ def judge(
     if own and summary.global_batch and summary.global_batch != own:
         trial.state = "rejected"
         trial.reason = f"it changes the global batch from {own} to {summary.global_batch}"
+    elif baseline and _was_fed_from_a_queue(summary, baseline, window):
+        trial.state, trial.reason = "rejected", "the script ends before its workers' pace shows"
     elif limit and trial.peak_bytes and trial.peak_bytes > limit:
         trial.state = "out_of_memory"
         trial.reason = f"it needs {format_bytes(trial.peak_bytes)}, over {format_bytes(limit)}"
@@ -47,6 +49,21 @@ def judge(
     elif limit and baseline and trial.peak_bytes is None and (peak_bytes(baseline) or 0) > limit:
         trial.state, trial.reason = "failed", "its memory was not measured, so it may not fit"
     return entry
+
+
+def _was_fed_from_a_queue(summary: Summary, baseline: Summary, window: Window) -> bool:
+    """A script this short gets all its batches while it starts up, which is not timed."""
+
+    def queued_steps(measured: Summary) -> float:
+        loaders = (loader for loader in measured.ranks[0].loaders if loader.trains)
+        batches = max(
+            (each.num_workers * (each.prefetch_factor or 2) for each in loaders), default=0
+        )
+        return batches / (measured.setup.micro_batches if measured.setup else 1)
+
+    updates = (summary.warmup_steps or 0) + summary.steps
+    more = queued_steps(summary) > queued_steps(baseline)
+    return window.warmup is None and more and updates <= queued_steps(summary)
 
 
 def _declined(config: Config, key: str, reason: str) -> list[DeclinedValue]:

@@ -4,6 +4,7 @@ import hashlib
 import os
 import socket
 from collections.abc import Iterator
+from importlib import metadata
 from itertools import islice
 from pathlib import Path
 
@@ -27,6 +28,7 @@ def subject_of(target: Target, options: Options, output: Path) -> dict[str, str]
     # A scheduler gives a resumed job another host of the same kind.
     hardware = [machine.cpus(), round(machine.memory_bytes() / _GIB), _device_names()]
     texts = {
+        "version of torch": _torch_version(),
         "command": identity([target.kind, target.words, target.nnodes]),
         "number of ranks": identity(target.nproc_per_node),
         "script": identity({str(path): _content(path) for path in _sources(target, output)}),
@@ -62,6 +64,11 @@ def _python_files(root: Path, output: Path) -> Iterator[Path]:
             continue
         children[:] = sorted(name for name in children if (here / name / "__init__.py").exists())
         yield from (here / name for name in sorted(files) if name.endswith(".py"))
+
+
+def _torch_version() -> str:
+    """Empty where only the user's own launcher has torch."""
+    return next((each.version for each in metadata.distributions(name="torch")), "")
 
 
 def _content(path: Path) -> str:

@@ -1,7 +1,9 @@
 import pytest
 
 from autotune.probes.schedule import decide
+from autotune.search.bench import Measurement
 from autotune.search.intervals import speedup
+from autotune.search.judging import judge
 from autotune.search.objective import period_of, sustained_ms, trial_window
 from autotune.search.options import Options
 from support.records import job, summary_of
@@ -52,3 +54,11 @@ def test_a_drift_that_both_sides_share_leaves_the_interval_narrow():
 def test_the_interval_is_students():
     ratio = speedup([110, 100, 120, 105], [100] * 4)
     assert (ratio.low, ratio.high) == pytest.approx((0.9589, 1.2277), abs=1e-3)
+
+
+@pytest.mark.parametrize(("steps", "state"), [(4, "rejected"), (30, "complete")])
+def test_a_script_that_ends_before_the_queue_drains_shows_no_gain(steps, state, tmp_path):
+    baseline = summary_of(job(lambda rank, step: {"data": 400.0}, steps=steps))
+    measured = Measurement(tmp_path, 1.0, summary_of(job(steps=steps, workers=8)))
+    window = trial_window(Options(), baseline, baseline, None, traced=True)
+    assert judge(1, {"num_workers": 8}, window, measured, baseline, None).trial.state == state
