@@ -1,5 +1,6 @@
 """The real training run: the config is applied, and nothing is measured or redirected."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -8,6 +9,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import FrameType
 from typing import Any
+
+import psutil
 
 from ..probes import status
 from ..provenance import TunedOn
@@ -18,6 +21,8 @@ from .target import Target
 
 # Schedulers warn of pre-emption with these, and scripts save a checkpoint when they come.
 _FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+# It would die of these, and leave its ranks running and unwarned.
+_FATAL_TO_TORCHRUN = (signal.SIGUSR1, signal.SIGUSR2)
 
 
 def train(
@@ -56,7 +61,11 @@ def _wait_for(target: Target, plan: Plan) -> int:
         preexec_fn=lambda: when_parent_dies(if_we_are_killed),
     )
 
+    our_torchrun = target.kind != "command" and not target.bare
+
     def forward(number: int, frame: FrameType | None) -> None:
+        if our_torchrun and number in _FATAL_TO_TORCHRUN and _signal_children(process.pid, number):
+            return
         # A terminal sends Ctrl-C to the script too, and a second one would cut its clean-up short.
         if number != signal.SIGINT or not _in_foreground():
             process.send_signal(number)
@@ -70,6 +79,17 @@ def _wait_for(target: Target, plan: Plan) -> int:
         for number, handler in previous.items():
             signal.signal(number, handler)
     return code if code >= 0 else 128 - code
+
+
+def _signal_children(pid: int, number: int) -> bool:
+    """Return whether it has any."""
+    children = []
+    with contextlib.suppress(psutil.Error):
+        children = psutil.Process(pid).children()
+    for child in children:
+        with contextlib.suppress(psutil.Error):
+            child.send_signal(number)
+    return bool(children)
 
 
 def _in_foreground() -> bool:

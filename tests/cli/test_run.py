@@ -83,6 +83,19 @@ def test_a_signal_reaches_the_script_which_can_save(tmp_path, number):
     assert (tmp_path / "saved").read_text() == str(number.value)
 
 
+@pytest.mark.slow
+def test_a_warning_of_preemption_reaches_every_rank(tmp_path):
+    script = WAITS.replace('"saved"', '"saved-" + rank').replace('"ready"', '"ready-" + rank')
+    script = textwrap.dedent(script).replace("exit(7)", "exit(0)")
+    (tmp_path / "ranks.py").write_text(f"import os\nrank = os.environ['RANK']{script}")
+    with Background(*RUN, "--nproc-per-node", 2, "ranks.py") as command:
+        wait_until(lambda: len(list(tmp_path.glob("ready-*"))) == 2)
+        os.kill(command.process.pid, signal.SIGUSR1)
+        command.finish(expect=0)
+    saved = [path.read_text() for path in tmp_path.glob("saved-*")]
+    assert saved == [str(signal.SIGUSR1.value)] * 2
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells a child of its parent's end")
 @pytest.mark.parametrize(
     "launch", [[], pytest.param(["--nproc-per-node", 2], marks=pytest.mark.slow)]
