@@ -25,6 +25,7 @@ _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.
 # Their state is either shared with the workers or no part of the data.
 _OPAQUE_PACKAGES = {"multiprocessing", "threading", "logging", "queue", "concurrent", "tqdm"}
 _CONNECTIONS = {("sqlite3", "Connection"), ("socket", "socket")}
+_LOADING = ("__getitem__", "__getitems__", "__call__")
 _SEEDERS: dict[str, Callable[[int], object]] = {
     "random": random.seed,
     "numpy": np.random.seed,
@@ -47,6 +48,24 @@ def unfit_for_workers(roots: object) -> str | None:
             return f"holds tensors on {each.device}, which a worker process cannot use"
         if _is_open_file(each) or (kind.__module__, kind.__name__) in _CONNECTIONS:
             return f"holds an open {kind.__name__}, in which workers would move each other's place"
+        if kind is types.FunctionType and (name := _counted_while_loading(each)):
+            return f"counts `{name}` as it loads, which each worker would do in its own copy"
+    return None
+
+
+def _counted_while_loading(function: types.FunctionType) -> str | None:
+    """The first `self.name += ...` or the like in a method that loads samples."""
+    code = function.__code__
+    if code.co_name not in _LOADING or not code.co_argcount:
+        return None
+    if _is_the_users(function.__module__):
+        steps = list(dis.get_instructions(code))
+        for owner, copy, read in zip(steps, steps[1:], steps[2:], strict=False):
+            # One instruction may store a variable and load the next.
+            loaded = owner.argval[-1:] if isinstance(owner.argval, tuple) else (owner.argval,)
+            updates = (copy.opname, read.opname) == ("COPY", "LOAD_ATTR")
+            if updates and loaded == code.co_varnames[:1]:
+                return str(read.argval)
     return None
 
 
@@ -157,8 +176,7 @@ def _class_attributes(kind: type) -> Iterator[object]:
     for base in kind.__mro__:
         if _is_the_users(base.__module__):
             for name, value in vars(base).items():
-                reads = name in ("__getitem__", "__getitems__", "__call__")
-                if reads or not name.startswith("__"):
+                if name in _LOADING or not name.startswith("__"):
                     yield value
 
 

@@ -96,8 +96,7 @@ class NumWorkers(_LoaderKnob):
         return (
             "Workers hold copies of the dataset. If the script has none of its own and changes "
             "the dataset in the middle of an epoch, the rest of that epoch loads without them. "
-            "What a dataset notes in itself as it loads, such as a count of samples, stays in "
-            "the workers, and nothing stops the run for that."
+            "What a dataset notes in itself as it loads stays in the workers."
         )
 
     def candidates(self, baseline: "Summary") -> Sequence[Any]:

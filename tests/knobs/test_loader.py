@@ -175,3 +175,16 @@ def test_ranks_that_drew_differently_still_do_in_added_workers(jobs):
     )
     first, second = reports(jobs, script, config=WORKERS)
     assert len({*first["draws"], *second["draws"]}) == 72
+
+
+def test_a_dataset_that_counts_its_samples_gets_no_workers(jobs):
+    counting = """
+        class Counting(Numbers):
+            def __getitem__(self, index):
+                sample = super().__getitem__(index)
+                self.offset += 1
+                return sample
+        dataset = Counting()
+    """
+    message = declined(jobs, looping(jobs, before=counting), config=WORKERS)
+    assert "Counting counts `offset` as it loads" in message
