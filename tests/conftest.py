@@ -1,4 +1,5 @@
 import functools
+import signal
 import subprocess
 import sys
 
@@ -12,6 +13,12 @@ from support.jobs import Jobs
 def has_gpu():
     code = "import torch; raise SystemExit(not torch.cuda.is_available())"
     return subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def pytest_configure():
+    # In a shell's background or under nohup these are ignored, and children would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 def pytest_runtest_setup(item):

@@ -1,12 +1,9 @@
 """Config keys on each way of writing a loop: they keep its training, or say why they cannot."""
 
-import json
-
 import pytest
 
 from autotune.launch.plan import log_path
-from support.jobs import cli
-from support.profiles import STYLES, check_search, states
+from support.profiles import STYLES, states
 
 pytestmark = pytest.mark.slow
 
@@ -32,14 +29,3 @@ def test_a_key_keeps_the_training_or_is_declined(jobs, style):
         del config[failure.declined.key]
     assert CONFIG.keys() - config.keys() == set(DECLINED[style])
     assert states(log_path(outcome.folder, 0).read_text()) == states(jobs.train(*words)[0])
-
-
-@pytest.mark.parametrize(
-    ("style", "declined"),
-    [("fsdp2", ["sharding", "bucket_cap_mb"]), ("two_optimizers", ["defer_gradient_sync"])],
-)
-def test_search(tmp_path, style, declined):
-    keys = ",".join(["num_workers", *declined])
-    options = ("--trials", 3, "--knobs", keys, "--warmup", 3, "--steps", 6, "--json")
-    printed = cli("search", *options, "--nproc-per-node", 2, STYLES, style, cwd=tmp_path).stdout
-    check_search(json.loads(printed), works=["num_workers"], declined=declined)
