@@ -154,6 +154,7 @@ def main():
         state = {"model": network.state_dict(), "optimizer": optimizer.state_dict()}
         seen["kept"] = [each["words.weight"].sum().item() for each in (early, live)]
         torch.save({**state, "schedule": schedule.state_dict(), "seen": seen}, args.save)
+    return model
 
 
 def evaluate(network, average, step, device):
@@ -171,4 +172,5 @@ def evaluate(network, average, step, device):
 
 
 if __name__ == "__main__":
-    main()
+    # Freeing DDP's gloo group just after a collective can hang.
+    kept = main()
