@@ -6,6 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from .base import Config, Effect, Knob
+from .bystanders import takes_flags
 from .script_flags import canonical, is_flag_name, rewrite_flags
 from .values import check_count, setup_of
 
@@ -123,7 +124,8 @@ class AccumulationSteps(Knob):
         if flags := config.get("accumulation_args"):
             from .trading import Trading
 
-            Trading(value, flags, runtime)
+            if takes_flags(self.key, runtime):
+                Trading(value, flags, runtime)
         else:
             from .splitting import Splitting
 

@@ -25,8 +25,8 @@ class ActivationCheckpointing(ComputeSwitch):
     '''
     settings: ClassVar = {"transformers": "TrainingArguments(gradient_checkpointing=True)"}
     may_stop = (
-        "A block runs twice, and so does anything that it logs or counts. The run stops if it "
-        "computes other shapes the second time."
+        "A block runs twice, and so does anything that it logs, or counts outside its own "
+        "attributes. The run stops if it computes other shapes the second time."
     )
 
     def candidates(self, baseline: "Summary") -> Sequence[Any]:

@@ -5,6 +5,7 @@ anything looks at them. Averaging is linear, so the result is the same.
 """
 
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
@@ -23,6 +24,10 @@ from .values import NO_DDP
 
 _KEY = DeferGradientSync.key
 _OURS = __name__.partition(".")[0]
+_NOT_CALLED = (
+    "the script builds a DistributedDataParallel, but is not seen to call it. Write `model(...)` "
+    "in place of `model.forward(...)` or `model.module(...)`"
+)
 
 
 @dataclass(eq=False)
@@ -53,7 +58,14 @@ class Deferring:
         runtime.subscribe(["backward"], ended=self._backward_ended)
         runtime.subscribe(["optimizer"], self._optimizer, self._optimizer_ended)
         runtime.patcher.on_undo(lambda: self._watch(False))
-        require_by_first_update(runtime, _KEY, lambda: self._models, NO_DDP)
+        self._built = False
+        runtime.patcher.wrap(DistributedDataParallel, "__init__", self._building)
+        require_by_first_update(runtime, _KEY, lambda: self._built or self._models, NO_DDP)
+        require_by_first_update(runtime, _KEY, lambda: self._models, _NOT_CALLED)
+
+    def _building(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        self._built = True
+        original(*args, **kwargs)
 
     def _forward(self, call: Call) -> None:
         for model in self._replicas.within(call.subject):

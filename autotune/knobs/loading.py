@@ -36,6 +36,20 @@ class _Tuned:
         return bool(self.own["persistent_workers"] and self.own["num_workers"])
 
 
+@dataclass
+class _Pass:
+    """A pass over a tuned loader that began before the first update."""
+
+    inferred: bool = False
+    without_gradients: bool = False
+    ended: bool = False
+
+    @property
+    def evaluates(self) -> bool:
+        # A training batch may go through a frozen model too, but a backward pass then follows.
+        return self.inferred and (self.without_gradients or self.ended)
+
+
 class Loading:
     def __init__(self, wanted: dict[str, Any], runtime: Runtime) -> None:
         self._wanted = wanted
@@ -46,13 +60,17 @@ class Loading:
         # Why the loader of the latest batch was left alone, if it was.
         self._latest: Declined | None = None
         self._applied = self._training = False
+        self._early: list[_Pass] = []
+        self._pass_of: WeakKeyDictionary[object, _Pass] = WeakKeyDictionary()
+        self._latest_pass: _Pass | None = None
         self._adding_workers = False
         runtime.patcher.wrap(DataLoader, "__iter__", self._starting)
         runtime.patcher.wrap(LoaderIterator, "__next__", self._fetching)
         runtime.patcher.wrap(LoaderIterator, private.RESET_ITERATOR, self._resetting)
         runtime.subscribe(["backward"], self._backward)
+        runtime.subscribe(["inference"], self._inference)
         runtime.on_update(self._updated)
-        require_by_first_update(runtime, next(iter(wanted)), lambda: self._applied, NO_LOADER)
+        require_by_first_update(runtime, next(iter(wanted)), self._trains_on_one, NO_LOADER)
 
     def _starting(self, original: Callable[..., Any], loader: DataLoader[Any]) -> Any:
         # A loader inside a worker belongs to the dataset, and could not have workers.
@@ -66,7 +84,6 @@ class Loading:
             iterator = original(loader)
             self._refused[iterator] = tuned.refusal
             return iterator
-        self._applied = True
         self._set_attributes(loader, tuned)
         had_workers = bool(tuned.own["num_workers"])
         self._adding_workers = bool(loader.num_workers) and not had_workers
@@ -80,6 +97,8 @@ class Loading:
         elif loader.num_workers and not had_workers:
             self._added.started(iterator, _copied(loader))
         tuned.passes += 1
+        if not self._training:
+            self._early.append(self._pass_of.setdefault(iterator, _Pass()))
         return iterator
 
     def _refusal(self, loader: DataLoader[Any], own: dict[str, Any]) -> Declined | None:
@@ -157,11 +176,27 @@ class Loading:
             original(iterator, *args, **kwargs)
 
     def _fetching(self, original: Callable[..., Any], iterator: object) -> Any:
-        batch = original(iterator)
-        self._latest = self._refused.get(iterator)
+        early = self._pass_of.get(iterator)
+        try:
+            batch = original(iterator)
+        except StopIteration:
+            if early:
+                early.ended = True
+            raise
+        if early:
+            early.without_gradients, early.ended = not torch.is_grad_enabled(), False
+        self._latest, self._latest_pass = self._refused.get(iterator), early
         return batch
 
+    def _inference(self, call: Call) -> None:
+        if self._latest_pass and not self._latest_pass.ended:
+            self._latest_pass.inferred = True
+
+    def _trains_on_one(self) -> bool:
+        return self._applied or not all(each.evaluates for each in self._early)
+
     def _backward(self, call: Call) -> None:
+        self._applied = self._trains_on_one()
         # The batch that was fetched last before a backward pass is a training batch. Later it may
         # be an evaluation's, and a loader that is left alone is no reason to end a long run.
         if self._latest and not self._training:

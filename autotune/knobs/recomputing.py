@@ -21,6 +21,7 @@ from ..probes.runtime.private import compilations
 from . import private
 from .activation_checkpointing import ActivationCheckpointing
 from .models import require_by_first_update
+from .splitting import Attributes, attributes_of, changed_attribute
 
 Function = Callable[..., Any]
 
@@ -36,8 +37,11 @@ class Recomputing:
         # By identity, which torch.compile can follow.
         self._blocks: set[int] = set()
         self._unchecked: set[int] = set()
+        self._unrepeated: set[int] = set()
+        self._side_effect: str | None = None
         runtime.subscribe(["forward"], self._forward)
         runtime.subscribe(["backward"], ended=_name_the_key)
+        runtime.subscribe(["backward"], ended=self._backward_ended)
         require_by_first_update(runtime, ActivationCheckpointing.key, self._is_used, _NO_BLOCKS)
 
     def _is_used(self) -> bool:
@@ -52,6 +56,7 @@ class Recomputing:
             if id(block) not in self._blocks:
                 self._blocks.add(id(block))
                 self._unchecked.add(id(block))
+                self._unrepeated.add(id(block))
                 weakref.finalize(block, self._blocks.discard, id(block))
             # The class that defines it, so that a subclass which inherits it is wrapped once.
             owner = next(kind for kind in type(block).__mro__ if "forward" in vars(kind))
@@ -73,8 +78,22 @@ class Recomputing:
                 torch.empty(0, device=next(block.parameters()).device),
                 *args,
                 use_reentrant=False,
-                context_fn=lambda: (contextlib.nullcontext(), _SpareStatistics(block)),
+                context_fn=lambda: (contextlib.nullcontext(), self._second_run(block)),
             )
+
+    def _second_run(self, block: nn.Module) -> "_SpareStatistics":
+        if id(block) in self._unrepeated:
+            return _Watched(block, self._repeated)
+        return _SpareStatistics(block)
+
+    def _repeated(self, block: nn.Module, changed: str | None) -> None:
+        self._unrepeated.discard(id(block))
+        if changed:
+            self._side_effect = f"{type(block).__name__} sets `{changed}`"
+
+    def _backward_ended(self, call: Call) -> None:
+        if self._side_effect and call.returned:
+            _decline(f"{self._side_effect}, such as a counter, as it runs, and would do so twice")
 
 
 def forbid_recomputing(runtime: Runtime) -> None:
@@ -112,6 +131,24 @@ class _SpareStatistics:
     def __exit__(self, *error: object) -> None:
         while self._kept:
             setattr(*self._kept.pop())
+
+
+class _Watched(_SpareStatistics):
+    """Also reports an attribute that the second run has changed."""
+
+    def __init__(self, block: nn.Module, report: Callable[[nn.Module, str | None], None]) -> None:
+        super().__init__(block)
+        self._report = report
+        self._before: Attributes = {}
+
+    def __enter__(self) -> None:
+        self._before = attributes_of(self._block)
+        super().__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        super().__exit__()
+        before, self._before = self._before, {}
+        self._report(self._block, changed_attribute(self._block, before))
 
 
 def _counts(layer: nn.Module) -> bool:

@@ -6,6 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from .base import Config, Effect, Knob
+from .bystanders import takes_flags
 from .script_flags import canonical, is_flag_name, rewrite_flags, was_rewritten
 
 if TYPE_CHECKING:
@@ -54,6 +55,8 @@ class ScriptArgs(Knob):
     def install(self, value: Any, config: Config, runtime: "Runtime") -> None:
         from .models import require_by_first_update
 
+        if not takes_flags(self.key, runtime):
+            return
         for name in value:
             reason = f"the script has no argparse flag `{name}`, nor is it on its command line"
             require_by_first_update(

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..errors import Declined
+from .bystanders import is_bystander
 
 if TYPE_CHECKING:
     from ..probes.runtime.patching import Patcher
@@ -35,6 +36,8 @@ def rewrite_flags(
     patcher: "Patcher", key: str, names: Sequence[str], change: Callable[..., Sequence[Any]]
 ) -> None:
     """Give these flags the values `change(*theirs)`, which may be applied more than once."""
+    if is_bystander():
+        return
 
     def parsing(original: Callable[..., Any], parser: Any, /, *args: Any, **kwargs: Any) -> Any:
         namespace, rest = original(parser, *args, **kwargs)

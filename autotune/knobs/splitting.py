@@ -27,6 +27,7 @@ from .models import around_models, require_by_first_update
 
 Forward = Callable[..., Any]
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
+Attributes = dict[tuple[str, int], tuple[Any, int]]
 
 # Kernels round differently for other batch sizes, most of all with TF32 and in half precision.
 _TOLERANCE, _LOW_PRECISION_TOLERANCE = 1e-4, 3e-2
@@ -46,8 +47,9 @@ class Splitting:
         require_by_first_update(
             runtime,
             AccumulationSteps.key,
-            lambda: steps == 1 or self._shared,
-            "no call of the model can be split: it is inside compiled code, or takes no batch",
+            lambda: steps in (1, self._passes) or self._shared,
+            "no call of the model can be split: it is inside compiled code, or takes no batch "
+            "of several samples",
         )
         require_by_first_update(
             runtime,
@@ -162,7 +164,7 @@ def _check_independent(call: Forward, model: nn.Module, whole: Inputs, parts: li
     with _leaving_no_trace(model, device):
         expected = list(tensors_in(_output(call, model, whole)))
         _check_buffers(model, before)
-        left = _attributes(model)
+        left = attributes_of(model)
         if not _close(expected, _output(call, model, whole), device):
             # Dropout would hide the difference that we look for.
             for module in model.modules():
@@ -175,17 +177,25 @@ def _check_independent(call: Forward, model: nn.Module, whole: Inputs, parts: li
         found = _joined(outputs, [leading_size(part) or 0 for part in parts])
     if not _close(expected, found, device):
         _decline("the model's output for a sample depends on the rest of its batch, or on chance")
-    for name, (value, version) in _attributes(model).items():
-        if name not in left or not _same(*left[name], value, version, device):
-            _decline(
-                f"the forward pass sets `{name[0]}`, such as a counter or an extra loss, and would "
-                "do so for each part of the batch"
-            )
+    if name := changed_attribute(model, left):
+        _decline(
+            f"the forward pass sets `{name}`, such as a counter or an extra loss, and would "
+            "do so for each part of the batch"
+        )
 
 
-def _attributes(model: nn.Module) -> dict[tuple[str, int], tuple[Any, int]]:
+@torch.no_grad()
+def changed_attribute(model: nn.Module, before: Attributes) -> str | None:
+    device = next(model.parameters()).device
+    for name, now in attributes_of(model).items():
+        if name not in before or not _same(*before[name], *now, device):
+            return name[0]
+    return None
+
+
+def attributes_of(model: nn.Module) -> Attributes:
     """The numbers and tensors that the modules hold, with each tensor's version."""
-    found: dict[tuple[str, int], tuple[Any, int]] = {}
+    found: Attributes = {}
     for path, module in model.named_modules():
         own = {name: value for name, value in vars(module).items() if name not in _OF_ANY_MODULE}
         for name, held in (own | dict(module.named_buffers(recurse=False))).items():
@@ -200,8 +210,16 @@ def _same(old: Any, old_version: int, new: Any, version: int, device: torch.devi
     if old is new:
         return old_version == version
     if isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor):
+        if _is_freed(old) or _is_freed(new):
+            return True
         return _close([old], new, device) and (old.is_floating_point() or torch.equal(old, new))
     return repr(old) == repr(new)
+
+
+def _is_freed(tensor: torch.Tensor) -> bool:
+    """FSDP leaves views of weights whose memory it has released."""
+    plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided
+    return plain and tensor.numel() > 0 and tensor.untyped_storage().size() == 0
 
 
 @never_compiled

@@ -1,5 +1,6 @@
 """Checks, as the script runs, that its two flags did what their names promise."""
 
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 
@@ -21,10 +22,17 @@ class Trading:
     def __init__(self, steps: int, flags: Sequence[str], runtime: Runtime) -> None:
         self._steps, (self._batch_flag, accumulation_flag) = steps, flags
         self._passes = 0
+        # The backward passes since `zero_grad`, and the most that there have been.
+        self._piled = self._most_piled = 0
+        # For each model and each loader.
+        self._calls: Counter[int] = Counter()
+        self._batches: Counter[int] = Counter()
         self._rows: int | None = None
         self._checked = False
         runtime.subscribe(["forward"], self._forward)
         runtime.subscribe(["backward"], self._backward)
+        runtime.subscribe(["data"], ended=self._fetched)
+        runtime.subscribe(["optimizer"], self._optimizer)
         runtime.on_update(self._updated)
         require = partial(require_by_first_update, runtime)
         require(
@@ -35,9 +43,9 @@ class Trading:
         )
         require(
             _KEY,
-            lambda: self._passes % steps == 0,
+            lambda: self._passes % steps == 0 and self._most_micro_batches() <= steps,
             f"with `{accumulation_flag}` at {steps}, the first update does not have {steps} "
-            "micro-batches",
+            "micro-batches, so the global batch would change",
         )
         require(
             _KEY,
@@ -49,12 +57,28 @@ class Trading:
     def _forward(self, call: Call) -> None:
         if self._checked or not (change := rewritten(_KEY, self._batch_flag)):
             return
+        self._calls[id(call.subject)] += 1
         self._rows = self._rows or leading_size((call.args[1:], call.kwargs))
         if change.own != change.new and any(map(_takes_batch_statistics, call.subject.modules())):
             raise Declined(_KEY, BATCH_NORM)
 
     def _backward(self, call: Call) -> None:
         self._passes += 1
+        self._piled += 1
+        self._most_piled = max(self._most_piled, self._piled)
+
+    def _fetched(self, call: Call) -> None:
+        if not self._checked and call.label == "next" and call.returned:
+            self._batches[id(call.subject)] += 1
+
+    def _optimizer(self, call: Call) -> None:
+        if call.label == "zero_grad":
+            self._piled = 0
+
+    def _most_micro_batches(self) -> int:
+        """Each takes a pass, a call and a batch. Several losses or a closure repeat only some."""
+        counts = (max(each.values()) for each in (self._calls, self._batches) if each)
+        return min([self._most_piled, *counts])
 
     def _updated(self, optimizer: object) -> None:
         self._checked = True

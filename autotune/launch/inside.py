@@ -23,7 +23,7 @@ from ..probes.flags import watch_flags
 from ..probes.runtime.patching import Patcher, when_imported
 from ..provenance import warn_if_elsewhere
 from . import scratch
-from .plan import LOGGED_VARIABLE, REACHED, Plan, log_path
+from .plan import APPLIED, CONFIRMATION, LOGGED_VARIABLE, REACHED, Plan, log_path
 
 if TYPE_CHECKING:
     from ..probes.runtime.events import Runtime
@@ -37,6 +37,9 @@ Began = Callable[["Peers", Save, Save], None]
 def start() -> None:
     plan = Plan.from_environment()
     folder = Path(plan.folder) if plan.folder else None
+    real_run = not (plan.logs or plan.window or plan.fingerprint)
+    if folder and real_run and not folder.is_dir():
+        folder = None  # We are on another node, where nobody would read it or remove it.
     if folder and plan.logs:
         if os.environ.get("RANK", "").isdigit():
             _log_to_file(folder, int(os.environ["RANK"]))
@@ -64,6 +67,8 @@ def start() -> None:
             attach_recorder = _record(plan, folder, runtime, began)
         if plan.config:
             knobs.install(plan.config, runtime)
+        if plan.config and real_run:
+            _confirm(folder, runtime)
         if plan.tuned_on:
             warn_if_elsewhere(plan.tuned_on, runtime)
         if attach_recorder:
@@ -72,6 +77,25 @@ def start() -> None:
             _measure(plan, folder, runtime, flags, began)
 
     when_imported("torch", torch_imported)
+
+
+def _confirm(folder: Path | None, runtime: "Runtime") -> None:
+    """Tell `autotune run` that the config has arrived or, if that is out of reach, the user."""
+    done = False
+
+    def updated(optimizer: object) -> None:
+        import torch.distributed as dist
+
+        nonlocal done
+        if done:
+            return
+        done = True
+        if folder and folder.is_dir():
+            status.mark(folder, APPLIED)
+        elif not (dist.is_available() and dist.is_initialized() and dist.get_rank()):
+            print(CONFIRMATION, file=sys.stderr, flush=True)
+
+    runtime.on_update(updated)
 
 
 def _watch(folder: Path, runtime: "Runtime") -> Began:

@@ -24,6 +24,9 @@ NEEDS_COLD_START = "needs-cold-start"
 # ended, so ranks should write what they have.
 OWN_LAUNCH, USERS_LAUNCH = "own-launch", "users-launch"
 REACHED, SALVAGE = "reached", "salvage"
+# Some process of a real run has made an update with the config applied.
+APPLIED = "applied"
+CONFIRMATION = "autotune: the config is applied"
 HANG_VARIABLE = "AUTOTUNE_HANG_SECONDS"
 _HANG_SECONDS = 30.0
 _FLIGHT_RECORDER = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")

@@ -2,8 +2,10 @@
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -12,17 +14,26 @@ from typing import Any
 
 import psutil
 
+from ..errors import UsageError
 from ..probes import status
 from ..provenance import TunedOn
 from .failures import declined_in, wants_ranks
 from .leader import when_parent_dies
-from .plan import Plan
+from .plan import APPLIED, CONFIRMATION, VARIABLE, Plan
 from .target import Target
 
 # Schedulers warn of pre-emption with these, and scripts save a checkpoint when they come.
 _FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 # It would die of these, and leave its ranks running and unwarned.
 _FATAL_TO_TORCHRUN = (signal.SIGUSR1, signal.SIGUSR2)
+# With -I or -E Python ignores PYTHONPATH, and with -S it imports no `sitecustomize`.
+_DEAF_PYTHON = re.compile(r"python[\d.]*( -[a-zA-Z]+)*? -[bBdiOPqsuv]*[IES]")
+_UNCONFIRMED = (
+    "autotune: WARNING: no process was seen to train with the config, so the command may have "
+    f"trained UNTUNED. Its ranks need PYTHONPATH and {VARIABLE} from the environment, and a Python "
+    "without -I, -E or -S. Ranks on another node, in a container or in a queued job cannot be seen "
+    f'from here: if the config reaches them, rank 0 prints "{CONFIRMATION}" at its first update.'
+)
 
 
 def train(
@@ -34,7 +45,7 @@ def train(
     """Return the exit status, as a shell would give it."""
     plan = Plan(dict(config), logs=False, tuned_on=tuned_on)
     if target.kind == "command":
-        return _wait_for(target, plan)
+        return _run_command(target, plan)
     with tempfile.TemporaryDirectory(prefix="autotune-") as plan.folder:
         code = _wait_for(target, plan)
         failures = status.read_failures(Path(plan.folder))
@@ -48,6 +59,19 @@ def train(
         target = target.with_a_rank_per_device()
         on_relaunch(target)
         return train(target, config, on_relaunch, tuned_on)
+    return code
+
+
+def _run_command(target: Target, plan: Plan) -> int:
+    words = " ".join((Path(target.words[0]).name, *target.words[1:]))
+    if plan.config and (deaf := _DEAF_PYTHON.match(words)):
+        raise UsageError(f"the config cannot reach `{deaf[0]}`: run Python without -I, -E and -S")
+    with tempfile.TemporaryDirectory(prefix="autotune-") as plan.folder:
+        code = _wait_for(target, plan)
+        folder = Path(plan.folder)
+        explained = status.marked(folder, APPLIED) or (code and status.read_failures(folder))
+    if plan.config and not explained:
+        print(_UNCONFIRMED, file=sys.stderr)
     return code
 
 

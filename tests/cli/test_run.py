@@ -113,3 +113,20 @@ def test_a_key_that_cannot_be_honoured_stops_the_run(tmp_path):
     result = cli(*RUN, "--nproc-per-node", 2, "trains.py", expect=2)
     assert result.stderr.splitlines()[-1].startswith("autotune: cannot apply `script_args`")
     assert not list(tmp_path.glob("saved-*"))
+
+
+def test_a_command_that_the_config_does_not_reach_is_never_silent():
+    assert "cannot reach" in cli(*RUN, "--", sys.executable, "-uI", "trains.py", expect=2).stderr
+    assert "UNTUNED" in cli(*RUN, "--", "env", "-i", sys.executable, "-c", "pass").stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seen", [True, False])
+def test_a_command_that_trains_with_the_config_confirms_it(tmp_path, seen):
+    (tmp_path / "config.yaml").write_text("align_gc: true\n")
+    code = "import torch; torch.optim.SGD([torch.ones(1, requires_grad=True)]).step()"
+    elsewhere = 'AUTOTUNE_PLAN=$(echo "$AUTOTUNE_PLAN" | sed s,/autotune-,/absent-,g) '
+    line = f"{'' if seen else elsewhere}{sys.executable} -c '{code}'"
+    stderr = cli(*RUN, "--", "sh", "-c", line).stderr
+    assert ("UNTUNED" not in stderr) == seen
+    assert ("autotune: the config is applied" not in stderr.splitlines()) == seen

@@ -142,3 +142,39 @@ def test_a_language_model_evaluates_and_saves_on_rank_0(jobs):
 def test_a_model_that_keeps_an_extra_loss_or_a_counter_is_not_split(jobs, kept):
     script = with_model(jobs, f"setattr(self, 'kept', {kept}) or output")
     assert "the forward pass sets `kept`" in declined(jobs, script, config=SPLIT)
+
+
+def with_flags(jobs, update):
+    return toy_script(
+        jobs,
+        """
+        import sys
+        batch, accumulate = (int(word.partition("=")[2]) for word in sys.argv[1:])
+        model = toy.Network()
+        optimizer = torch.optim.LBFGS(model.parameters(), max_iter=3)
+        batches = toy.epochs(toy.loader_of(toy.Points(), batch))
+
+        def closure():
+            optimizer.zero_grad()
+            for each in taken:
+                toy.loss_of(model, each).backward()
+                (loss := toy.loss_of(model, each)).backward()
+            return loss
+        """,
+        f"taken = [next(batches) for _ in range({update})]",
+        "optimizer.step(closure)\ntoy.report(rows=[len(each[0]) for each in taken])",
+    )
+
+
+def test_a_script_that_overrides_its_flag_is_told_from_one_that_repeats_a_batch(jobs):
+    words, options = ("batch_size=4", "accumulate=2"), {"config": traded(1), "ranks": 1}
+    assert reports(jobs, with_flags(jobs, "accumulate"), *words, **options) == [{"rows": [8]}]
+    assert "global batch would change" in declined(jobs, with_flags(jobs, "2"), *words, **options)
+
+
+def test_the_scripts_own_count_changes_nothing(jobs):
+    plain, tuned = (
+        reports(jobs, CLASSIFIER, "--batch-size=1", config=config, ranks=1)
+        for config in ({}, {"accumulation_steps": 2})
+    )
+    assert tuned == plain

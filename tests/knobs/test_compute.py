@@ -183,3 +183,20 @@ def test_on_a_gpu(jobs, monkeypatch, config):
     result = Verifier(target, jobs.new_folder()).check(config)
 
     assert result.passed, result.verdict
+
+
+def test_a_block_that_counts_its_calls_is_not_recomputed(jobs):
+    script = toy_script(
+        jobs,
+        """
+        def forward(self, hidden):
+            self.calls = getattr(self, "calls", 0) + 1
+            return self.linear(self.norm(hidden)) * min(1, self.calls / 20)
+
+        toy.Block.forward = forward
+        model = toy.Network()
+        model(torch.ones(2, toy.FEATURES)).sum().backward()
+        torch.optim.SGD(model.parameters()).step()
+        """,
+    )
+    assert "Block sets `calls`" in declined(jobs, script, config=RECOMPUTE, ranks=1)

@@ -117,3 +117,15 @@ def test_under_torch_compile(jobs):
     tuned = reports(jobs, CLASSIFIER, "--compile", config=DEFER)[0]
     assert tuned["collectives"] == 1
     assert tuned["weights"] == same_weights(plain)
+
+
+def test_a_direct_call_of_forward_is_named_as_the_reason(jobs):
+    script = toy_script(
+        jobs,
+        """
+        model = DDP(toy.Network())
+        model.forward(torch.ones(2, toy.FEATURES)).sum().backward()
+        torch.optim.SGD(model.parameters()).step()
+        """,
+    )
+    assert "`model.forward(...)`" in declined(jobs, script, config=DEFER, ranks=1)

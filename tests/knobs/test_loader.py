@@ -188,3 +188,18 @@ def test_a_dataset_that_counts_its_samples_gets_no_workers(jobs):
     """
     message = declined(jobs, looping(jobs, before=counting), config=WORKERS)
     assert "Counting counts `offset` as it loads" in message
+
+
+def test_a_loader_that_only_evaluates_is_not_enough(jobs):
+    script = toy_script(
+        jobs,
+        """
+        model = toy.Network()
+        for batch in DataLoader(toy.Points(16), 8):
+            with torch.no_grad():
+                toy.loss_of(model, batch)
+        model(torch.ones(2, toy.FEATURES)).sum().backward()
+        torch.optim.SGD(model.parameters()).step()
+        """,
+    )
+    assert "trains on no DataLoader" in declined(jobs, script, config=WORKERS, ranks=1)
