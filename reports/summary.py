@@ -73,6 +73,7 @@ class Setup(Struct, kw_only=True):
     find_unused_parameters: bool = False
     comm_hook: bool = False
     batch_norm: bool = False
+    convolutions: bool = False
     compiled: bool = False
     # The script's whole-number argparse values, by `dest`.
     flags: dict[str, int] = {}
