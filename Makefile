@@ -4,6 +4,9 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 FRAMEWORKS := $(VENV)/.frameworks
+# Tests start thousands of processes, which write no bytecode. A file's tests share their runs.
+PYTEST := $(BIN)/python -m compileall -q autotune probes reports && \
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 .PHONY: setup demo test test-full test-slow test-gpu lint typecheck
 
@@ -25,10 +28,10 @@ demo: setup
 	$(BIN)/autotune search --trials 8
 
 test: setup
-	$(BIN)/pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test-slow: $(FRAMEWORKS)
-	$(BIN)/pytest -m slow
+	$(PYTEST) -m slow
 
 test-full: test test-slow
 

@@ -147,6 +147,9 @@ def _died(folder: Path, dead: Exit, pulses: list[status.Pulse]) -> JobFailure:
     if code == -signal.SIGKILL:
         headline = f"{who} {how}, as happens when the machine runs out of memory"
         return JobFailure("out_of_memory", headline, tail)
+    if code == -signal.SIGBUS:
+        # Older versions of torch find out that /dev/shm is full only when they touch the page.
+        how += f", as happens when /dev/shm{_shm_size()} is full or a mapped file has shrunk"
     return _classified(who, how, tail, tail)
 
 

@@ -32,6 +32,7 @@ def run_as_main(argv: list[str]) -> NoReturn:
     sys.orig_argv = argv
     # Ranks hang at teardown unless the script's globals live until `os._exit`.
     main = sys.modules["__main__"] = ModuleType("__main__")
+    _keep_the_last_ddp_model()
     code = 0
     try:
         _execute(argv[2:], main)
@@ -48,6 +49,17 @@ def run_as_main(argv: list[str]) -> NoReturn:
     atexit._run_exitfuncs()
     flush_output()
     os._exit(code)
+
+
+def _keep_the_last_ddp_model() -> None:
+    """One that a `main()` frees as it returns can deadlock with gloo's threads over the GIL."""
+    kept: list[object] = []
+
+    def building(original: Callable[..., None], model: object, *args: Any, **kwargs: Any) -> None:
+        kept[:] = [model]
+        original(model, *args, **kwargs)
+
+    Patcher().wrap(torch.nn.parallel.DistributedDataParallel, "__init__", building)
 
 
 def _execute(words: list[str], main: ModuleType) -> None:

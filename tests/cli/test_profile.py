@@ -161,7 +161,7 @@ def test_survivors_of_a_killed_rank_give_figures_but_no_diagnosis(tmp_path):
 @pytest.mark.parametrize(
     ("small", "size", "fault", "message"),
     [
-        ("/dev/shm", "1m", "share", "rank 0 ran out of shared memory: /dev/shm (1"),
+        ("/dev/shm", "1m", "share", "/dev/shm (1.0 MiB on this node) is full"),
         ("disk", "1m", "save", "rank 0 could not write: a disk is full"),
         ("out", "12k", "none", "is full"),
     ],

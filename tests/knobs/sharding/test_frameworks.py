@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 TRAINER = """
     import sys, torch
@@ -87,6 +86,9 @@ def test_a_spawned_rank_that_has_returned_still_serves_its_second_model(jobs):
 
 @pytest.mark.slow
 def test_trainer(jobs):
+    pytest.importorskip("transformers")
+    from safetensors.torch import load_file
+
     script = jobs.script(TRAINER)
     jobs.train(script, "plain")
     jobs.train(script, "sharded", config={"sharding": "zero3"})
@@ -96,6 +98,8 @@ def test_trainer(jobs):
 
 @pytest.mark.slow
 def test_lightning(jobs):
+    pytest.importorskip("lightning")
+
     def saved(**config):
         jobs.train(jobs.script(LIGHTNING), "last.ckpt", config=config)
         loaded = torch.load("last.ckpt")
