@@ -200,7 +200,7 @@ class Data(Observer):
         if self._current is None:
             return
         sizes = self._sizes.get(args[0]) if self._first_sizes is None else self._first_sizes
-        if sizes is not None and isinstance(indices, Sized):
+        if sizes is not None and (type(indices) is list or isinstance(indices, Sized)):
             sizes.append(len(indices))
         record = self._current.record
         if not (self._timing or record.iterable) and len(record.index_digests) < _BATCHES_DIGESTED:

@@ -4,11 +4,13 @@ import contextlib
 import os
 import resource
 import sys
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
+_PAGE_BYTES = resource.getpagesize()
 _CGROUPS = Path("/sys/fs/cgroup")
 
 
@@ -30,6 +32,23 @@ def memory_bytes() -> int:
     # Slurm states a job's share here, also where no control group enforces it.
     stated = resource.getrlimit(resource.RLIMIT_RSS)[0]
     return min(sizes if stated == resource.RLIM_INFINITY else [*sizes, stated])
+
+
+class OwnSize:
+    """This process's memory, read at every step: psutil would open the file anew each time."""
+
+    def __init__(self) -> None:
+        self._statm: int | None = None
+        with contextlib.suppress(OSError):
+            self._statm = os.open("/proc/self/statm", os.O_RDONLY)
+            weakref.finalize(self, os.close, self._statm).atexit = False
+
+    def read(self) -> tuple[int, int]:
+        """The resident bytes, and those of them that are shared."""
+        if self._statm is None:
+            return psutil.Process().memory_info().rss, 0
+        _, resident, shared, _ = os.pread(self._statm, 128, 0).split(None, 3)
+        return int(resident) * _PAGE_BYTES, int(shared) * _PAGE_BYTES
 
 
 def peak_resident_bytes() -> int:

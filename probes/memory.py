@@ -39,24 +39,23 @@ def census(training: Training) -> int:
 class Memory(Observer):
     def attach(self) -> None:
         self._record = MemoryRecord()
-        self._process: psutil.Process | None = None
+        self._size: machine.OwnSize | None = None
         self._host_peak = 0
-        self._timing = False
         self._retries_before = 0
         self._before_forward: int | None = None
         self.subscribe(["optimizer"], ended=self._stepped)
         self.subscribe(["forward", "backward"], self._passing)
 
     def start(self) -> None:
-        self._timing = True
+        self.runtime.unsubscribe(self._stepped, self._passing)
         self._retries_before = self._allocator().get("num_alloc_retries", 0)
 
     def step(self, step: Step) -> None:
-        self._process = self._process or psutil.Process()
-        sizes = self._process.memory_info()
+        self._size = self._size or machine.OwnSize()
+        resident, shared = self._size.read()
         # Pages of a mapped dataset come and go with the page cache: they are no leak.
-        step.host_bytes = sizes.rss - getattr(sizes, "shared", 0)
-        self._host_peak = max(self._host_peak, sizes.rss)
+        step.host_bytes = resident - shared
+        self._host_peak = max(self._host_peak, resident)
         if allocator := self._allocator():
             step.device_bytes = allocator["allocated_bytes"]["all"]["current"]
 
@@ -89,7 +88,7 @@ class Memory(Observer):
 
     def _passing(self, call: Call) -> None:
         """On CUDA, the activations are what is added from a forward pass to its backward pass."""
-        if self._timing or not (allocator := self._allocator()):
+        if not (allocator := self._allocator()):
             return
         level, before = allocator["allocated_bytes"]["all"]["current"], self._before_forward
         if call.phase == "forward":
@@ -100,7 +99,7 @@ class Memory(Observer):
 
     def _stepped(self, call: Call) -> None:
         # Here, because the script may drop its gradients right after the update.
-        if call.label == "step" and not self._timing:
+        if call.label == "step":
             gradients = [p.grad for p in trained_parameters(self.training) if p.grad is not None]
             if gradients:
                 self._record.gradient_bytes = sum(storages(gradients, gradients[0].device).values())

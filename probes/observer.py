@@ -32,6 +32,7 @@ class Observer:
         self.runtime = runtime
         self.training = training
         self.failure: str | None = None
+        self._subscribers: list[Subscriber] = []
 
     def attach(self) -> None:
         """Subscribe to events."""
@@ -54,7 +55,8 @@ class Observer:
         began: Subscriber | None = None,
         ended: Subscriber | None = None,
     ) -> None:
-        self.runtime.subscribe(phases, began and self.guard(began), ended and self.guard(ended))
+        self._subscribers += filter(None, (began, ended))
+        self.runtime.subscribe(phases, began, ended, self._fail)
 
     def after(self, owner: object, name: str, callback: Callable[..., object]) -> None:
         """Call back with the result and the arguments of each call of `owner.name`."""
@@ -76,11 +78,16 @@ class Observer:
             try:
                 function(*args)
             except Exception as error:
-                self.failure = (
-                    f"{type(self).__name__} failed, so its figures are missing: "
-                    f"{type(error).__name__}: {error}"
-                )
-                print(f"autotune: warning: {self.failure}", file=sys.stderr)
+                self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        self.runtime.unsubscribe(*self._subscribers)
+        if self.failure is None:
+            self.failure = (
+                f"{type(self).__name__} failed, so its figures are missing: "
+                f"{type(error).__name__}: {error}"
+            )
+            print(f"autotune: warning: {self.failure}", file=sys.stderr)
 
 
 private.skip_frames(Observer.attempt.__code__, callees_too=True)

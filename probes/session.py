@@ -48,6 +48,11 @@ class Session:
         self._on_first_update, self._on_complete = on_first_update, on_complete
         self._training = Training()
         self._observers = {kind: kind(runtime, self._training) for kind in OBSERVERS}
+        self._at_each_step = [
+            each.guard(each.step)
+            for kind, each in self._observers.items()
+            if kind.step is not Observer.step
+        ]
         self._namespace = f"session-{next(_sessions)}"
         self._seconds: list[float] = []
         self._last_update = self._last_progress = perf_counter()
@@ -74,7 +79,8 @@ class Session:
             self._training.device = self._find_device(optimizer)
             self._on_first_update(self.peers)
         step = Step([])
-        self._each("step", step)
+        for observe in self._at_each_step:
+            observe(step)
         if self._schedule is None:
             self._schedule = self._agree(self.peers, updates)
         schedule = self._schedule or _NEVER

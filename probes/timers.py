@@ -41,6 +41,8 @@ class Timers(Observer):
         self._steps: list[tuple[Step, list[tuple[Mark, Kind]], list[tuple[Mark, Kind | None]]]] = []
         self._groups: dict[str, list[int]] = {}
         self._syncing: Any = None
+        # Each group is kept, so that no other gets its id.
+        self._sync_kinds: dict[int, tuple[Any, Kind]] = {}
         self._ddp: WeakKeyDictionary[object, list[DistributedDataParallel]] = WeakKeyDictionary()
         # Backward passes since the gradients were last used or cleared, and the most in this step.
         self._accumulated = self._micro_batches = 0
@@ -114,11 +116,13 @@ class Timers(Observer):
         if not self._steps and len(self._marks) > _MAX_MARKS_BEFORE_TRAINING:
             self.restart()
         self._kinds.append(kind)
-        self._mark(kind)
+        if self._running:
+            self._marks.append((self._clock.mark(), kind))
 
     def _ended(self, call: Call) -> None:
         del self._kinds[len(self.runtime.stack) + 1 :]
-        self._mark(self._kinds[-1])
+        if self._running:
+            self._marks.append((self._clock.mark(), self._kinds[-1]))
         if call.phase == "backward":
             self._syncing = None
         elif call.label in ("step", _ZERO_GRAD):
@@ -134,8 +138,10 @@ class Timers(Observer):
                 self._syncing = model.process_group
 
     def _gradients_ready(self) -> None:
-        if self._syncing is not None:
-            self._mark(("comm", GRADIENT_SYNC, self._group(self._syncing)))
+        if (group := self._syncing) is not None:
+            if id(group) not in self._sync_kinds:
+                self._sync_kinds[id(group)] = group, ("comm", GRADIENT_SYNC, self._group(group))
+            self._mark(self._sync_kinds[id(group)][1])
 
     def _collecting(self, event: str, details: dict[str, int]) -> None:
         # A collection can start inside any other callback, so its marks are kept apart.

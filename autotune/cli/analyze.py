@@ -1,8 +1,10 @@
 """`autotune analyze`"""
 
+import atexit
 import gc
 import os
 import shlex
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -25,6 +27,9 @@ def analyze(
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Traces make many objects and no cycles, so looking for cycles is all cost.
     gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
+    # The thread that inflates needs the GIL for a moment, before each piece is done.
+    sys.setswitchinterval(1e-4)
     from ..analysis.summarize import summarize
     from ..analysis.traces import read_job
     from ..folders import RUNS, new_folder

@@ -40,6 +40,7 @@ class Call:
 
 
 Subscriber = Callable[[Call], object]
+OnError = Callable[[Exception], object]
 
 
 class Runtime:
@@ -52,8 +53,8 @@ class Runtime:
         self.stack: list[Call] = []
         # False inside a call that makes a module call no forward pass of its own.
         self.expects_forward = True
-        self._began: dict[Phase, list[Subscriber]] = {}
-        self._ended: dict[Phase, list[Subscriber]] = {}
+        self._began: dict[Phase, list[tuple[Subscriber, OnError | None]]] = {}
+        self._ended: dict[Phase, list[tuple[Subscriber, OnError | None]]] = {}
         self._updated: list[Callable[[Any], object]] = []
         self._gradients_ready: list[Callable[[], object]] = []
         self._installed: set[object] = set()
@@ -65,14 +66,24 @@ class Runtime:
         phases: Iterable[Phase],
         began: Subscriber | None = None,
         ended: Subscriber | None = None,
+        on_error: OnError | None = None,
     ) -> None:
-        """`began` subscribers run in the order of subscription, and so do `ended` ones."""
+        """`began` subscribers run in the order of subscription, and so do `ended` ones.
+
+        Without `on_error`, what they raise reaches the script.
+        """
         for phase in phases:
             self._install(phase)
             if began:
-                self._began.setdefault(phase, []).append(began)
+                self._began.setdefault(phase, []).append((began, on_error))
             if ended:
-                self._ended.setdefault(phase, []).append(ended)
+                self._ended.setdefault(phase, []).append((ended, on_error))
+
+    def unsubscribe(self, *subscribers: Subscriber) -> None:
+        # New lists, since this may be called from inside a subscriber.
+        for table in (self._began, self._ended):
+            for phase, listed in table.items():
+                table[phase] = [each for each in listed if each[0] not in subscribers]
 
     def on_update(self, callback: Callable[[Any], object]) -> None:
         """Call back with the optimizer, once a step, also when the script has several."""
@@ -111,21 +122,29 @@ class Runtime:
         finally:
             self.end(call)
 
-    @private.never_compiled
     def begin(self, call: Call) -> None:
         self.stack.append(call)
         self.expects_forward = call.phase == "optimizer"
-        for subscriber in self._began.get(call.phase, ()):
-            subscriber(call)
+        for subscriber, on_error in self._began.get(call.phase, ()):
+            try:
+                subscriber(call)
+            except Exception as error:
+                if on_error is None:
+                    raise
+                on_error(error)
 
-    @private.never_compiled
     def end(self, call: Call) -> None:
         stack = self.stack
         while stack and stack.pop() is not call:
             pass  # An optimizer step that raised has had no end event.
         self.expects_forward = not stack or stack[-1].phase == "optimizer"
-        for subscriber in self._ended.get(call.phase, ()):
-            subscriber(call)
+        for subscriber, on_error in self._ended.get(call.phase, ()):
+            try:
+                subscriber(call)
+            except Exception as error:
+                if on_error is None:
+                    raise
+                on_error(error)
         if call.label == "step" and call.returned and self._closes_step(call.subject):
             for callback in self._updated:
                 callback(call.subject)
@@ -151,5 +170,7 @@ class Runtime:
 
 
 private.skip_frames(Runtime.run.__code__)
+private.skip_frames(Runtime.begin.__code__, callees_too=True)
+private.skip_frames(Runtime.end.__code__, callees_too=True)
 private.skip_frames(Call.__init__.__code__)
 private.skip_frames(Runtime.gradients_ready.__code__, callees_too=True)

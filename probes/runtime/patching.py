@@ -12,7 +12,9 @@ _INHERITED = object()
 
 
 class _Patch:
-    def __init__(self, owner: object, name: str, around: Callable[..., Any]) -> None:
+    def __init__(
+        self, owner: object, name: str, around: Callable[..., Any], direct: bool = False
+    ) -> None:
         self.owner, self.name = owner, name
         self.previous = vars(owner).get(name, _INHERITED)
         self.around: Callable[..., Any] | None = around
@@ -24,6 +26,8 @@ class _Patch:
                 return original(*args, **kwargs)
             return self.around(original, *args, **kwargs)
 
+        if direct:
+            wrapper = functools.wraps(original)(around(original))
         static = isinstance(inspect.getattr_static(owner, name, None), staticmethod)
         self.wrapper = wrapper
         self.installed = staticmethod(wrapper) if static else wrapper
@@ -61,6 +65,17 @@ class Patcher:
             if getattr(module, name, None) is original:
                 setattr(module, name, patch.wrapper)
                 self._undo.append(functools.partial(_restore, module, name, patch, original))
+        return patch.wrapper
+
+    def wrap_directly(
+        self, owner: object, name: str, build: Callable[[Callable[..., Any]], Callable[..., Any]]
+    ) -> Callable[..., Any]:
+        """`wrap` with one call less, for a hot path: `build(original)` is the wrapper itself.
+
+        If somebody wraps that in turn, it outlives `undo`, and must then pass through by itself.
+        """
+        patch = _Patch(owner, name, build, direct=True)
+        self._undo.append(patch.undo)
         return patch.wrapper
 
     def on_undo(self, callback: Callable[[], object]) -> None:

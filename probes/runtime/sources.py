@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
@@ -91,13 +91,19 @@ def _data(runtime: Runtime) -> None:
 
 def _forward(runtime: Runtime) -> None:
     # Module hooks would be copied and pickled with the model, and end up in its checkpoints.
-    def around(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or not runtime.expects_forward or get_ident() != runtime.thread:
-            return original(*args, **kwargs)
-        phase: Phase = "forward" if torch.is_grad_enabled() else "inference"
-        return runtime.run(Call(phase, "", args[0], args, kwargs), original)
+    def build(original: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            # Every inner module comes through here, so the cheapest tests are first.
+            if is_dynamo_compiling() or not runtime.expects_forward:
+                return original(*args, **kwargs)
+            if is_compiling() or get_ident() != runtime.thread:
+                return original(*args, **kwargs)
+            phase: Phase = "forward" if torch.is_grad_enabled() else "inference"
+            return runtime.run(Call(phase, "", args[0], args, kwargs), original)
 
-    _wrap(runtime, torch.nn.Module, "__call__", around)
+        return call
+
+    private.skip_frames(runtime.patcher.wrap_directly(torch.nn.Module, "__call__", build).__code__)
 
 
 def _backward(runtime: Runtime) -> None:

@@ -1,13 +1,12 @@
 """Decodes a Chrome trace in pieces, so that memory does not grow with the file."""
 
-import gzip
 import re
 import zlib
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import msgspec
 from msgspec import Raw, Struct, field
@@ -121,7 +120,7 @@ def decode(path: Path, consume: Callable[[list[Event]], None]) -> Header:
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         truncated = "truncated" in str(error)
         cause = "truncated: the JSON ends early" if truncated else "damaged: not valid JSON"
-    except (zlib.error, gzip.BadGzipFile) as error:
+    except zlib.error as error:
         cause = f"damaged: cannot be decompressed ({error})"
     except OSError as error:
         cause = f"cannot be read ({error.strerror})"
@@ -137,18 +136,36 @@ def _blocks(path: Path) -> Generator[bytes, None, None]:
         raise too_large
     # zlib releases the GIL, so the next block is inflated while this one is decoded.
     with path.open("rb") as file, ThreadPoolExecutor(1) as pool:
-        source = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+        packed = file.peek(2)[:2] == b"\x1f\x8b"
+        source = _inflated(file) if packed else iter(lambda: file.read(PIECE_BYTES), b"")
         total = 0
-        block = source.read(PIECE_BYTES)
+        block = next(source, b"")
         while block:
             total += len(block)
             if total > MAX_TRACE_BYTES:
                 raise too_large
             if total > max(MAX_VALUE_BYTES, MAX_COMPRESSION * file.tell()):
                 raise _Refused(f"expands past the limit of {MAX_COMPRESSION} times its size")
-            ahead = pool.submit(source.read, PIECE_BYTES)
+            ahead = pool.submit(next, source, b"")
             yield block
             block = ahead.result()
+
+
+def _inflated(file: BinaryIO) -> Iterator[bytes]:
+    """One call to zlib a block. `gzip` makes dozens, and would wait for the GIL after each."""
+    packed = file.read(PIECE_BYTES)
+    while packed:
+        member = zlib.decompressobj(wbits=31)
+        while not member.eof:
+            block = member.decompress(packed, PIECE_BYTES)
+            if block:
+                yield block
+            elif not packed and not member.eof:
+                raise EOFError
+            packed = member.unused_data or member.unconsumed_tail or file.read(PIECE_BYTES)
+        # Members may follow each other, with padding between them.
+        while packed and not (packed := packed.lstrip(b"\0")):
+            packed = file.read(PIECE_BYTES)
 
 
 def _decode(blocks: Iterator[bytes], consume: Callable[[list[Event]], None]) -> Header:
