@@ -119,7 +119,7 @@ def test_every_way_to_change_a_file_is_kept_from_the_real_one_until_run(project)
 def test_a_slow_start_is_no_hang_and_a_probe_that_fails_only_warns(project, monkeypatch):
     monkeypatch.setenv("AUTOTUNE_HANG_SECONDS", "2")
     source = """
-        import os, time
+        import os, time, torch
         from autotune.probes import memory
 
         memory.storages = None
