@@ -1,0 +1,1 @@
+"""The remedies as plain classes and functions, for those who prefer to edit their script."""
