@@ -1,44 +1,14 @@
-"""The `autotune` command. Each subcommand imports what it needs only when it runs."""
+"""The `autotune` command."""
 
 import errno
+import os
 import signal
 import sys
 
-import typer
-
 from ..errors import INTERRUPTED, AutotuneError
 from ..redaction import without_secrets
-from .analyze import analyze
-from .compare import compare
-from .options import TargetCommand
+from .analyzing import analyze_traces, plain_paths
 from .output import say
-from .profile import profile
-from .run import run
-from .search import search
-from .verify import verify
-from .view import view
-
-app = typer.Typer(
-    help="Find out why PyTorch training is slow, and make it faster, with no edit to the script.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode="markdown",
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-for command in (
-    profile,
-    search,
-    verify,
-    run,
-):
-    app.command(cls=TargetCommand)(command)
-for other in (
-    analyze,
-    compare,
-    view,
-):
-    app.command()(other)
 
 
 def main() -> None:
@@ -47,10 +17,14 @@ def main() -> None:
         if signal.getsignal(number) is signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)
     try:
-        app(prog_name="autotune")
+        _run(sys.argv[1:])
     except AutotuneError as error:
         say(without_secrets(f"autotune: {error}"))
         sys.exit(error.exit_code)
+    except BrokenPipeError:
+        # Whoever read our output has had enough. Flushing it at exit must not fail again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(AutotuneError.exit_code)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
@@ -59,3 +33,12 @@ def main() -> None:
         sys.exit(AutotuneError.exit_code)
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
+
+
+def _run(words: list[str]) -> None:
+    if paths := plain_paths(words):
+        analyze_traces(paths, None, "--json" in words)
+    else:
+        from .commands import app
+
+        app(prog_name="autotune")

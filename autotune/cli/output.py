@@ -5,13 +5,13 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from ..probes.status import Progress
 from ..reports import storage
 
 if TYPE_CHECKING:
     from rich.console import Console
 
     from ..launch.target import Target
+    from ..probes.status import Progress
 
 
 def stdout() -> "Console":
@@ -34,11 +34,11 @@ def say_relaunching(target: "Target") -> None:
 
 
 def print_json(document: object) -> None:
-    print(storage.to_json(document))
+    print(storage.to_json(document), flush=True)
 
 
 @contextlib.contextmanager
-def progress_bar() -> Iterator[Callable[[str, Progress], None]]:
+def progress_bar() -> Iterator[Callable[[str, "Progress"], None]]:
     """Yield a function that shows what is running, and how far it has come."""
     from rich import progress as bars
     from rich.console import Console
@@ -47,7 +47,7 @@ def progress_bar() -> Iterator[Callable[[str, Progress], None]]:
     if not console.is_terminal:
         shown = None
 
-        def announce(title: str, progress: Progress) -> None:
+        def announce(title: str, progress: "Progress") -> None:
             nonlocal shown
             if shown != title:
                 shown = title
@@ -66,7 +66,7 @@ def progress_bar() -> Iterator[Callable[[str, Progress], None]]:
     with bars.Progress(*columns, console=console, transient=True, refresh_per_second=4) as bar:
         task = bar.add_task("", total=None, count="")
 
-        def show(title: str, progress: Progress) -> None:
+        def show(title: str, progress: "Progress") -> None:
             count = f"{progress.done}/{progress.total}" if progress.total else progress.done or ""
             bar.tasks[0].total = progress.total
             description = f"{title}: {progress.stage}"

@@ -20,6 +20,8 @@ MAX_VALUE_BYTES = 32 << 20
 MAX_COMPRESSION = 500
 # Small enough for the processor's cache.
 PIECE_BYTES = 1 << 19
+# zlib copies the input that it has not used yet, at every call.
+_PACKED_BYTES = 1 << 16
 
 _EVENTS = re.compile(rb'"traceEvents"\s*:\s*\[')
 _BETWEEN_EVENTS = re.compile(rb'\}\s*,\s*(?=\{\s*"(?:ph|name|cat|args|pid|tid|ts|dur|id|bp|s)")')
@@ -28,6 +30,8 @@ _CONTROLS_TO_SPACES = bytes.maketrans(bytes(range(32)), b" " * 32)
 _CUTS_TO_TRY = 4
 
 T = TypeVar("T")
+# Some text, and the share of the file that has been read with it.
+_Block = tuple[bytes, float]
 
 
 class TraceError(AutotuneError):
@@ -104,11 +108,18 @@ class _Refused(Exception):
     pass
 
 
-def decode(path: Path, consume: Callable[[list[Event]], None]) -> Header:
-    """Hand the events to `consume` piece by piece, and return what surrounds them."""
+def decode(
+    path: Path, consume: Callable[[list[Event]], None], part: int = 0, parts: int = 1
+) -> Header:
+    """Hand the events to `consume` piece by piece, and return what surrounds them.
+
+    Of several parts only the last has the header. Where they meet is a guess: if none of them
+    fails, they hold each event once, and if one does, the file may still be sound.
+    """
     try:
         with closing(_blocks(path)) as blocks:
-            return _decode(blocks, consume)
+            texts = _part(blocks, part, parts) if parts > 1 else (text for text, _ in blocks)
+            return _decode(texts, consume)
     except _Refused as error:
         cause = str(error)
     except RecursionError:
@@ -127,7 +138,7 @@ def decode(path: Path, consume: Callable[[list[Event]], None]) -> Header:
     raise TraceError(path, cause)
 
 
-def _blocks(path: Path) -> Generator[bytes, None, None]:
+def _blocks(path: Path) -> Generator[_Block, None, None]:
     too_large = _Refused(f"larger than the limit of {MAX_TRACE_BYTES >> 30} GiB")
     if path.exists() and not path.is_file():
         raise _Refused("not a regular file")
@@ -144,16 +155,17 @@ def _blocks(path: Path) -> Generator[bytes, None, None]:
             total += len(block)
             if total > MAX_TRACE_BYTES:
                 raise too_large
-            if total > max(MAX_VALUE_BYTES, MAX_COMPRESSION * file.tell()):
+            position = file.tell()
+            if total > max(MAX_VALUE_BYTES, MAX_COMPRESSION * position):
                 raise _Refused(f"expands past the limit of {MAX_COMPRESSION} times its size")
             ahead = pool.submit(next, source, b"")
-            yield block
+            yield block, position / max(stored, position)
             block = ahead.result()
 
 
 def _inflated(file: BinaryIO) -> Iterator[bytes]:
     """One call to zlib a block. `gzip` makes dozens, and would wait for the GIL after each."""
-    packed = file.read(PIECE_BYTES)
+    packed = file.read(_PACKED_BYTES)
     while packed:
         member = zlib.decompressobj(wbits=31)
         while not member.eof:
@@ -162,10 +174,31 @@ def _inflated(file: BinaryIO) -> Iterator[bytes]:
                 yield block
             elif not packed and not member.eof:
                 raise EOFError
-            packed = member.unused_data or member.unconsumed_tail or file.read(PIECE_BYTES)
+            packed = member.unused_data or member.unconsumed_tail or file.read(_PACKED_BYTES)
         # Members may follow each other, with padding between them.
         while packed and not (packed := packed.lstrip(b"\0")):
-            packed = file.read(PIECE_BYTES)
+            packed = file.read(_PACKED_BYTES)
+
+
+def _part(blocks: Iterator[_Block], part: int, parts: int) -> Iterator[bytes]:
+    """One of equal parts of the events, as a trace of its own."""
+    head, text = _opening(text for text, _ in blocks)
+    last = part == parts - 1
+    yield head if head and last else b"["
+    # The part that the blocks so far have reached.
+    reached = 0
+    for following, share in blocks:
+        if reached == part:
+            yield text
+        text = following
+        if share * parts > reached + 1 and (cut := _BETWEEN_EVENTS.search(text)):
+            if reached == part:
+                yield text[: cut.start() + 1] + b"]"
+                return
+            reached, text = reached + 1, text[cut.end() :]
+    if reached < part or not last:
+        raise _Refused(f"cannot be cut into {parts} parts")
+    yield text
 
 
 def _decode(blocks: Iterator[bytes], consume: Callable[[list[Event]], None]) -> Header:

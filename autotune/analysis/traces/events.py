@@ -1,5 +1,7 @@
 """Keeps what the analysis needs of each event: columns for the many, objects for the few."""
 
+import contextlib
+import functools
 import struct
 from collections import defaultdict
 from pathlib import Path
@@ -10,27 +12,29 @@ from msgspec.structs import replace
 
 from . import names
 from .decode import NO_ARGS, Args, Event, Header, TraceError, decode
+from .forking import in_processes
 from .intervals import Array, Intervals
 from .names import Op, Work
 
+_SPAN = {"start": "d", "end": "d"}
+_SIZES = dict.fromkeys(("delta", "allocated", "reserved"), "d")
+# The types are as `struct` and numpy both spell them. The wide come first, so nothing is padded.
 _COLUMNS = {
-    "ops": ("start", "end", "thread", "kind", "name"),
-    "launches": ("start", "end", "thread", "blocks", "correlation"),
-    "work": ("start", "end", "kind", "correlation", "device", "bytes", "name"),
-    "memory": ("start", "device_type", "delta", "allocated", "reserved", "address"),
+    "ops": {**_SPAN, "thread": "i", "kind": "i", "name": "i"},
+    "launches": {**_SPAN, "correlation": "q", "thread": "i", "blocks": "i"},
+    "work": {**_SPAN, "correlation": "q", "bytes": "d", "device": "i", "kind": "i", "name": "i"},
+    "memory": {"start": "d", **_SIZES, "address": "d", "device_type": "i"},
 }
-_SMALL = {"thread", "kind", "blocks", "device", "device_type", "name"}
-_WIDE = {name: np.dtype([(column, "f8") for column in row]) for name, row in _COLUMNS.items()}
-_NARROW = {
-    name: np.dtype([(column, "f4" if column in _SMALL else "f8") for column in row])
-    for name, row in _COLUMNS.items()
-}
+_TYPES = {name: np.dtype(list(row.items())) for name, row in _COLUMNS.items()}
+_PACKERS = [struct.Struct("".join(row.values())).pack for row in _COLUMNS.values()]
 _SKIP, _OP, _LAUNCH, _WORK, _MEMORY, _MARK = range(6)
 _ROLES_WITH_ARGS = {"gloo", "nccl", "enqueue", "details", "comm_kernel"}
 # Beyond any clock and any size, and far from where sums of floats overflow.
 _MAX_VALUE = 1e20
 # Among timestamps past this, the profiler gives 0 to the events whose own it lost.
 _REAL_CLOCK = 1e9
+# Less of a file than this is not worth a process, as plain text and compressed.
+_PART_BYTES, _PACKED_PART_BYTES = 8 << 20, 512 << 10
 # A name's meaning, and its number.
 _Numbered = tuple[int, int, str | None, int]
 
@@ -75,14 +79,13 @@ def starts(marks: list[Mark]) -> Array:
     return np.array([mark.start for mark in marks], dtype=float)
 
 
-def read_events(path: Path) -> Events:
-    collector = _Collector()
+def read_events(path: Path, processes: int = 1) -> Events:
     impossible = TraceError(path, "damaged: it holds impossible timestamps or sizes")
     try:
-        header = decode(path, collector.add)
+        header, collector = _collect(path, processes)
+        tables = {name: collector.table(name) for name in _COLUMNS}
     except (OverflowError, struct.error):
         raise impossible from None
-    tables = {name: collector.table(name) for name in _COLUMNS}
     marks = collector.sorted_marks()
     every_mark = [mark for group in marks.values() for mark in group]
     timed = [table for name, table in tables.items() if len(table) and name != "memory"]
@@ -105,6 +108,23 @@ def read_events(path: Path) -> Events:
     return Events(header, **tables, marks=marks, end=float(end), names=list(collector.names))
 
 
+def _collect(path: Path, processes: int) -> tuple[Header, "_Collector"]:
+    def collect(part: int, parts: int) -> tuple[Header, _Collector]:
+        collector = _Collector()
+        return decode(path, collector.add, part, parts), collector
+
+    # If a part fails, reading the file as a whole tells whether it is at fault, and why.
+    with contextlib.suppress(TraceError, OSError):
+        least = _PACKED_PART_BYTES if path.suffix == ".gz" else _PART_BYTES
+        if (parts := min(processes, path.stat().st_size // least)) > 1:
+            (header, whole), *rest = in_processes(functools.partial(collect, parts=parts), parts)
+            while rest:
+                header, following = rest.pop(0)
+                whole.extend(following)
+            return header, whole
+    return collect(0, 1)
+
+
 class _Threads(dict[int | str, int]):
     """Numbers the threads. Old traces spell one thread both as a number and as a string."""
 
@@ -116,16 +136,16 @@ class _Threads(dict[int | str, int]):
 class _Collector:
     def __init__(self) -> None:
         self._marks: defaultdict[str, list[Mark]] = defaultdict(list)
-        self._pieces: dict[str, list[Array]] = {name: [] for name in _COLUMNS}
+        self._rows = {name: bytearray() for name in _COLUMNS}
         self._threads = _Threads()
         self._real_clock = False
         self._meanings: defaultdict[str, dict[str, _Numbered]] = defaultdict(dict)
         self.names: dict[str, int] = {}
 
     def add(self, events: list[Event]) -> None:
-        """The one loop over every event, so it looks each name up once and calls nothing."""
-        rows: dict[str, list[float]] = {name: [] for name in _COLUMNS}
-        ops, launches, work, memory = rows.values()
+        """The one loop over every event, so it looks each name up once and packs rows at once."""
+        ops, launches, work, memory = self._rows.values()
+        op_row, launch_row, work_row, memory_row = _PACKERS
         threads, meanings = self._threads, self._meanings
         compute, forward = int(Op.COMPUTE), int(Op.FORWARD)
         for event in events:
@@ -140,31 +160,51 @@ class _Collector:
                 meanings[category][event.name] = table, kind, role, number
             args = event.args
             if table == _MEMORY:
-                memory += (event.ts, args.device_type, args.delta, args.allocated, args.reserved)
-                memory.append(args.address)
+                memory += memory_row(
+                    event.ts,
+                    args.delta,
+                    args.allocated,
+                    args.reserved,
+                    args.address,
+                    args.device_type,
+                )
                 continue
             if table == _SKIP or event.dur < 0:
                 continue
             if table == _OP:
                 if kind == compute and args.sequence >= 0:
                     kind = forward
-                ops += (event.ts, event.dur, threads[event.tid], kind, number)
+                ops += op_row(event.ts, event.dur, threads[event.tid], kind, number)
             elif table == _LAUNCH:
-                launches += (event.ts, event.dur, threads[event.tid], kind, args.correlation)
+                launches += launch_row(
+                    event.ts, event.dur, args.correlation, threads[event.tid], kind
+                )
             elif table == _WORK:
                 device = args.device if type(args.device) is int else 0
                 size = args.bytes if type(args.bytes) is int else 0
-                work += (event.ts, event.dur, kind, args.correlation, device, size, number)
+                work += work_row(event.ts, event.dur, args.correlation, size, device, kind, number)
             if role:
                 self._mark(role, event)
         if events and events[len(events) // 2].ts > _REAL_CLOCK:
             self._real_clock = True
-        for name, values in rows.items():
-            # Faster than `np.array`, which looks at every value twice.
-            piece = np.frombuffer(struct.pack(f"{len(values)}d", *values))
-            if not (abs(piece) < _MAX_VALUE).all():
-                raise OverflowError
-            self._pieces[name].append(piece.view(_WIDE[name]).astype(_NARROW[name]))
+
+    def extend(self, other: "_Collector") -> None:
+        """Take over the events that follow ours, with their threads and names in our numbers."""
+        threads = [0] * len(other._threads)
+        for tid, number in other._threads.items():
+            threads[number] = self._threads[tid]
+        named = [self.names.setdefault(name, len(self.names)) for name in other.names]
+        for name, rows in other._rows.items():
+            table = np.frombuffer(rows, _TYPES[name])
+            for column, numbers in (("thread", threads), ("name", named)):
+                if column in _COLUMNS[name]:
+                    table[column] = np.array(numbers)[table[column]]
+            self._rows[name] += rows
+        for role, marks in other._marks.items():
+            for mark in marks:
+                mark.thread = threads[mark.thread]
+            self._marks[role] += marks
+        self._real_clock |= other._real_clock
 
     def _mark(self, role: str, event: Event) -> None:
         args = NO_ARGS
@@ -177,9 +217,11 @@ class _Collector:
         self._marks[role].append(mark)
 
     def table(self, name: str) -> Array:
-        table = np.concatenate(self._pieces.pop(name))
+        table = np.frombuffer(self._rows.pop(name), _TYPES[name])
+        if not all((abs(table[column]) < _MAX_VALUE).all() for column in _COLUMNS[name]):
+            raise OverflowError
         order = np.argsort(table["start"], kind="stable")
-        return table[order[table["start"][order] > 0] if self._real_clock else order]
+        return table.take(order[table["start"][order] > 0] if self._real_clock else order)
 
     def sorted_marks(self) -> defaultdict[str, list[Mark]]:
         for marks in self._marks.values():

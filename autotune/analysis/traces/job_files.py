@@ -14,12 +14,12 @@ from .reader import read_trace
 _RANK_IN_NAME = re.compile(r"rank[-_.]?(\d{1,6})(?!\d)", re.IGNORECASE)
 
 
-def read_job(paths: Sequence[Path]) -> tuple[dict[int, Trace], list[str]]:
+def read_job(paths: Sequence[Path], processes: int = 1) -> tuple[dict[int, Trace], list[str]]:
     """The traces by rank, and notes that name each file that was left out."""
     traces, skipped = [], []
     for path in _files(paths):
         try:
-            traces.append(read_trace(path))
+            traces.append(read_trace(path, processes))
         except TraceError as error:
             skipped.append(str(error))
     if not traces:

@@ -20,9 +20,12 @@ from .steps import build_steps, calls_by_step
 MAX_WORLD_SIZE = 1 << 20
 
 
-def read_trace(path: Path) -> Trace:
-    """Read a `.json` or `.json.gz` trace, or raise a `TraceError` that says why not."""
-    events = read_events(path)
+def read_trace(path: Path, processes: int = 1) -> Trace:
+    """Read a `.json` or `.json.gz` trace, or raise a `TraceError` that says why not.
+
+    With several `processes` a large file is read by forks, so the caller must have no threads.
+    """
+    events = read_events(path, processes)
     record = _identity(path, events)
     host = read_host(events)
     record.notes += host.notes
