@@ -7,8 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
 
+from .call_sites import Samplings
 from .observer import Observer, Training
+from .private import compile_seconds, found_unused
 from .records import ModelRecord, RankRecord
 from .runtime import private
 from .runtime.events import Call
@@ -39,6 +42,10 @@ class Model(Observer):
         self._bucket_caps: dict[int, float | None] = {}
         self._compiled_before = self._compiled_during = (0, 0.0)
         self._timing = False
+        self._startup_s = 0.0
+        self._samplings = Samplings()
+        self.subscribe(["data"], self._samplings.fetching)
+        self.after(DataLoader, "__init__", self._samplings.built)
         self.subscribe(["forward"], self._forward)
         self.subscribe(["optimizer"], self._optimizer)
         self.after(DistributedDataParallel, "__init__", self._wrapped)
@@ -47,6 +54,8 @@ class Model(Observer):
     def start(self) -> None:
         self._timing = True
         self._compiled_before = private.compilations()
+        self._startup_s = compile_seconds()
+        self.runtime.unsubscribe(self._samplings.fetching)
 
     def step(self, step: object) -> None:
         # The process group may be gone by the time a short script ends.
@@ -90,11 +99,14 @@ class Model(Observer):
             record.gradient_as_bucket_view = models[0].gradient_as_bucket_view
             record.static_graph = models[0].static_graph
             record.find_unused_parameters = models[0].find_unused_parameters
+            searching = [m for m in models if m.find_unused_parameters and not m.static_graph]
+            record.found_unused = any(map(found_unused, searching)) if searching else None
             record.comm_hook = any(map(private.has_comm_hook, models))
 
     def report(self, record: RankRecord) -> None:
-        record.model = self._record
+        record.model, record.sampling = self._record, self._samplings.records()
         if self._timing:
+            record.startup_compile_ms = self._startup_s * 1e3
             record.compilations = self._compiled_during[0]
             record.compile_ms = self._compiled_during[1] * 1e3
 

@@ -89,6 +89,51 @@ class LoaderRecord:
 
 
 @dataclass
+class SamplingRecord:
+    """How a loader picks its samples, and where the script says so."""
+
+    # `sampler` and `batch_sampler` stand for any of the script's own.
+    kind: Literal[
+        "sequential", "shuffled", "distributed", "sampler", "batch_sampler", "iterable", "unknown"
+    ] = "unknown"
+    # Whether the sampler is reached through `batch_sampler`.
+    nested: bool = False
+    # A DistributedSampler's `rank` and `num_replicas`.
+    share: list[int] = field(default_factory=list)
+    # "file:line" of the call that builds the loader, its source, and the name that it is given.
+    built_at: str | None = None
+    source: str | None = None
+    name: str | None = None
+    # "file:line code" of the loop over it.
+    loop: str | None = None
+
+
+@dataclass
+class NetworkRecord:
+    """The process group over which this rank exchanges gradients, and this node's way to it."""
+
+    # For tensors on the training device.
+    backend: str | None = None
+    ranks: list[int] = field(default_factory=list)
+    # The same for two ranks that share a GPU.
+    gpu: str | None = None
+    has_nccl: bool = False
+    infiniband: bool = False
+    interfaces_mbit: dict[str, int] = field(default_factory=dict)
+    variables: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class LinkTiming:
+    """One all-reduce, with nothing else running."""
+
+    bytes: int
+    ms: float
+    # The share of that time for which it kept a core busy.
+    cpu_share: float = 0.0
+
+
+@dataclass
 class ModelRecord:
     """How the script trains: what decides which settings can matter."""
 
@@ -108,6 +153,8 @@ class ModelRecord:
     gradient_as_bucket_view: bool = False
     static_graph: bool = False
     find_unused_parameters: bool = False
+    # Whether that search has found any. None where DDP does not search.
+    found_unused: bool | None = None
     comm_hook: bool = False
     batch_norm: bool = False
     convolutions: bool = False
@@ -160,6 +207,13 @@ class RankRecord:
     # The members of each process group that `Span.group` names.
     groups: dict[str, list[int]] = field(default_factory=dict)
     loaders: list[LoaderRecord] = field(default_factory=list)
+    # For the first of `loaders`, in their order.
+    sampling: list[SamplingRecord] = field(default_factory=list)
+    network: NetworkRecord | None = None
+    # Over `network.ranks`, from the smallest message up.
+    link: list[LinkTiming] = field(default_factory=list)
+    # By `Span.label`: "file:line code" of the script's own collectives that hold up its thread.
+    blocking_calls: dict[str, str] = field(default_factory=dict)
     model: ModelRecord | None = None
     memory: MemoryRecord | None = None
     # Where the training thread was during `other`: "file:line code" and its share of that time.
@@ -167,6 +221,8 @@ class RankRecord:
     # Graphs that torch.compile built during the timed steps, and the time that took.
     compilations: int | None = None
     compile_ms: float | None = None
+    # The time that torch.compile took before them.
+    startup_compile_ms: float | None = None
     # Relative to the job's folder.
     trace: str | None = None
     notes: list[str] = field(default_factory=list)

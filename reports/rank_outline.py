@@ -26,9 +26,10 @@ def rank_sections(summary: Summary, max_ranks: int) -> list[Section]:
     ranks = telling_ranks(summary, max_ranks)
     if not ranks:
         return []
+    resources = [*_resources(ranks), *map(Line, describe_link(summary))]
     return [
         budget_section(summary, ranks),
-        Section("Communication, data and memory", _resources(ranks), "times per step"),
+        Section("Communication, data and memory", resources, "times per step"),
         _notable_collectives(busiest_rank(ranks)),
     ]
 
@@ -205,6 +206,26 @@ def _peak(ranks: list[RankSummary]) -> list[Block]:
         where += f" (capacity {format_bytes(memory.capacity_bytes)})"
     sizes = ", ".join(f"{name} {format_bytes(size)}" for name, size in parts.items())
     return [Line(f"{where}: {sizes}.")]
+
+
+def describe_link(summary: Summary) -> list[str]:
+    link = summary.link
+    if link is None:
+        return []
+    text = (
+        f"Link: an all-reduce takes {format_ms(link.points[0].ms)} for "
+        f"{format_bytes(link.points[0].bytes)}, and reaches {link.peak_bus_gb_per_s:.3g} GB/s."
+    )
+    achieved, possible = link.achieved_bus_gb_per_s, link.possible_bus_gb_per_s
+    if achieved and possible:
+        text += (
+            f" The job's own get {achieved:.3g} of the {possible:.3g} GB/s that their sizes allow "
+            f"({achieved / possible:.0%})."
+        )
+    if link.bucket_cap_mb is None:
+        return [text]
+    gain = format_ms(link.bucket_gain_ms)
+    return [text, f"bucket_cap_mb: {link.bucket_cap_mb:g} is predicted to save {gain} a step."]
 
 
 def busiest_rank(ranks: list[RankSummary]) -> RankSummary:

@@ -38,6 +38,9 @@ Kind = Literal[
     "launch_bound",
     "slow_host_to_device",
     "recompilation",
+    "slow_backend",
+    "blocking_collective",
+    "needless_find_unused",
 ]
 
 
@@ -145,6 +148,39 @@ class Collective(Struct, kw_only=True):
     sizes: list[SizeClass] = []
 
 
+class Network(Struct, kw_only=True):
+    """What the gradients travel over."""
+
+    backend: str | None = None
+    hosts: int = 1
+    # Whether every host has InfiniBand or RoCE, and the interfaces that all have, fastest first.
+    infiniband: bool = False
+    interfaces: list[str] = []
+    # The NCCL and gloo variables that were set, of those that `search` may try.
+    variables: dict[str, str] = {}
+
+
+class LinkPoint(Struct, kw_only=True):
+    bytes: int
+    ms: float
+    bus_gb_per_s: float
+
+
+class Link(Struct, kw_only=True):
+    """All-reduce between the ranks that exchange gradients, timed with nothing else running."""
+
+    group_size: int
+    points: list[LinkPoint]
+    # At the best of those sizes.
+    peak_bus_gb_per_s: float
+    # The job's own all-reduces in the traced steps, and the idle link at the same sizes.
+    achieved_bus_gb_per_s: float | None = None
+    possible_bus_gb_per_s: float | None = None
+    # The bucket size that is predicted to be best, unless that is the script's, and what it saves.
+    bucket_cap_mb: float | None = None
+    bucket_gain_ms: float | None = None
+
+
 class TraceTotals(Struct, kw_only=True):
     """Totals over the whole trace, not per step."""
 
@@ -214,6 +250,8 @@ class Finding(Struct, kw_only=True):
     message: str
     # What to do about it, in a sentence.
     advice: str = ""
+    # Lines for the script, where no config may make the change.
+    edit: str | None = None
     config: dict[str, Any] = {}
     evidence: dict[str, float | str | None] = {}
 
@@ -264,10 +302,14 @@ class Summary(Struct, kw_only=True):
     step_ms: float
     # With the interruptions spread over all steps.
     end_to_end_step_ms: float | None = None
+    # What torch.compile took before the timed steps, in all and on the slowest rank.
+    compile_ms: float | None = None
     global_batch: int | None = None
     samples_per_s: float | None = None
     environment: Environment
     setup: Setup | None = None
+    network: Network | None = None
+    link: Link | None = None
     ranks: list[RankSummary]
     imbalance: Imbalance | None = None
     interruptions: list[Interruption] = []

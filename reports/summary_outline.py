@@ -28,6 +28,9 @@ def describe_context(summary: Summary) -> list[Block]:
     lines: list[Block] = [
         Line(f"{speed}, over {format_count(summary.steps, 'step')} on {job}.", "quiet")
     ]
+    if summary.compile_ms:
+        took = f"torch.compile took {format_ms(summary.compile_ms)} before those steps"
+        lines.append(Line(f"{took}, which is in none of these figures.", "quiet"))
     if environment.config:
         lines.append(Line(f"Measured with {format_config(environment.config)}.", "quiet"))
     return lines
@@ -45,6 +48,8 @@ def describe_finding(finding: Finding, summary: Summary) -> Item:
         details.append(("what", finding.message))
     if finding.advice:
         details.append(("fix", finding.advice))
+    if finding.edit:
+        details.append(("by hand", finding.edit))
     if finding.config:
         details.append(("config", format_config(finding.config)))
     if finding.predicted_speedup is not None:

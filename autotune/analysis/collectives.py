@@ -99,13 +99,13 @@ def _collective(rank: int, trace: Trace, pairs: list[tuple[Call, _Match | None]]
     if row.transfer_ms is not None:
         row.total_transfer_ms = moving_ms
     if row.bytes and row.group_size and moving_ms:
-        row.bus_gb_per_s = row.bytes * _bus_factor(name, row.group_size) / moving_ms / 1e6
+        row.bus_gb_per_s = row.bytes * bus_factor(name, row.group_size) / moving_ms / 1e6
     moved = [(call.bytes, call.end_ms - at) for call, at in zip(calls, moving_from, strict=True)]
-    row.sizes = size_classes(moved, steps, row.group_size and _bus_factor(name, row.group_size))
+    row.sizes = size_classes(moved, steps, row.group_size and bus_factor(name, row.group_size))
     return row
 
 
-def _bus_factor(name: str, ranks: int) -> float:
+def bus_factor(name: str, ranks: int) -> float:
     """The share of a message that crosses each link, as nccl-tests counts it."""
     if name == "all_reduce":
         return 2 * (ranks - 1) / ranks

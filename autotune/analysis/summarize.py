@@ -14,6 +14,7 @@ from .closeups import add_closeups
 from .findings import diagnose
 from .imbalance import imbalance_of
 from .job import Job
+from .link import link_of, network_of
 from .loaders import describe_loaders
 from .traces import Trace
 from .verdict import notes_on, verdict_on
@@ -30,6 +31,7 @@ def summarize(
     findings = diagnose(job)
     ranks = [_rank(job, record) for record in job.records]
     global_batch = _global_batch(job)
+    compiling_ms = [r.startup_compile_ms for r in job.records if r.startup_compile_ms is not None]
     known = {
         name: getattr(first, name)
         for name in ("torch", "backend", "device_name", "cpus", "threads")
@@ -42,10 +44,13 @@ def summarize(
         warmup_steps=None if job.imported else first.warmup_steps,
         step_ms=job.step_ms,
         end_to_end_step_ms=statistics.fmean(row.ms for row in job.all_rows),
+        compile_ms=max(compiling_ms, default=None),
         global_batch=global_batch,
         samples_per_s=global_batch * 1e3 / job.step_ms if global_batch else None,
         environment=msgspec.structs.replace(environment, **known, frameworks=first.frameworks),
         setup=_setup(job),
+        network=network_of(job),
+        link=link_of(job),
         ranks=ranks,
         imbalance=imbalance_of(job),
         interruptions=job.interruptions,

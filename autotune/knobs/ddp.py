@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from ..analysis.buckets import CAPS_MB, MIB, MOST_BUCKETS, bucket_layout
 from .base import Config, Knob
 from .values import check_switch, ddp_setup_of
 
@@ -11,9 +12,6 @@ if TYPE_CHECKING:
     from ..probes.runtime.events import Runtime
     from ..reports.summary import Summary
 
-_MIB = 1 << 20
-_CAPS_MB = (25, 100, 50, 10, 5, 1, 250, 2, 0.5, 0.25, 1000)
-_MOST_BUCKETS = 100
 _MOST_CANDIDATES = 3
 _KEYS = ("bucket_cap_mb", "gradient_as_bucket_view", "static_graph")
 
@@ -56,7 +54,7 @@ class BucketCap(_Argument):
     relieves = ("comm_transfer",)
 
     def check(self, value: Any) -> None:
-        if type(value) not in (int, float) or not 0 < value <= _MIB:
+        if type(value) not in (int, float) or not 0 < value <= MIB:
             raise ValueError("must be a positive number of MiB")
 
     def in_framework(self, value: Any, config: Config, framework: str) -> str | None:
@@ -69,14 +67,18 @@ class BucketCap(_Argument):
         sizes = setup.gradient_sizes_bytes
         own = max(len(setup.bucket_sizes_bytes or bucket_layout(sizes, setup.bucket_cap_mb)), 1)
         by_count: dict[int, float] = {}
-        for cap in _CAPS_MB:
+        for cap in CAPS_MB:
             by_count.setdefault(len(bucket_layout(sizes, cap)), cap)
-        counts = [count for count in by_count if count != own and 0 < count <= _MOST_BUCKETS]
+        counts = [count for count in by_count if count != own and 0 < count <= MOST_BUCKETS]
         if not counts:
             self.decline("every bucket size gives this model the same number of buckets")
         # About three times as many or as few: a smaller change is lost in the noise.
         counts.sort(key=lambda count: abs(abs(math.log(count / own)) - 1))
-        return [by_count[count] for count in counts[:_MOST_CANDIDATES]]
+        caps = [by_count[count] for count in counts]
+        if predicted := baseline.link and baseline.link.bucket_cap_mb:
+            layout = bucket_layout(sizes, predicted)
+            caps = [predicted, *(cap for cap in caps if bucket_layout(sizes, cap) != layout)]
+        return caps[:_MOST_CANDIDATES]
 
 
 class BucketView(_Argument):
@@ -112,15 +114,3 @@ def ddp_argument(framework: str, argument: str) -> str | None:
         "lightning": f"Trainer(strategy=DDPStrategy({argument}))",
         "accelerate": f"Accelerator(kwargs_handlers=[DistributedDataParallelKwargs({argument})])",
     }.get(framework)
-
-
-def bucket_layout(gradient_bytes: Sequence[int], cap_mb: float | None) -> list[int]:
-    """The buckets that DDP builds if gradients arrive in the reverse order of the parameters."""
-    limit, later = (_MIB, 25 * _MIB) if cap_mb is None else (int(cap_mb * _MIB),) * 2
-    buckets, filled = [], 0
-    for size in reversed(gradient_bytes):
-        filled += size
-        if filled >= limit:
-            buckets.append(filled)
-            filled, limit = 0, later
-    return [*buckets, filled] if filled else buckets

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
@@ -21,8 +21,13 @@ from . import inside
 from .plan import NEEDS_COLD_START, Plan
 
 
-def run_as_main(argv: list[str]) -> NoReturn:
-    """`argv` is the interpreter, its `-u`, and then `script ARGS...` or `-m module ARGS...`."""
+def run_as_main(argv: list[str]) -> None:
+    """`argv` is the interpreter, its `-u`, and then `script ARGS...` or `-m module ARGS...`.
+
+    Returns, with nothing done, only if the config needs an interpreter that has not loaded torch.
+    """
+    if _needs_new_interpreter(Plan.from_environment()):
+        return
     # Forked ranks would otherwise all draw the same random numbers.
     torch.default_generator.seed()
     if numpy_random := sys.modules.get("numpy.random"):
@@ -49,6 +54,14 @@ def run_as_main(argv: list[str]) -> NoReturn:
     atexit._run_exitfuncs()
     flush_output()
     os._exit(code)
+
+
+def _needs_new_interpreter(plan: Plan) -> bool:
+    if "env" not in plan.config:
+        return False
+    from ..knobs.env import read_on_import
+
+    return bool(read_on_import(plan.config))
 
 
 def _keep_the_last_ddp_model() -> None:

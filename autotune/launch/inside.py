@@ -115,16 +115,25 @@ def _watch(folder: Path, runtime: "Runtime") -> Began:
 def _measure(
     plan: Plan, folder: Path, runtime: "Runtime", flags: dict[str, int], began: Began
 ) -> None:
+    from ..probes.link import add_link_timings
     from ..probes.session import Session
 
     assert plan.window is not None
-    session = Session(
+    # A trial that races another is over as soon as it can be, and its baseline has timed the link.
+    times_link = plan.window.traced_steps and plan.window.give_up_ms is None
+
+    def complete(peers: "Peers") -> None:
+        if times_link and session.record:
+            add_link_timings(session.record, folder)
+        peers.stop_together(folder)
+
+    session: Session = Session(
         runtime,
         plan.window,
         folder,
         flags,
         on_first_update=lambda peers: began(peers, session.finish, session.salvage),
-        on_complete=lambda peers: peers.stop_together(folder),
+        on_complete=complete,
     )
     runtime.on_update(session.update)
 

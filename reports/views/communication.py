@@ -5,8 +5,8 @@ import math
 
 from ..outline import Line
 from ..palette import PALETTE
-from ..rank_outline import busiest_rank, collectives_section, exposed_ms
-from ..summary import Collective, RankSummary, Summary
+from ..rank_outline import busiest_rank, collectives_section, describe_link, exposed_ms
+from ..summary import Collective, Link, RankSummary, Summary
 from ..units import format_bytes, format_ms
 from . import charts
 from .blocks import Chart, Empty, Layer, PageBlock, Panel, View
@@ -16,6 +16,7 @@ _TABLE_KEY = (
     "Size and times are sums over a step's calls, and the times include waiting. Exposed is the "
     "part that compute does not hide. Bus bandwidth is as nccl-tests defines it."
 )
+_HOVER = "%{fullData.name}<br>%{text}: %{y:.3~r} GB/s<extra></extra>"
 _SYMBOLS = ("circle", "square", "diamond", "triangle-up", "x", "star", "triangle-down", "cross")
 
 
@@ -29,10 +30,12 @@ def communication(summary: Summary) -> View:
     if rank.collectives:
         table = Panel.of(collectives_section(rank, _MAX_COLLECTIVES))
         table.blocks.append(Line(_TABLE_KEY, "quiet"))
-        panels += [table, _bandwidth(rank)]
+        panels.append(table)
     else:
         why = "Collectives are read from traced steps, and no trace of this run holds one."
         panels.append(Panel("Collectives", [Empty(why)]))
+    if rank.collectives or summary.link:
+        panels.append(_bandwidth(rank, summary))
     return View("Communication", panels)
 
 
@@ -49,10 +52,10 @@ def _cost(ranks: list[RankSummary]) -> Panel:
     return Panel("Time in collectives", [chart, Line(key, "quiet")])
 
 
-def _bandwidth(rank: RankSummary) -> Panel:
-    title = "Bandwidth by message size"
+def _bandwidth(rank: RankSummary, summary: Summary) -> Panel:
+    title, link = "Bandwidth by message size", summary.link
     known = [each for each in rank.collectives if any(size.bus_gb_per_s for size in each.sizes)]
-    if not known:
+    if not (known or link):
         why = (
             "The trace does not give both the messages' sizes and their process groups. Record "
             "it with record_shapes=True on a current torch, or use autotune profile."
@@ -60,6 +63,7 @@ def _bandwidth(rank: RankSummary) -> Panel:
         return Panel(title, [Empty(why)])
     known = known[: len(_SYMBOLS)]
     powers = [math.log(size.bytes, 4) for each in known for size in each.sizes]
+    powers += [math.log(point.bytes, 4) for point in link.points] if link else []
     low, high = math.floor(min(powers) - 0.2), math.ceil(max(powers) + 0.2)
     ticks = [4**power for power in range(max(low, 0), high + 1)]
     layout = {
@@ -76,7 +80,11 @@ def _bandwidth(rank: RankSummary) -> Panel:
     key = "Small messages are slow on any link: judge the link by the largest."
     if any(each.transfer_ms is None for each in known):
         key += " Where waiting could not be told from transfer, the link is faster than shown."
-    blocks: list[PageBlock] = [Chart("bandwidth", points, layout), Line(key, "quiet")]
+    if link:
+        points.append(_curve(link))
+        key += " The line is all-reduce between the same ranks, with nothing else running."
+    blocks: list[PageBlock] = [*map(Line, describe_link(summary))]
+    blocks += [Chart("bandwidth", points, layout), Line(key, "quiet")]
     return Panel(title, blocks, f"rank {rank.rank}, each call by itself")
 
 
@@ -94,5 +102,18 @@ def _points(collective: Collective, symbol: str) -> dict[str, object]:
         ],
         "marker": {"color": PALETTE["comm_transfer"].color, "symbol": symbol, "size": 12},
         "cliponaxis": False,
-        "hovertemplate": "%{fullData.name}<br>%{text}: %{y:.3~r} GB/s<extra></extra>",
+        "hovertemplate": _HOVER,
+    }
+
+
+def _curve(link: Link) -> dict[str, object]:
+    return {
+        "type": "scatter",
+        "mode": "lines+markers",
+        "name": "the idle link",
+        "x": [point.bytes for point in link.points],
+        "y": [point.bus_gb_per_s for point in link.points],
+        "text": [f"{format_bytes(point.bytes)} in {format_ms(point.ms)}" for point in link.points],
+        "line": {"color": charts.NEUTRAL, "dash": "dot"},
+        "hovertemplate": _HOVER,
     }

@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterator
 
 from ...reports.summary import Finding
 from ..job import Job
-from . import communication, dataloader, idle_device, memory, pauses, samples, straggler
+from . import backend, communication, dataloader, idle_device, memory, pauses, samples, straggler
 
 RULES: tuple[Callable[[Job], Iterator[Finding]], ...] = (
     dataloader.find,
     communication.find,
+    backend.find,
     straggler.find,
     pauses.find,
     idle_device.find,

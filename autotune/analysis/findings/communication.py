@@ -8,10 +8,13 @@ from ...reports.summary import Finding
 from ...reports.units import format_bytes, format_ms
 from ..alignment import Piece
 from ..job import Job
+from ..link import BetterBuckets, better_buckets
+from .backend import blocking_collective, blocking_ms, is_blocking, should_use_nccl, slow_backend
 from .wording import of_a_step
 
 _REDUNDANT_WORTH_REPORTING = 0.05
 _BOUND = 0.25
+_WORTH_REBUCKETING = 0.05
 # On CPU, casting gradients and adding halves costs about as much as a link this fast.
 _CPU_CAST_BYTES_PER_MS = 300_000
 
@@ -20,7 +23,17 @@ def find(job: Job) -> Iterator[Finding]:
     redundant = _redundant(job)
     if redundant:
         yield redundant
-    if bound := _bound(job, deferred=redundant is not None):
+    deferred = redundant is not None
+    if should_use_nccl(job):
+        yield slow_backend(job, _transfers_ms(job, deferred))
+        return
+    blocking = blocking_collective(job)
+    # Where overlap would leave the job bound by those same calls, their cause is the link.
+    if blocking and job.share(blocking_ms(job) - (blocking.cost_ms or 0)) >= _BOUND:
+        blocking = None
+    if blocking:
+        yield blocking
+    if bound := _bound(job, _transfers_ms(job, deferred, overlapped=blocking is not None)):
         yield bound
 
 
@@ -53,16 +66,26 @@ def _redundant(job: Job) -> Finding | None:
     )
 
 
-def _bound(job: Job, deferred: bool) -> Finding | None:
-    # Where nothing pairs up, as in one rank's trace, transfer cannot be told from waiting.
-    split = any(piece.meeting for piece in job.pieces("comm"))
+def _is_split(job: Job) -> bool:
+    """Where nothing pairs up, as in one rank's trace, transfer cannot be told from waiting."""
+    return any(piece.meeting for piece in job.pieces("comm"))
+
+
+def _transfers_ms(job: Job, deferred: bool, overlapped: bool = False) -> float:
+    """Without those that another finding has."""
+    split = _is_split(job)
 
     def counts(piece: Piece) -> bool:
         if piece.phase != "comm" or (deferred and _is_redundant(piece)):
             return False
+        if overlapped and is_blocking(job, piece):
+            return False
         return piece.meeting is not None or not split
 
-    cost_ms = job.cost_ms(lambda piece: 0.0 if counts(piece) else piece.own_ms)
+    return job.cost_ms(lambda piece: 0.0 if counts(piece) else piece.own_ms)
+
+
+def _bound(job: Job, cost_ms: float) -> Finding | None:
     if job.share(cost_ms) < _BOUND or job.records[0].world_size == 1:
         return None
     finding = Finding(
@@ -82,19 +105,37 @@ def _bound(job: Job, deferred: bool) -> Finding | None:
             "bytes_per_step": largest.bytes,
             "bus_gb_per_s": largest.bus_gb_per_s,
         }
-    if not split:
+    if not _is_split(job):
         finding.message = (
             f"Communication that compute does not hide takes {of_a_step(job, cost_ms)}."
         )
         finding.advice = (
             "Part of it may be waiting for a late rank: that takes the traces of all ranks to see."
         )
+        return finding
+    better = better_buckets(job)
+    if better and job.share(job.cost_ms(better.edit)) >= _WORTH_REBUCKETING:
+        _propose_buckets(job, finding, better)
+        # What rounds gradients is proposed only if the exact remedy leaves the job bound.
+        left_ms = cost_ms - job.cost_ms(better.edit)
+        if left_ms >= _BOUND * job.predict(better.edit):
+            _propose_compression(job, finding, better.left)
     else:
         _propose_compression(job, finding)
     return finding
 
 
-def _propose_compression(job: Job, finding: Finding) -> None:
+def _propose_buckets(job: Job, finding: Finding, better: BetterBuckets) -> None:
+    finding.predicted_speedup = job.speedup(better.edit)
+    finding.config = {"bucket_cap_mb": better.cap_mb}
+    finding.advice = (
+        f"On this link, buckets of {better.cap_mb:g} MiB should leave "
+        f"{format_ms(job.cost_ms(better.edit))} less of it outside the backward pass."
+    )
+
+
+def _propose_compression(job: Job, finding: Finding, left: float = 1.0) -> None:
+    """`left` is the share of each exposed all-reduce that the finding's config leaves so far."""
     model = job.model
     syncs = [piece.own_ms for piece in job.pieces("comm") if piece.label == GRADIENT_SYNC]
     if not (model and syncs) or model.comm_hook or model.parameter_dtype != "float32":
@@ -109,11 +150,12 @@ def _propose_compression(job: Job, finding: Finding) -> None:
     def halved(piece: Piece) -> float:
         if piece.label != GRADIENT_SYNC:
             return piece.own_ms
-        return max((piece.own_ms - hidden_ms) / 2, 0.0)
+        return max((piece.own_ms - hidden_ms) / 2, 0.0) * left
 
     finding.predicted_speedup = job.speedup(halved)
-    finding.config = {"gradient_compression": "fp16"}
+    earlier = f"{finding.advice} " if finding.config else ""
+    finding.config = {**finding.config, "gradient_compression": "fp16"}
     finding.advice = (
-        f"Each all-reduce sends {format_bytes(size)} of gradients and holds the step up for "
-        f"{format_ms(exposed_ms)}. Sending them as fp16 halves the bytes, and rounds them."
+        f"{earlier}Each all-reduce sends {format_bytes(size)} of gradients and holds the step up "
+        f"for {format_ms(exposed_ms)}. Sending them as fp16 halves the bytes, and rounds them."
     )

@@ -2,17 +2,21 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import pairwise
 
 from ...probes.records import LoaderRecord, RankRecord
 from ...reports.summary import Finding
 from ...reports.units import format_ranks
 from ..job import Job
+from .sampler_edits import epoch_edit, sampling_of, sharding_edit
 from .wording import capitalised
 
 
 def find(job: Job) -> Iterator[Finding]:
+    records = {record.rank: record for record in job.records}
     if ranks := _ranks_with_the_same_samples(job):
+        record = records[ranks[-1]]
+        assert record.model
+        sampling = sampling_of(record, _main_loader(record))
         yield Finding(
             kind="duplicate_data",
             severity="error",
@@ -24,17 +28,19 @@ def find(job: Job) -> Iterator[Finding]:
             advice=(
                 "Give the DataLoader a DistributedSampler, or split an IterableDataset by rank."
             ),
+            edit=sharding_edit(sampling, record.model.replicas, record.world_size),
             evidence={"identical_ranks": len(ranks)},
         )
-    epochs = {record.rank: _repeated_epochs(record) for record in job.records}
-    if ranks := [rank for rank, repeats in epochs.items() if repeats]:
+    stuck = {rank: loader for rank, record in records.items() if (loader := _stuck_loader(record))}
+    if ranks := list(stuck):
         yield Finding(
             kind="missing_set_epoch",
             severity="error",
             ranks=ranks,
             message="Every epoch has the same order, because the sampler's epoch is never changed.",
             advice="Call `sampler.set_epoch(epoch)` before each pass over the loader.",
-            evidence={"identical_epochs": max(epochs.values())},
+            edit=epoch_edit(sampling_of(records[ranks[0]], stuck[ranks[0]])),
+            evidence={"identical_epochs": max(len(each.sampler_epochs) for each in stuck.values())},
         )
 
 
@@ -43,11 +49,14 @@ def _ranks_with_the_same_samples(job: Job) -> list[int]:
     alike: defaultdict[object, list[int]] = defaultdict(list)
     for record in job.records:
         model = record.model
-        loaders = [loader for loader in record.loaders if loader.trains]
-        if model and model.replicas and loaders:
-            for signature in _signatures(max(loaders, key=lambda loader: loader.batches)):
+        if model and model.replicas and any(loader.trains for loader in record.loaders):
+            for signature in _signatures(_main_loader(record)):
                 alike[model.replicas[0], signature].append(record.rank)
     return sorted({rank for ranks in alike.values() if len(ranks) > 1 for rank in ranks})
+
+
+def _main_loader(record: RankRecord) -> LoaderRecord:
+    return max((each for each in record.loaders if each.trains), key=lambda each: each.batches)
 
 
 def _signatures(loader: LoaderRecord) -> Iterator[object]:
@@ -62,10 +71,11 @@ def _signatures(loader: LoaderRecord) -> Iterator[object]:
         yield from ((tuple(loader.index_digests), column) for column in varying)
 
 
-def _repeated_epochs(record: RankRecord) -> int:
-    """How many passes a training loader made, if it made several and all in one order."""
-    passes = (loader.sampler_epochs for loader in record.loaders if loader.trains)
-    return max(
-        (len(each) for each in passes if each[1:] and all(a == b for a, b in pairwise(each))),
-        default=0,
+def _stuck_loader(record: RankRecord) -> LoaderRecord | None:
+    """A training loader that made several passes, and all in one order."""
+    stuck = (
+        loader
+        for loader in record.loaders
+        if loader.trains and loader.sampler_epochs[1:] and len(set(loader.sampler_epochs)) == 1
     )
+    return max(stuck, key=lambda loader: len(loader.sampler_epochs), default=None)
