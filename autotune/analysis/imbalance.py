@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Callable, Collection, Iterable, Mapping
 
+from ..remedies.splits import MOST_GROWTH, apportion
 from ..reports.summary import Imbalance, Part
 from .alignment import Piece
 from .job import Job
@@ -10,6 +11,8 @@ from .replay import Edit
 
 # The parts in which a rank works by itself.
 OWN: tuple[Part, ...] = ("data", "forward", "backward", "optimizer", "checkpoint", "gc", "other")
+# Those that grow with the batch.
+PER_SAMPLE: tuple[Part, ...] = ("forward", "backward")
 
 _NOTICEABLE = 0.05
 _MOSTLY, _RARELY = 0.7, 0.1
@@ -83,3 +86,40 @@ def levelled(job: Job, excess: Mapping[int, Mapping[Part, float]]) -> Edit:
         return piece.own_ms * (1 - extra / job.budgets[piece.rank][piece.part])
 
     return edit
+
+
+def evened(job: Job, parts: Collection[Part]) -> Edit:
+    """In each step, all ranks take their mean time over these parts."""
+    budgets = {next(iter(row.pieces.values()))[0].step: row.budgets for row in job.rows}
+    means = {
+        (step, part): statistics.fmean(budget[part] for budget in by_rank.values())
+        for step, by_rank in budgets.items()
+        for part in parts
+    }
+
+    def edit(piece: Piece) -> float:
+        own = budgets[piece.step][piece.rank][piece.part]
+        if piece.part not in parts or not own:
+            return piece.own_ms
+        return piece.own_ms * means[piece.step, piece.part] / own
+
+    return edit
+
+
+def can_balance(job: Job) -> bool:
+    """Whether nothing that was measured rules out moving samples between ranks."""
+    loaders = [each for each in job.records[0].loaders if each.trains]
+    if job.model is None or job.model.parallelism != "ddp" or job.model.batch_norm:
+        return False
+    return len(loaders) == 1 and not loaders[0].iterable and (loaders[0].batch_size or 0) > 1
+
+
+def by_speed(job: Job) -> Edit:
+    """Each rank has the share of the global batch that suits its pace."""
+    loader = next(each for each in job.records[0].loaders if each.trains)
+    parts = PER_SAMPLE if loader.num_workers else ("data", *PER_SAMPLE)
+    batch = loader.batch_size or 1
+    paces = [sum(job.budgets[rank][part] for part in parts) for rank in job.ranks]
+    sizes = apportion(paces, batch, [MOST_GROWTH * batch] * len(paces))
+    factors = {rank: size / batch for rank, size in zip(job.ranks, sizes, strict=True)}
+    return lambda piece: piece.own_ms * (factors[piece.rank] if piece.part in parts else 1)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -21,6 +22,9 @@ from .samples import Samples
 from .saves import describe_save
 from .sketch import sketch
 
+# A knob that acts only now and then must act in these, or `verify` would pass it unseen.
+RECORDED: WeakSet[Runtime] = WeakSet()
+
 
 class Recorder:
     """Built before the knobs are installed, and attached after them.
@@ -30,6 +34,7 @@ class Recorder:
 
     def __init__(self, runtime: Runtime, request: Request, folder: Path) -> None:
         self._runtime, self._request, self._folder = runtime, request, folder
+        RECORDED.add(runtime)
         self._parameters = Parameters()
         self._fingerprint = Fingerprint()
         self._update = Update()

@@ -208,3 +208,23 @@ def test_no_more_workers_are_asked_for_than_an_epoch_has_batches():
     for record in records:
         record.loaders[0].batches_per_epoch = 6
     assert summary_of(records).findings[0].config == {"num_workers": 6}
+
+
+def test_a_slow_device_is_given_fewer_samples():
+    def times(rank, step):
+        return {"data": 0.0, "forward": 32.0 + 64 * rank, "backward": 0.0}
+
+    (finding,) = summary_of(job(times, batch=16)).findings
+    assert finding.config == {"balance": "speed"}
+    # At 24 and 8 samples both ranks take 48 ms. The rest of a step is 10.5 ms.
+    assert finding.predicted_speedup == pytest.approx(106.5 / 58.5)
+
+
+@pytest.mark.parametrize(("batch_norm", "config"), [(False, {"balance": "tokens"}), (True, {})])
+def test_ranks_late_by_turns_are_dealt_even_work_if_samples_may_move(batch_norm, config):
+    records = job(lambda rank, step: {"forward": 130.0} if step % 2 == rank else {})
+    for record in records:
+        record.model.batch_norm = batch_norm
+    (finding,) = summary_of(records).findings
+    assert finding.config == config
+    assert finding.predicted_speedup == pytest.approx(191 / 141)

@@ -5,16 +5,30 @@ from collections.abc import Iterator
 
 from ...reports.summary import Finding, Part
 from ...reports.units import format_ms, format_ranks
-from ..alignment import Piece
-from ..imbalance import Norm, excess_ms, late_shares, levelled, most_are_late, most_uneven
+from ..imbalance import (
+    PER_SAMPLE,
+    Norm,
+    by_speed,
+    can_balance,
+    evened,
+    excess_ms,
+    late_shares,
+    levelled,
+    most_are_late,
+    most_uneven,
+)
 from ..job import Job
+from ..replay import Edit
 from . import dataloader
+from .dataloader import Remedy
 from .wording import capitalised, of_a_step
 
 _WORTH_REPORTING = 0.10
 # Ranks never take quite the same time, so lateness by turns must be larger to mean something.
 _WORTH_REPORTING_BY_TURNS = 0.12
 _STEPS_TO_SEE_TURNS = 8
+# Balancing that wins back less of the cost than this is no remedy.
+_WORTH_TRYING = 0.25
 _HABIT_STEPS, _HABIT_SHARE = 4, 0.25
 # Saving and garbage collection have findings of their own.
 _COMPUTING: tuple[Part, ...] = ("forward", "backward", "optimizer", "other")
@@ -29,6 +43,8 @@ _DOING: dict[Part, str] = {
 _SLOW_DEVICE = (
     "Look for a device that is slower, throttled or shared, or for larger samples on a late rank."
 )
+
+_Evidence = dict[str, float | str | None]
 
 
 def find(job: Job) -> Iterator[Finding]:
@@ -62,12 +78,45 @@ def _persistent(job: Job, parts: tuple[Part, ...], norm: Norm) -> Finding | None
     if job.share(cost_ms) < _WORTH_REPORTING:
         return None
     extra_ms = statistics.fmean(excess[rank][cause] for rank in ranks)
-    fix = dataloader.Remedy(_SLOW_DEVICE, job.speedup_from(cost_ms))
+    fix = Remedy(_SLOW_DEVICE, job.speedup_from(cost_ms))
     if cause == "data":
         fix = dataloader.remedy(job, ranks, cost_ms)
     elif cause == "other":
         fix.advice = "Look at what the script does on that rank alone, such as logging."
+    elif cause in PER_SAMPLE and can_balance(job):
+        advice = f"{_SLOW_DEVICE} Until then, a late rank can be given fewer samples of each batch."
+        fix = _balanced(job, "speed", advice, by_speed(job), cost_ms) or fix
     one = len(ranks) == 1
+    message = (
+        f"{capitalised(format_ranks(ranks))} {'spends' if one else 'spend'} "
+        f"{format_ms(extra_ms)} longer {_DOING[cause]}"
+        f" than the others, which wait for {'it' if one else 'them'}"
+    )
+    evidence: _Evidence = {
+        "pattern": "persistent",
+        "late_share": late_share,
+        "excess_ms": extra_ms,
+        "others_ms": norm(budget[cause] for budget in job.budgets.values()),
+    }
+    return _finding(job, ranks, cause, cost_ms, message, fix, evidence)
+
+
+def _balanced(job: Job, by: str, advice: str, edit: Edit, cost_ms: float) -> Remedy | None:
+    saved_ms = job.cost_ms(edit)
+    if saved_ms < _WORTH_TRYING * cost_ms:
+        return None
+    return Remedy(advice, job.speedup_from(saved_ms), {"balance": by})
+
+
+def _finding(
+    job: Job,
+    ranks: list[int],
+    cause: Part,
+    cost_ms: float,
+    message: str,
+    fix: Remedy,
+    evidence: _Evidence,
+) -> Finding:
     return Finding(
         kind="straggler",
         severity="warning",
@@ -75,21 +124,10 @@ def _persistent(job: Job, parts: tuple[Part, ...], norm: Norm) -> Finding | None
         cause=cause,
         cost_ms=cost_ms,
         predicted_speedup=fix.speedup,
-        message=(
-            f"{capitalised(format_ranks(ranks))} {'spends' if one else 'spend'} "
-            f"{format_ms(extra_ms)} longer {_DOING[cause]}"
-            f" than the others, which wait for {'it' if one else 'them'}: "
-            f"{of_a_step(job, cost_ms)}."
-        ),
+        message=f"{message}: {of_a_step(job, cost_ms)}.",
         advice=fix.advice,
         config=fix.config,
-        evidence={
-            "pattern": "persistent",
-            "late_share": late_share,
-            "excess_ms": extra_ms,
-            "others_ms": norm(budget[cause] for budget in job.budgets.values()),
-            **fix.evidence,
-        },
+        evidence=evidence | fix.evidence,
     )
 
 
@@ -106,25 +144,12 @@ def _is_a_habit(job: Job, parts: tuple[Part, ...]) -> bool:
 def _by_turns(job: Job, parts: tuple[Part, ...]) -> Finding | None:
     if len(job.rows) < _STEPS_TO_SEE_TURNS:
         return None
-    budgets = {next(iter(row.pieces.values()))[0].step: row.budgets for row in job.rows}
-    means = {
-        (step, part): statistics.fmean(budget[part] for budget in by_rank.values())
-        for step, by_rank in budgets.items()
-        for part in parts
-    }
-
-    def evened(piece: Piece) -> float:
-        own = budgets[piece.step][piece.rank][piece.part]
-        if piece.part not in parts or not own:
-            return piece.own_ms
-        return piece.own_ms * means[piece.step, piece.part] / own
-
-    cost_ms = job.cost_ms(evened)
+    cost_ms = job.cost_ms(evened(job, parts))
     shares = late_shares(job, parts)
     if job.share(cost_ms) < _WORTH_REPORTING_BY_TURNS or not _is_a_habit(job, parts):
         return None
     cause = most_uneven(job, parts)
-    fix = dataloader.Remedy(
+    fix = Remedy(
         "If samples differ in size, such as sequence length, batch them so that each rank gets "
         "about the same work. If not, look for other load on the machines.",
         job.speedup_from(cost_ms),
@@ -132,18 +157,8 @@ def _by_turns(job: Job, parts: tuple[Part, ...]) -> Finding | None:
     ranks = [rank for rank, share in shares.items() if share]
     if cause == "data":
         fix = dataloader.remedy(job, ranks, cost_ms)
-    return Finding(
-        kind="straggler",
-        severity="warning",
-        ranks=ranks,
-        cause=cause,
-        cost_ms=cost_ms,
-        predicted_speedup=fix.speedup,
-        message=(
-            f"The ranks take turns at being late {_DOING[cause]}, "
-            f"and wait for each other: {of_a_step(job, cost_ms)}."
-        ),
-        advice=fix.advice,
-        config=fix.config,
-        evidence={"pattern": "rotating", "late_share": max(shares.values()), **fix.evidence},
-    )
+    elif cause in PER_SAMPLE and can_balance(job):
+        fix = _balanced(job, "tokens", fix.advice, evened(job, PER_SAMPLE), cost_ms) or fix
+    message = f"The ranks take turns at being late {_DOING[cause]}, and wait for each other"
+    evidence: _Evidence = {"pattern": "rotating", "late_share": max(shares.values())}
+    return _finding(job, ranks, cause, cost_ms, message, fix, evidence)

@@ -1,0 +1,196 @@
+"""`balance` on real ranks. Planted times are long sleeps, so that a busy machine hides none."""
+
+import pytest
+
+from autotune.config import check_config
+from autotune.errors import UsageError
+from autotune.verification import verify
+from support.knobs import CLASSIFIER, FOLDER, declined, reports, same_weights, toy_script
+
+UNEVEN = FOLDER / "uneven.py"
+SPEED, TOKENS = {"balance": "speed"}, {"balance": "tokens"}
+
+
+def run(jobs, flags, config=None, **options):
+    return reports(jobs, UNEVEN, *flags.split(), config=config, **options)
+
+
+def global_batches(ranks):
+    steps = zip(*(rank["samples"] for rank in ranks), strict=True)
+    return [sorted(row for rows in step for row in rows) for step in steps]
+
+
+def assert_same_training(found, plain):
+    assert global_batches(found) == global_batches(plain)
+    assert found[0]["samples"] != plain[0]["samples"]
+    assert found[0]["weights"] == same_weights(plain[0])
+    assert found[0]["collectives"] == plain[0]["collectives"]
+
+
+def waiting_ms(ranks, since):
+    steps = list(zip(*(rank["planted_ms"] for rank in ranks), strict=True))[since:]
+    return sum(max(step) - sum(step) / len(step) for step in steps)
+
+
+def test_it_follows_a_straggler_that_moves_through_prefetching_workers(jobs):
+    flags = "--steps 22 --workers 1 --loss tokens"
+    found = run(jobs, f"{flags} --slow-ms 25 --moves-at 11", SPEED)
+    assert_same_training(found, run(jobs, flags))
+    sizes = found[1]["sizes"]
+    assert sizes[10] < 8 < sizes[21]
+
+
+@pytest.mark.parametrize(
+    ("flags", "ranks"),
+    [
+        # The sampler pads, each epoch's last batch is short, and updates straddle epochs.
+        ("--loss tokens --samples 100 --accumulate 2 --habit evaluates", 3),
+        ("--loss sum --samples 120 --ahead 2 --workers 1", 2),
+    ],
+)
+def test_tokens_keeps_each_global_batch_and_the_weights(jobs, flags, ranks):
+    found, plain = (run(jobs, flags, config, ranks=ranks) for config in (TOKENS, None))
+    assert_same_training(found, plain)
+    assert found[0]["evaluated"] == plain[0]["evaluated"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("habit", "left"), [("none", 0.2), ("pays-for-padding", 0.5)])
+def test_tokens_removes_the_waiting(jobs, habit, left):
+    flags = f"--steps 20 --batch 12 --habit {habit} --ms-per-token 0.4"
+    found, plain = run(jobs, flags, TOKENS), run(jobs, flags)
+    assert_same_training(found, plain)
+    assert waiting_ms(found, since=8) < left * waiting_ms(plain, since=8)
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        ("--loss masked", "masked mean"),
+        ("--loss padding", "counts padding"),
+        ("--loss contrastive", "relates samples"),
+        ("--habit sees-padding", "how far it is padded"),
+        ("--habit own-data", "different samples"),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in (
+                ("--loss time-first", "rows in order"),
+                ("--loss spread", "relates samples"),
+                ("--loss standardised", "rest of its batch"),
+                ("--loss mixup", "rest of its batch"),
+                ("--habit centres", "rest of its batch"),
+                ("--habit own-seed", "one global batch"),
+                ("--habit gathers", "all_gather"),
+                ("--batch 1", "one sample"),
+            )
+        ),
+    ],
+)
+def test_what_would_change_is_declined_by_the_first_update(jobs, flags, reason):
+    said = declined(jobs, UNEVEN, "--steps=1", *flags.split(), config=SPEED)
+    assert "`balance`" in said
+    assert reason in said
+
+
+def test_batch_norm_and_samples_of_one_length_are_declined(jobs):
+    assert "BatchNorm" in declined(jobs, CLASSIFIER, "--batch-norm", config=SPEED)
+    assert "same length" in declined(jobs, CLASSIFIER, config=TOKENS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("loop", "reason"),
+    [
+        (
+            "for one, other in zip(*loaders): step(toy.loss_of(model, (one[0], other[1])))",
+            "several loaders",
+        ),
+        (
+            "for one in (it := iter(loaders[0])): "
+            "step(toy.loss_of(model, one) + toy.loss_of(model, next(it)))",
+            "several batches",
+        ),
+    ],
+)
+def test_a_step_must_train_on_one_batch(jobs, loop, reason):
+    script = toy_script(
+        jobs,
+        """
+        model = DDP(toy.Network())
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        loaders = [toy.loader_of(toy.Points()) for _ in range(2)]
+        def step(loss):
+            loss.backward()
+            optimizer.step()
+        """,
+        loop,
+    )
+    assert reason in declined(jobs, script, config=SPEED)
+
+
+@pytest.mark.slow
+def test_verify_moves_samples_without_a_straggler(jobs):
+    # This loss passes for a mean until samples move: the rows' weights come from outside torch.
+    script = toy_script(
+        jobs,
+        """
+        model = DDP(toy.Network())
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for points, labels in toy.loader_of(toy.Points()):
+            points = torch.from_numpy(points.numpy() - points.numpy().mean(0))
+            toy.loss_of(model, (points, labels)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        """,
+    )
+    options = {"warm": jobs.warm, "timeout_s": 120}
+    assert verify(jobs.target(script), SPEED, jobs.new_folder(), **options).outcome == "different"
+    result = verify(jobs.target(UNEVEN, "--loss=tokens"), TOKENS, jobs.new_folder(), **options)
+    assert (result.outcome, result.effect) == ("same", "exact")
+
+
+def test_the_sampler_by_hand(jobs):
+    script = toy_script(
+        jobs,
+        """
+        from autotune.remedies.balance import BalancedBatchSampler
+        from torch.utils.data import DistributedSampler
+        points, results = toy.Points(90), {}
+        for balanced in (False, True):
+            torch.manual_seed(0)
+            model, sampler, sizes = DDP(toy.Network()), DistributedSampler(points), []
+            optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            lengths = [1 + (index % 7) ** 2 for index in range(90)]
+            batches = BalancedBatchSampler(sampler, 8, True, by="tokens", lengths=lengths)
+            plain = dict(sampler=sampler, batch_size=8, drop_last=True)
+            loader = DataLoader(points, **dict(batch_sampler=batches) if balanced else plain)
+            for epoch in range(2):
+                sampler.set_epoch(epoch)
+                for batch in loader:
+                    backward = batches.begin() if balanced else torch.Tensor.backward
+                    backward(toy.loss_of(model, batch))
+                    optimizer.step()
+                    optimizer.zero_grad()
+                    sizes.append(len(batch[0]))
+            results[str(balanced)] = nn.utils.parameters_to_vector(model.parameters()).tolist()
+        toy.report(sizes=sizes, **results)
+        """,
+    )
+    found = reports(jobs, script)[0]
+    assert len(found["sizes"]) == 10
+    assert set(found["sizes"]) != {8}
+    assert found["True"] == pytest.approx(found["False"], abs=1e-5)
+
+
+def test_it_conflicts_with_sharded_parameters():
+    assert check_config(SPEED | {"sharding": "zero1"})
+    with pytest.raises(UsageError, match="every layer"):
+        check_config(SPEED | {"sharding": "zero3"})
+
+
+@pytest.mark.gpu
+def test_on_cuda(jobs, monkeypatch):
+    monkeypatch.setenv("TOY_DEVICE", "cuda")
+    found = run(jobs, "--loss tokens --slow-ms 25", SPEED)
+    assert_same_training(found, run(jobs, "--loss tokens"))
+    assert found[1]["sizes"][-1] < 8
