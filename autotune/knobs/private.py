@@ -101,6 +101,12 @@ def reduced_parameters(model: DistributedDataParallel) -> list[torch.nn.Paramete
     return [parameter for parameter in model._module_parameters if parameter.requires_grad]
 
 
+def leave_out_of_ddp(model: torch.nn.Module, names: list[str]) -> None:
+    """Call it before the wrap. DDP then neither broadcasts nor reduces these parameters."""
+    already = getattr(model, "_ddp_params_and_buffers_to_ignore", ())
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, [*already, *names])
+
+
 def is_joining(model: DistributedDataParallel) -> bool:
     return bool(model._join_config.enable)
 

@@ -6,6 +6,8 @@ EDITS = {
     "zero2": "fully_shard(part, reshard_after_forward=False)  # each block, then the model; no DDP",
     "zero3": "fully_shard(part)  # each block, then the model; no DDP",
     "hybrid": "fully_shard(part, mesh=nodes_by_devices)  # each block, then the model; no DDP",
+    "tensor": "parallelize_module(block, mesh, {up: ColwiseParallel(input_layouts=Shard(0)), "
+    "down: RowwiseParallel(output_layouts=Shard(0))})  # gradients / ranks; DDP for the rest",
 }
 
 IN_FRAMEWORKS = {
@@ -66,13 +68,44 @@ def shard(model, blocks{arguments}):
     for block in blocks:
         fully_shard(block, mesh=mesh, reshard_after_forward={reshard})
     return fully_shard(model, mesh=mesh, reshard_after_forward=False)
+'''
 
+_WHOLE_STATE = '''
 
 def whole_state(model, optimizer):
     """Every rank must call this. Rank 0 gets the checkpoint, and the others None."""
     options = StateDictOptions(full_state_dict=True, cpu_offload=True)
     weights, state = get_state_dict(model, optimizer, options=options)
-    return {{"model": weights, "optimizer": state}} if dist.get_rank() == 0 else None
+    return {"model": weights, "optimizer": state} if dist.get_rank() == 0 else None
+'''
+
+_TENSOR = '''\
+import torch.distributed as dist
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel
+
+
+def split(model, pairs):
+    """In place of the DDP wrap, and before the optimizer is built. `pairs` are (up, down) layers.
+
+    All ranks must take part in each call of the model, with batches of one shape. The ranks must
+    divide the hidden width, and dropout between a pair draws other masks. Keep the split
+    parameters in optimizer groups of their own, and take their norm apart when you clip.
+    """
+    ranks = dist.get_world_size()
+    mesh = init_device_mesh(next(model.parameters()).device.type, (ranks,))
+    for up, down in pairs:
+        parallelize_module(up, mesh, ColwiseParallel(input_layouts=Shard(0)))
+        parallelize_module(down, mesh, RowwiseParallel(output_layouts=Shard(0)))
+    shards = {name: p for name, p in model.named_parameters() if isinstance(p, DTensor)}
+    for parameter in shards.values():
+        if parameter.requires_grad:
+            parameter.register_hook(lambda total: total / ranks)  # DDP takes the mean.
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, list(shards))
+    return DistributedDataParallel(model)
 '''
 
 _ALL_RANKS = "    mesh = init_device_mesh(device, (dist.get_world_size(),))"
@@ -86,6 +119,8 @@ def code(value: str) -> str | None:
         return None
     if value == "zero1":
         return _ZERO1
+    if value == "tensor":
+        return _TENSOR + _WHOLE_STATE
     if value == "hybrid":
-        return _FSDP.format(arguments=", replicas=2", mesh=_REPLICAS, reshard=True)
-    return _FSDP.format(arguments="", mesh=_ALL_RANKS, reshard=value == "zero3")
+        return _FSDP.format(arguments=", replicas=2", mesh=_REPLICAS, reshard=True) + _WHOLE_STATE
+    return _FSDP.format(arguments="", mesh=_ALL_RANKS, reshard=value == "zero3") + _WHOLE_STATE

@@ -1,36 +1,20 @@
-"""zero2, zero3 and hybrid: FSDP inside the script's own DDP wrapper, which no longer reduces.
+"""zero2, zero3 and hybrid: FSDP inside the script's own DDP wrapper, which no longer reduces."""
 
-FSDP acts only in a training pass through that wrapper, which all ranks take together. Anything
-else that the script does with the model is the business of the rank that does it.
-"""
-
-import contextlib
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
 
 import torch
-import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import Optimizer
 
 from ...errors import Declined
-from ...probes.runtime.events import Call, Runtime
-from ...probes.runtime.private import after_backward, never_compiled, skip_frames
-from ..private import REGISTER_BUILTIN_HOOK
+from ...probes.runtime.events import Runtime
+from ...probes.runtime.private import after_backward, never_compiled
 from . import private
-from .gradients import Gradients, on_shards
-from .kept import successor_of
-from .knob import ELEMENTWISE, OWN_HOOK, Sharding, decline
+from .knob import Sharding, decline
 from .mesh import mesh_over
-from .module_guard import ModuleGuard
-from .route import Route
+from .parameter_sharder import ParameterSharder
 from .sharded_model import ShardedModel, check_shardable
-from .sharder import Function, Sharder
-from .tensor_guard import TensorGuard
-from .wholes import Wholes
-from .wire import Answer
+from .sharder import Function
 
 _HIDDEN = (
     "the loss uses a tensor that FSDP cannot find in the output of the model or of a block, as "
@@ -38,48 +22,20 @@ _HIDDEN = (
 )
 
 
-class Fsdp(Sharder):
-    optimizer_names = ELEMENTWISE
-
+class Fsdp(ParameterSharder[ShardedModel]):
     def __init__(self, runtime: Runtime, value: str) -> None:
         super().__init__(runtime)
         self._value = value
-        self.wholes = Wholes(self)
-        self.sharded: WeakSet[ShardedModel] = WeakSet()
-        self.hook_keys: set[int] = set()
-        self.shard_group: Any = None
-        # In torch's own code for an update.
-        self.updating = False
-        self._of: WeakKeyDictionary[DistributedDataParallel, ShardedModel] = WeakKeyDictionary()
         self._meshes: dict[Any, Any] = {}
         self._building_reducer = True
-        self._route: Route | None = None
-        self._pass_failed = False
-        self._last_backward: list[str] = []
-        # Whether a forward pass awaits its backward pass, and the models that this has reached.
-        self._pending = False
-        self._backward: contextlib.ExitStack | None = None
         self._reached: list[ShardedModel] = []
         self.wrap(DistributedDataParallel, private.BUILD_REDUCER, self._reducer)
-        for name in ("register_comm_hook", REGISTER_BUILTIN_HOOK):
-            self.wrap(DistributedDataParallel, name, self._hooking_up)
-        runtime.subscribe(["backward"])
-        self.wrap(torch.autograd, "backward", self._differentiating)
-        self._modules = ModuleGuard(self)
-        TensorGuard(self)
-        Gradients(self)
         state, group = private.fsdp_classes()
         self.wrap(state, private.PRE_BACKWARD, self._entering_unit)
         # They would put shards in the place of the whole parameters that are being saved.
         self.wrap(group, private.ADD_STATE_DICT_HOOKS, lambda original, group: None)
         self.wrap(group, private.GATHER, self._gathering)
         self.wrap(group, private.REDUCE, self._reducing)
-        self.wrap(Optimizer, "add_param_group", self._following)
-
-    @property
-    def passing(self) -> bool:
-        """Whether all ranks are in a training pass."""
-        return self._route is not None
 
     def build(self, construct: Callable[[], None], model: DistributedDataParallel) -> None:
         self._building_reducer = False
@@ -94,171 +50,22 @@ class Fsdp(Sharder):
         if group not in self._meshes:
             self._meshes[group] = mesh_over(group, device, hybrid=self._value == "hybrid")
         mesh = self._meshes[group]
-        self.shard_group = mesh.get_group(mesh.ndim - 1)
-        self.connect(dist.get_process_group_ranks(group), device)
-        self.wholes.holders = list(
-            map(self.ranks.index, dist.get_process_group_ranks(self.shard_group))
+        reshard = self._value != "zero2"
+        self.take_over(
+            model, mesh, lambda: ShardedModel(model, mesh, reshard, lambda: self.passing)
         )
-        with self.update("wraps a model"):
-            sharded = ShardedModel(model, mesh, self._value != "zero2", lambda: self.passing)
-            for parameter in sharded.parameters:
-                self.wholes.add(parameter)
-        self._of[model] = sharded
-        self.sharded.add(sharded)
-        self.hook_keys |= sharded.hook_keys
-        self.keep(sharded)
-        for optimizer in self.optimizers:
-            _follow(optimizer)
-
-    def forward(self, model: DistributedDataParallel, run: Callable[[], Any]) -> Any:
-        if self.passing:
-            return run()
-        self._begin_forward(model)
-        returned = False
-        try:
-            output = run()
-            returned = True
-            return output
-        finally:
-            self._end_forward(model, returned)
-
-    def is_split(self, parameter: torch.Tensor) -> bool:
-        return parameter in self.wholes
-
-    def own_part(self, parameter: torch.Tensor, state: Answer) -> Answer | None:
-        for key, value in state.items():
-            if torch.is_tensor(value) and value.dim() and not private.is_sharded(value):
-                if value.shape != parameter.shape:
-                    decline(f"the optimizer's `{key}` has another shape than its parameter")
-                rows = self.wholes.own_rows(value).to(parameter.device, copy=True).contiguous()
-                state = {**state, key: private.sharded_like(rows, parameter)}
-        return state or None
-
-    def whole_state(self, optimizer: Optimizer, position: int, parameter: torch.Tensor) -> Answer:
-        state = dict(optimizer.state.get(parameter, {}))
-        with private.unguarded():
-            for key, value in state.items():
-                if private.is_sharded(value):
-                    state[key] = self.wholes.on_cpu(value)
-                elif torch.is_tensor(value):
-                    state[key] = value.to("cpu", copy=True)
-        return state
-
-    @contextlib.contextmanager
-    def stepping(self, optimizer: Optimizer) -> Iterator[None]:
-        self._weights_will_change()
-        with on_shards(optimizer):
-            yield
-
-    def lookup(self, kind: str, number: int, position: int, key: str = "") -> Answer:
-        if kind == "state":
-            return {key: super().lookup(kind, number, position)[key]}
-        return self.wholes.lookup(kind, number)
-
-    @contextlib.contextmanager
-    def together(self, doing: str, writes: bool = True) -> Iterator[None]:
-        if self.lockstep.inside:
-            yield
-            return
-        changed, checksum = self.wholes.changes()
-        if changed:
-            doing = (
-                f"has changed {len(changed)} sharded tensors itself (to {checksum:08x}) and {doing}"
-            )
-        with self.lockstep.together(doing, writes), self.wholes.changing(changed):
-            self._modules.take_back()
-            if any(whole.name[0] == "parameter" for whole in changed):
-                self._weights_will_change()
-            yield
-
-    @contextlib.contextmanager
-    def update(self, doing: str) -> Iterator[None]:
-        """For code that knows what a shard is."""
-        updating = self.updating
-        with self.together(doing):
-            self.updating = True
-            try:
-                yield
-            finally:
-                self.updating = updating
-
-    def _weights_will_change(self) -> None:
-        # What a forward pass has gathered, and no backward pass has freed, is about to be stale.
-        for model in self.sharded:
-            model.reshard()
 
     def _reducer(self, original: Function, model: Any, /, *args: Any, **kwargs: Any) -> None:
         if self._building_reducer:
             original(model, *args, **kwargs)
         else:
-            model.reducer = model.logger = private.NoReducer()
-
-    def _hooking_up(self, original: Function, model: Any, /, *args: Any, **kwargs: Any) -> None:
-        if isinstance(model.reducer, private.NoReducer):
-            decline(OWN_HOOK)
-        original(model, *args, **kwargs)
-
-    def _following(self, original: Function, optimizer: Optimizer, param_group: Any) -> None:
-        original(optimizer, param_group)
-        _follow(optimizer)
-
-    @never_compiled
-    def _begin_forward(self, model: DistributedDataParallel) -> None:
-        sharded = self._of[model]
-        if self._pass_failed:
-            decline("the script goes on after an error in a pass, which FSDP does not recover from")
-        if sharded.dissolved:
-            decline("the script moves or casts its model, and then goes on training it")
-        doing = f"calls its model with gradients, in {'train' if model.training else 'eval'} mode"
-        self.runtime.run(Call("comm", "barrier", model.process_group, (doing,)), self._meet)
-        self.lockstep.entered_collective()
-        self._route, self._pending = Route(self.lockstep, sharded.last_forward), True
-        sharded.show(gathered=True)
-
-    def _meet(self, doing: str) -> None:
-        with self.together(doing):
-            pass
-
-    @never_compiled
-    def _end_forward(self, model: DistributedDataParallel, returned: bool) -> None:
-        self._of[model].show(gathered=False)
-        self.lockstep.left_collective(returned)
-        self._end_pass(returned)
-
-    def _differentiating(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
-        if self._backward is not None or not self.sharded:
-            return original(*args, **kwargs)
-        return self._run_backward(functools.partial(original, *args, **kwargs))
-
-    @never_compiled
-    def _run_backward(self, run: Callable[[], Any]) -> Any:
-        try:
-            with contextlib.ExitStack() as self._backward:
-                # Otherwise only once it turns out that this pass is one through a sharded model.
-                if self._pending:
-                    self._begin_backward()
-                return run()
-        except RuntimeError as error:
-            if "storage of size 0" in str(error) or "data is not allocated" in str(error):
-                raise Declined(Sharding.key, _HIDDEN) from error
-            raise
-        finally:
-            self._backward = None
-
-    def _begin_backward(self) -> None:
-        assert self._backward is not None
-        self._backward.enter_context(self.together("takes a backward pass", writes=False))
-        self._backward.push(self._end_backward)
-        self._route, self._pending = Route(self.lockstep, self._last_backward), False
+            private.remove_reducer(model)
 
     def _entering_unit(self, original: Function, state: Any, gradient: torch.Tensor) -> Any:
         model = next((m for m in self.sharded if any(u.state is state for u in m.units)), None)
         if model is None:
             return original(state, gradient)
-        if self._backward is None or torch.is_grad_enabled():
-            decline("FSDP supports neither `autograd.grad` nor `create_graph`. zero1 does")
-        if not self.passing:
-            self._begin_backward()
+        self.enter_backward()
         if first := model not in self._reached:
             self._reached.append(model)
             model.show(gathered=True)
@@ -268,8 +75,8 @@ class Fsdp(Sharder):
         return gradient
 
     def _gathering(self, original: Function, group: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if self._route:
-            self._route.reach(f"runs {private.describe(group)}")
+        if self.route:
+            self.route.reach(f"runs {private.describe(group)}")
         return original(group, *args, **kwargs)
 
     def _reducing(self, original: Function, group: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -282,30 +89,22 @@ class Fsdp(Sharder):
         model.average_replicated()
 
     def _will_reduce(self, part: str, used: list[bool]) -> None:
-        if self._route:
+        if self.route:
             having = [position for position, each in enumerate(used) if each]
-            self._route.reach(f"has gradients for parameters {having} of {part}")
+            self.route.reach(f"has gradients for parameters {having} of {part}")
+
+    @never_compiled
+    def _run_backward(self, run: Callable[[], Any]) -> Any:
+        try:
+            return super()._run_backward(run)
+        except RuntimeError as error:
+            if "storage of size 0" in str(error) or "data is not allocated" in str(error):
+                raise Declined(Sharding.key, _HIDDEN) from error
+            raise
 
     def _end_backward(self, error: type[BaseException] | None, *details: object) -> None:
         while self._reached:
             self._reached.pop().show(gathered=False)
-        self._end_pass(returned=error is None)
+        super()._end_backward(error)
         if error is None and any(model.has_unreduced_gradients() for model in self.sharded):
             decline(_HIDDEN)
-
-    def _end_pass(self, returned: bool) -> None:
-        route, self._route = self._route, None
-        self._pass_failed |= not returned
-        if route and returned:
-            route.end()
-
-
-def _follow(optimizer: Optimizer) -> None:
-    """Give an optimizer the sharded parameters that have replaced its own."""
-    for group in optimizer.param_groups:
-        group["params"][:] = map(successor_of, group["params"])
-    for parameter in list(optimizer.state):
-        optimizer.state[successor_of(parameter)] = optimizer.state.pop(parameter)
-
-
-skip_frames(Fsdp.forward.__code__)

@@ -17,7 +17,7 @@ from . import private
 from .kept import successor_of
 
 if TYPE_CHECKING:
-    from .fsdp import Fsdp
+    from .parameter_sharder import ParameterSharder
 
 Function = Callable[..., Any]
 
@@ -59,23 +59,23 @@ def _stand_in(parameter: torch.Tensor) -> torch.Tensor:
 
 
 class Gradients:
-    def __init__(self, fsdp: "Fsdp") -> None:
-        self._fsdp = fsdp
+    def __init__(self, sharder: "ParameterSharder[Any]") -> None:
+        self._sharder = sharder
         utils = torch.nn.utils
         for name in ("clip_grad_norm_", "clip_grad_value_"):
-            fsdp.wrap(utils.clip_grad, name, self._clipping, utils)
-        fsdp.wrap(utils.clip_grad, private.TOTAL_NORM, self._measuring)
-        fsdp.wrap(utils.clip_grad, private.CLIP_WITH_NORM, self._scaling)
-        fsdp.wrap(torch.amp.GradScaler, private.UNSCALE, self._unscaling)
-        fsdp.wrap(Optimizer, "zero_grad", self._zeroing)
-        fsdp.wrap(torch.nn.Module, "zero_grad", self._zeroing)
+            sharder.wrap(utils.clip_grad, name, self._clipping, utils)
+        sharder.wrap(utils.clip_grad, private.TOTAL_NORM, self._measuring)
+        sharder.wrap(utils.clip_grad, private.CLIP_WITH_NORM, self._scaling)
+        sharder.wrap(torch.amp.GradScaler, private.UNSCALE, self._unscaling)
+        sharder.wrap(Optimizer, "zero_grad", self._zeroing)
+        sharder.wrap(torch.nn.Module, "zero_grad", self._zeroing)
 
     def _clipping(self, original: Function, /, parameters: Any, *args: Any, **kwargs: Any) -> Any:
         listed = [parameters] if torch.is_tensor(parameters) else parameters
         listed = list(map(successor_of, listed))
         if not any(map(private.is_sharded, listed)):
             return original(listed, *args, **kwargs)
-        with self._fsdp.update("clips its gradients"), implicit_replication():
+        with self._sharder.update("clips its gradients"), implicit_replication():
             return original(listed, *args, **kwargs)
 
     def _measuring(
@@ -83,12 +83,12 @@ class Gradients:
     ) -> Any:
         if not any(map(private.is_sharded, tensors)):
             return original(tensors, order, strict, foreach)
-        if not self._fsdp.updating:
+        if not self._sharder.updating:
             return original(tensors, order, strict, foreach=False)
         shards = [private.shard_of(each) for each in tensors if private.is_sharded(each)]
         whole = [each for each in tensors if not private.is_sharded(each)]
         own = original([each for each in shards if each.numel()], order, False, foreach)
-        group = self._fsdp.shard_group
+        group = self._sharder.shard_group
         norms = torch.zeros(group.size(), dtype=torch.float64, device=shards[0].device)
         norms[group.rank()] = own
         dist.all_reduce(norms, group=group)
@@ -99,29 +99,29 @@ class Gradients:
         if not any(map(private.is_sharded, parameters)):
             original(parameters, *args)
             return
-        with self._fsdp.update("clips its gradients"):
+        with self._sharder.update("clips its gradients"):
             original(list(map(_stand_in, parameters)), *args)
 
     def _unscaling(self, original: Function, scaler: Any, optimizer: Optimizer, *args: Any) -> Any:
-        if not self._fsdp.trains_split(optimizer):
+        if not self._sharder.trains_split(optimizer):
             return original(scaler, optimizer, *args)
-        with self._fsdp.update("unscales its gradients"), on_shards(optimizer):
+        with self._sharder.update("unscales its gradients"), on_shards(optimizer):
             found = original(scaler, optimizer, *args)
             # All ranks must skip the update, also if only one rank's shard has overflowed.
             for flag in found.values():
-                dist.all_reduce(flag, dist.ReduceOp.MAX, self._fsdp.shard_group)
+                dist.all_reduce(flag, dist.ReduceOp.MAX, self._sharder.shard_group)
         return found
 
     def _zeroing(self, original: Function, owner: Any, set_to_none: bool = True) -> None:
-        if not set_to_none and isinstance(owner, Optimizer) and self._fsdp.trains_split(owner):
-            with self._fsdp.update("zeroes its gradients"), on_shards(owner):
+        if not set_to_none and isinstance(owner, Optimizer) and self._sharder.trains_split(owner):
+            with self._sharder.update("zeroes its gradients"), on_shards(owner):
                 original(owner, set_to_none)
         elif (
             not set_to_none
             and isinstance(owner, torch.nn.Module)
             and (any(map(private.is_sharded, owner.parameters())))
         ):
-            with self._fsdp.update("zeroes its gradients"):
+            with self._sharder.update("zeroes its gradients"):
                 original(owner, set_to_none)
         else:
             original(owner, set_to_none)

@@ -24,11 +24,19 @@ PER_PARAMETER = ("Adafactor", "Muon", "SparseAdam")
 ONE_RANK = "a single rank has no other to share its state with"
 OWN_SHARDING = "the script shards its model itself"
 OWN_HOOK = "the script's communication hook needs DDP's all-reduce. zero1 keeps that"
+COMPILED = "torch.compile cannot follow a hidden tensor that is split between ranks"
 
 _DDP_KEYS = (
     *("bucket_cap_mb", "gradient_as_bucket_view", "static_graph"),
     *("defer_gradient_sync", "gradient_compression"),
 )
+_OUTSIDE_DDP = "the split layers' gradients never pass through DDP's all-reduce"
+_NOT_WITH_TENSOR = {
+    "compile": COMPILED,
+    "defer_gradient_sync": _OUTSIDE_DDP,
+    "gradient_compression": _OUTSIDE_DDP,
+    "balance": "each rank computes its slice for all ranks' samples, however they are dealt out",
+}
 
 
 class Sharding(Knob):
@@ -36,13 +44,17 @@ class Sharding(Knob):
     relieves = ("memory", "optimizer")
 
     def check(self, value: Any) -> None:
-        check_choice(value, ("none", "zero1", *FSDP))
+        check_choice(value, ("none", "zero1", *FSDP, "tensor"))
 
     def conflict(self, value: Any, config: Config) -> str | None:
         if value in FSDP:
             for key in _DDP_KEYS:
                 if config.get(key):
                     return f"{value} does away with DDP's all-reduce, which `{key}` tunes"
+        if value == "tensor":
+            for key, reason in _NOT_WITH_TENSOR.items():
+                if config.get(key):
+                    return f"tensor does not go with `{key}`: {reason}"
         return None
 
     def hand_edit(self, value: Any, config: Config) -> str:
@@ -60,9 +72,10 @@ class Sharding(Knob):
         needs_all = "A checkpoint needs every rank: none can be written once a rank has died."
         if value == "zero1":
             return needs_all
+        hidden = " So it does if a pair's hidden tensor is put to a new use." * (value == "tensor")
         return (
             f"{needs_all} The run stops if only some ranks change the weights or train, or if a "
-            "gradient is taken outside the wrapped model's forward pass."
+            f"gradient is taken outside the wrapped model's forward pass.{hidden}"
         )
 
     def candidates(self, baseline: "Summary") -> Sequence[Any]:
@@ -79,13 +92,20 @@ class Sharding(Knob):
         # On one machine, hybrid saves less than zero3 and has no slow link to avoid.
         nodes = len({rank.host for rank in baseline.ranks})
         hybrid = 1 < nodes < baseline.world_size
-        return ["zero1", "zero3", "zero2", *["hybrid"] * hybrid]
+        return ["zero1", "zero3", "zero2", *["hybrid"] * hybrid, *["tensor"] * (not setup.compiled)]
+
+    def opt_in(self, value: Any) -> bool:
+        # Its traffic grows with the batch, and a later pass may use a hidden tensor otherwise.
+        return bool(value == "tensor")
 
     def normalise(self, config: dict[str, Any], baseline: "Summary") -> None:
         if config.get(self.key) == "none":
             del config[self.key]
         elif config.get(self.key) in FSDP:
             for key in _DDP_KEYS:
+                config.pop(key, None)
+        elif config.get(self.key) == "tensor":
+            for key in _NOT_WITH_TENSOR:
                 config.pop(key, None)
 
     def install(self, value: Any, config: Config, runtime: "Runtime") -> None:
@@ -97,6 +117,10 @@ class Sharding(Knob):
             from .fsdp import Fsdp
 
             Fsdp(runtime, value)
+        elif value == "tensor":
+            from .tensor import Tensor
+
+            Tensor(runtime)
         else:
             from .sharder import forbid_own_sharding
 

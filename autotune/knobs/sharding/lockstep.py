@@ -41,6 +41,8 @@ class Lockstep:
         self._meetings = self._changes = 0
         # Collectives that it has entered since it last came to a meeting.
         self._collectives = 0
+        # Of the numbers that the ranks brought to the last meeting.
+        self._largest = 0
         self._failed = self._torn = self._left = False
         self._last_read = 0.0
         # Reads must not queue behind the script's kernels, which may be waiting for the reader.
@@ -72,14 +74,18 @@ class Lockstep:
         finally:
             self.inside = None
 
-    def agree(self, doing: str, advice: str = "") -> None:
-        """Return once all ranks are about to do the same. Decline if one never will."""
-        if problem := self._meet(doing):
+    def agree(self, doing: str, advice: str = "", number: int = 0) -> int:
+        """Once all ranks are about to do the same, return the largest of their numbers.
+
+        Decline if one never will.
+        """
+        if problem := self._meet(doing, number):
             self._failed = True
             reason = f"rank {self.wire.ranks[self.wire.index]} {doing}, but {problem}"
             if problem == _ENDED:
                 give_up(reason)
             decline(reason + advice)
+        return self._largest
 
     def entered_collective(self) -> None:
         self._collectives += 1
@@ -105,10 +111,10 @@ class Lockstep:
             self._changes += 1
             self._changed.notify_all()
 
-    def _meet(self, doing: str) -> str | None:
+    def _meet(self, doing: str, number: int = 0) -> str | None:
         """Return what keeps the ranks from doing this together."""
         mark = zlib.crc32(doing.encode())
-        marks = torch.tensor([mark, -mark, doing == _EXIT], device="cpu")
+        marks = torch.tensor([mark, -mark, doing == _EXIT, number], device="cpu")
         entered, self._collectives = self._collectives, 0
         self._meetings += 1
         work, interval = self.wire.largest(marks), _FIRST_LOOK_S
@@ -121,7 +127,7 @@ class Lockstep:
                 interval = interval if self._failed else min(2 * interval, _LAST_LOOK_S)
         except RuntimeError:
             return _ENDED
-        largest, negated_smallest, exits = marks.tolist()
+        largest, negated_smallest, exits, self._largest = marks.tolist()
         if largest == -negated_smallest:
             return None
         return _ENDED if exits else "another rank does something else"

@@ -13,23 +13,23 @@ from . import private
 from .kept import forward_to
 
 if TYPE_CHECKING:
-    from .fsdp import Fsdp
+    from .parameter_sharder import ParameterSharder
 
 Function = Callable[..., Any]
 
 
 class ModuleGuard:
-    def __init__(self, fsdp: "Fsdp") -> None:
-        self._fsdp, self._wholes = fsdp, fsdp.wholes
+    def __init__(self, sharder: "ParameterSharder[Any]") -> None:
+        self._sharder, self._wholes = sharder, sharder.wholes
         self._nested = False
         self._calls: list[contextlib.ExitStack] = []
         # The tensors of state dicts, which under DDP go on following the weights.
         self._handed_out: list[tuple[ref[torch.Tensor], torch.Tensor]] = []
-        fsdp.runtime.subscribe(["forward", "inference"], self._called, self._call_ended)
-        fsdp.wrap(nn.Module, "state_dict", self._saving)
-        fsdp.wrap(nn.Module, "load_state_dict", self._loading)
-        fsdp.wrap(nn.Module, "__getstate__", self._pickling)
-        fsdp.wrap(nn.Module, private.CONVERT, self._converting)
+        sharder.runtime.subscribe(["forward", "inference"], self._called, self._call_ended)
+        sharder.wrap(nn.Module, "state_dict", self._saving)
+        sharder.wrap(nn.Module, "load_state_dict", self._loading)
+        sharder.wrap(nn.Module, "__getstate__", self._pickling)
+        sharder.wrap(nn.Module, private.CONVERT, self._converting)
 
     def take_back(self) -> None:
         """From now on, what has been handed out stands for the shards."""
@@ -67,10 +67,10 @@ class ModuleGuard:
 
     def _called(self, call: Call) -> None:
         self._calls.append(stack := contextlib.ExitStack())
-        if self._fsdp.passing:
+        if self._sharder.passing:
             return
         if call.phase == "inference" or not any(
-            m in self._fsdp.models for m in call.subject.modules()
+            m in self._sharder.models for m in call.subject.modules()
         ):
             stack.enter_context(self._whole(call.subject))
 
@@ -108,12 +108,12 @@ class ModuleGuard:
     def _pickling(self, original: Function, module: nn.Module) -> Any:
         """A copy is an ordinary module, which a process without autotune can load."""
         state = original(module)
-        for model in self._fsdp.sharded:
+        for model in self._sharder.sharded:
             if model.added & state.keys():
                 state = {name: value for name, value in state.items() if name not in model.added}
                 for name in (*private.FORWARD_HOOKS, *private.HOOK_FLAGS):
                     hooks = state[name].items()
-                    own = (hook for hook in hooks if hook[0] not in self._fsdp.hook_keys)
+                    own = (hook for hook in hooks if hook[0] not in self._sharder.hook_keys)
                     state[name] = type(state[name])(own)
         return state
 
@@ -140,7 +140,7 @@ class ModuleGuard:
         copies = {key: nn.Parameter(p.detach(), p.requires_grad) for key, p in wholes.items()}
         for owner, name, sharded in slots:
             _put(owner, name, copies[id(sharded)])
-        for model in self._fsdp.sharded:
+        for model in self._sharder.sharded:
             model.dissolved |= any(inner is slots[0][0] for inner in model.module.modules())
         return original(module, convert, *args, **kwargs)
 

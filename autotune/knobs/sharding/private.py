@@ -41,6 +41,10 @@ class NoReducer:
         return SimpleNamespace(strs_map={}, ints_map={})
 
 
+def remove_reducer(model: Any) -> None:
+    model.reducer = model.logger = NoReducer()
+
+
 def managed_parameters(model: DistributedDataParallel) -> list[nn.Parameter]:
     """Without those that the script has told DDP to ignore."""
     return model._module_parameters
@@ -79,6 +83,13 @@ def storage_id(tensor: torch.Tensor) -> int:
 
 def is_sharded(value: object) -> bool:
     return hasattr(type(value), "_local_tensor")
+
+
+def is_any_shard(parameter: object) -> bool:
+    """Also what FSDP1 has flattened, and what tensor parallelism has unwrapped for DDP."""
+    return is_sharded(parameter) or any(
+        hasattr(parameter, mark) for mark in ("_fsdp_flattened", "_st_info")
+    )
 
 
 def shard_of(value: Any) -> Any:

@@ -14,11 +14,11 @@ from torch.nn.parallel import DistributedDataParallel
 from . import private
 from .block_hooks import BlockHooks
 from .blocks import find_blocks
-from .kept import aliases_of, forward_to
+from .held_model import HeldModel, check_plain_wrapper
 from .knob import decline
 
 
-class ShardedModel:
+class ShardedModel(HeldModel):
     def __init__(
         self,
         model: DistributedDataParallel,
@@ -26,51 +26,32 @@ class ShardedModel:
         reshard_after_forward: bool,
         passing: Callable[[], bool],
     ) -> None:
-        self.module, self.group = model.module, model.process_group
-        # Set once the script has moved or cast the model, and so has a whole one of its own.
-        self.dissolved = False
+        super().__init__(model)
         self.units: list[private.Unit] = []
-        self.last_forward: list[str] = []
-        self.hook_keys: set[int] = set()
         managed = private.managed_parameters(model)
         before = dict(self.module.named_parameters())
         shardable = _shardable(managed)
         # These stay whole on every rank, and their gradients are averaged as DDP would.
         self.replicated = [p for p in managed if p.requires_grad and p not in shardable]
-        aliases = aliases_of(shardable)
-        for alias, _ in aliases:
-            alias.data = alias.new_empty(0)
-        for parameter in shardable:
-            parameter.data = parameter.data.contiguous()
         attributes = {name for module in self.module.modules() for name in vars(module)}
-        for part in (*find_blocks(self.module), self.module):
-            kind = type(part)
-            sharded: Any = fully_shard(
-                part,
-                mesh=mesh,
-                # The root's parameters are the first that the backward pass needs.
-                reshard_after_forward=reshard_after_forward and part is not self.module,
-                ignored_params=set(before.values()) - shardable,
-            )
-            if "nccl" not in dist.get_backend(self.group):
-                sharded.set_force_sum_reduction_for_comms(True)  # Older gloo cannot average.
-            self.units.append(private.Unit(sharded))
-            self.hook_keys.update(BlockHooks(self.units[-1], passing).keys)
-            # FSDP's class cannot be pickled or copied, and scripts save the name of theirs.
-            part.__class__ = kind
-            self._free(before, part)
+        with self.replacing(shardable, managed):
+            for part in (*find_blocks(self.module), self.module):
+                kind = type(part)
+                sharded: Any = fully_shard(
+                    part,
+                    mesh=mesh,
+                    # The root's parameters are the first that the backward pass needs.
+                    reshard_after_forward=reshard_after_forward and part is not self.module,
+                    ignored_params=set(before.values()) - shardable,
+                )
+                if "nccl" not in dist.get_backend(self.group):
+                    sharded.set_force_sum_reduction_for_comms(True)  # Older gloo cannot average.
+                self.units.append(private.Unit(sharded))
+                self.hook_keys.update(BlockHooks(self.units[-1], passing).keys)
+                # FSDP's class cannot be pickled or copied, and scripts save the name of theirs.
+                part.__class__ = kind
+                self.free(before, part)
         self.added = {name for m in self.module.modules() for name in vars(m)} - attributes
-        after = dict(self.module.named_parameters())
-        successors = {id(old): after[name] for name, old in before.items() if old in shardable}
-        self.parameters = list(successors.values())
-        for alias, old in aliases:
-            forward_to(alias, successors[id(old)].detach())
-        for position, old in enumerate(managed):
-            if (new := successors.get(id(old))) is not None:
-                # Scripts tag their parameters, as for exemption from weight decay.
-                vars(new).update({**vars(old), **vars(new)})
-                forward_to(old, new)
-                managed[position] = new
 
     def show(self, gathered: bool) -> None:
         """Between passes the script must find the tensors that its optimizer has, not FSDP's."""
@@ -90,20 +71,9 @@ class ShardedModel:
             if parameter.grad is not None:
                 dist.all_reduce(parameter.grad.div_(self.group.size()), group=self.group)
 
-    def _free(self, before: dict[str, nn.Parameter], part: nn.Module) -> None:
-        """Block by block, so that the model and all its shards are never there at once."""
-        done = set(map(id, part.parameters()))
-        for name, new in self.module.named_parameters():
-            if id(new) in done and (old := before[name]) is not new:
-                old.grad = None
-                old.data = old.new_empty(0)
-
 
 def check_shardable(model: DistributedDataParallel) -> None:
-    if model.is_multi_device_module:
-        decline("the model is spread over several devices")
-    if model.mixed_precision is not None:
-        decline("DDP's `mixed_precision` is part of its all-reduce")
+    check_plain_wrapper(model)
     for name, module in model.module.named_modules():
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and (
             module.sparse or module.max_norm
@@ -112,8 +82,6 @@ def check_shardable(model: DistributedDataParallel) -> None:
     for name, parameter in model.module.named_parameters():
         if private.has_hooks(parameter):
             decline(f"`{name}` has a gradient hook, which FSDP would not call. zero1 would")
-        if parameter.grad is not None and parameter.grad.any():
-            decline(f"`{name}` has a gradient from before the DDP wrap")
 
 
 def _shardable(parameters: list[nn.Parameter]) -> set[nn.Parameter]:

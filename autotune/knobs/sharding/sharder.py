@@ -4,7 +4,6 @@ import contextlib
 import functools
 import gc
 import itertools
-import sys
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -136,7 +135,7 @@ class Sharder(ABC):
     def _building(self, original: Function, model: Any, /, *args: Any, **kwargs: Any) -> None:
         module = args[0] if args else kwargs.get("module")
         if isinstance(module, torch.nn.Module) and any(
-            map(private.is_sharded, module.parameters())
+            map(private.is_any_shard, module.parameters())
         ):
             decline("the script wraps a model in DDP that is sharded already")
         if self.ranks:
@@ -261,6 +260,4 @@ def forbid_own_sharding(runtime: Runtime, ours: Callable[[], bool] = lambda: Fal
 def _is_sharded(optimizer: Optimizer) -> bool:
     if type(optimizer).__name__ == "ZeroRedundancyOptimizer":
         return True
-    return "torch.distributed.fsdp" in sys.modules and any(
-        private.is_sharded(p) or hasattr(p, "_fsdp_flattened") for p in parameters_of(optimizer)
-    )
+    return any(map(private.is_any_shard, parameters_of(optimizer)))

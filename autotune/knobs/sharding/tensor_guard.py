@@ -24,7 +24,7 @@ from .knob import decline
 from .wholes import Whole
 
 if TYPE_CHECKING:
-    from .fsdp import Fsdp
+    from .parameter_sharder import ParameterSharder
 
 Function = Callable[..., Any]
 
@@ -43,15 +43,15 @@ _HOOKS = {"register_hook", "register_post_accumulate_grad_hook"}
 
 
 class TensorGuard:
-    def __init__(self, fsdp: "Fsdp") -> None:
-        self._fsdp, self._wholes = fsdp, fsdp.wholes
+    def __init__(self, sharder: "ParameterSharder[Any]") -> None:
+        self._sharder, self._wholes = sharder, sharder.wholes
         # The results of `.data` and `detach()` that the script still has.
         self._aliases: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
 
         @never_compiled
         def guarded(caller: FrameType, function: Function, args: Any, kwargs: Any) -> Any:
             with private.unguarded():
-                if knows_shards(caller) or fsdp.updating:
+                if knows_shards(caller) or sharder.updating:
                     return function(*args, **kwargs)
                 return self._call(function, args, kwargs)
 
@@ -63,8 +63,8 @@ class TensorGuard:
         own = vars(DTensor).get("__torch_function__", DTensor.__torch_function__)
         DTensor.__torch_function__ = classmethod(dispatch)  # type: ignore[assignment]
         undo = functools.partial(setattr, DTensor, "__torch_function__", own)
-        fsdp.runtime.patcher.on_undo(undo)
-        fsdp.wrap(DTensor, "__repr__", self._printing)
+        sharder.runtime.patcher.on_undo(undo)
+        sharder.wrap(DTensor, "__repr__", self._printing)
 
     def _printing(self, original: Function, sharded: DTensor) -> str:
         with private.unguarded():
@@ -81,9 +81,9 @@ class TensorGuard:
                 self._aliases[id(result)] = result
             return result
         if name in _HOOKS:
-            decline("the script puts a hook on a parameter, which FSDP would not call. zero1 would")
+            decline("the script puts a hook on a sharded parameter. zero1 allows that")
         if name in _ELEMENTWISE and self._needs_only_shards(args, kwargs):
-            with self._fsdp.together(f"calls `{name}` on a sharded tensor"), torch.no_grad():
+            with self._sharder.together(f"calls `{name}` on a sharded tensor"), torch.no_grad():
                 options = {key: private.shard_of(value) for key, value in kwargs.items()}
                 function(*map(private.shard_of, args), **options)
             return args[0]
@@ -133,7 +133,7 @@ class TensorGuard:
 
     def _copy(self, name: str, sharded: Any, argument: Any) -> Any:
         whole = self._wholes.get(sharded)
-        if self._fsdp.checkpoints.writing:
+        if self._sharder.checkpoints.writing:
             self._wholes.hold(whole)
         plain = whole.tensor.detach()
         if isinstance(sharded, nn.Parameter):
@@ -170,8 +170,10 @@ class TensorGuard:
             self._wholes.forget_gradient(target)
             target.grad = None
         else:
-            with self._fsdp.together("assigns a gradient"):
-                target.grad = private.sharded_like(self._wholes.own_rows(value).clone(), target)
+            with self._sharder.together("assigns a gradient"):
+                own = self._wholes.own_slice(value, target)
+                own = own.clone(memory_format=torch.contiguous_format)
+                target.grad = private.sharded_like(own, target)
 
 
 def _attribute(function: Any) -> str | None:

@@ -19,7 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ...probes.runtime.tensors import parameters_of
 from ..private import version_of
 from . import private
-from .knob import decline
+from .knob import OWN_SHARDING, decline
 from .sharder import Sharder
 from .wire import Answer, Refused
 
@@ -45,7 +45,7 @@ class Wholes:
         # For each shard of this rank's replica, in order: the index of the rank that holds it.
         self.holders: list[int] = []
         self._counter = itertools.count()
-        self._parameters: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
+        self._parameters: WeakValueDictionary[int, Any] = WeakValueDictionary()
         self._numbers: Any = WeakIdKeyDictionary()
         # As the last change left them: this rank may drop a gradient that another is yet to read.
         self._gradients: dict[int, torch.Tensor] = {}
@@ -69,6 +69,8 @@ class Wholes:
         if not self._names or _place(sharded) not in self._names:
             self._names = {_place(tensor): name for name, tensor in self._everything()}
         if (name := self._names.get(_place(sharded))) is None:
+            if all(each.device_mesh != sharded.device_mesh for each in self._parameters.values()):
+                decline(OWN_SHARDING)
             decline("the script uses a gradient or an optimizer's state that has been replaced")
         return name
 
@@ -117,7 +119,7 @@ class Wholes:
         """All ranks have met."""
         with private.unguarded(), torch.no_grad():
             for whole in changed:
-                private.shard_of(whole.sharded).copy_(self.own_rows(whole.tensor))
+                private.shard_of(whole.sharded).copy_(self.own_slice(whole.tensor, whole.sharded))
         for table in (self._held, self._gradients, self._names):
             table.clear()
         try:
@@ -127,21 +129,22 @@ class Wholes:
                 numbered = self._parameters.items()
                 self._gradients = {n: p.grad for n, p in numbered if p.grad is not None}
 
-    def own_rows(self, whole: torch.Tensor) -> torch.Tensor:
-        return self._rows(whole.detach(), self._sharder.lockstep.wire.index)
+    def own_slice(self, whole: torch.Tensor, like: Any) -> torch.Tensor:
+        return self._slice(whole.detach(), like, self._sharder.lockstep.wire.index)
 
-    def _rows(self, whole: torch.Tensor, index: int) -> torch.Tensor:
-        height, position = -(-len(whole) // len(self.holders)), self.holders.index(index)
-        return whole[position * height : (position + 1) * height]
+    def _slice(self, whole: torch.Tensor, like: Any, index: int) -> torch.Tensor:
+        dim, position = like.placements[-1].dim, self.holders.index(index)
+        size = -(-whole.size(dim) // len(self.holders))
+        return whole.movedim(dim, 0)[position * size : (position + 1) * size].movedim(0, dim)
 
     def _gather(self, name: Name, sharded: Any, device: torch.device) -> torch.Tensor:
         own = self._sharder.lockstep.wire.index
         whole = torch.empty(sharded.shape, dtype=sharded.dtype, device=device)
         with torch.no_grad():
-            self.own_rows(whole).copy_(private.shard_of(sharded))
+            self.own_slice(whole, sharded).copy_(private.shard_of(sharded))
             for index in self.holders:
-                if index != own and (rows := self._rows(whole, index)).numel():
-                    rows.copy_(self._sharder.read(index, *name)[name[-1]])
+                if index != own and (part := self._slice(whole, sharded, index)).numel():
+                    part.copy_(self._sharder.read(index, *name)[name[-1]])
         return whole
 
     def _everything(self) -> Iterator[tuple[Name, Any]]:

@@ -17,6 +17,8 @@ SCRIPT = """
     edited = sys.argv[1] == "edited"
     if edited and hasattr(by_hand, "shard"):
         model = by_hand.shard(network, [network[0], network[2]])
+    elif edited and hasattr(by_hand, "split"):
+        model = by_hand.split(network, [(network[0], network[2])])
     else:
         model = DistributedDataParallel(network)
     groups = [{"params": network[0].parameters(), "lr": 0.1}, {"params": network[2].parameters()}]
@@ -35,7 +37,9 @@ SCRIPT = """
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("value", "ranks"), [("zero1", 2), ("zero3", 2), ("hybrid", 4)])
+@pytest.mark.parametrize(
+    ("value", "ranks"), [("zero1", 2), ("zero3", 2), ("hybrid", 4), ("tensor", 2)]
+)
 def test_the_lines_do_what_the_key_does(jobs, value, ranks):
     jobs.script(by_hand({"sharding": value}), "by_hand.py")
     script = jobs.script(SCRIPT)

@@ -22,6 +22,7 @@ def test_trains_evaluates_and_saves_as_ddp_does(train):
     plain = train(*words)
     assert_same(train(*words, sharding="zero1"), plain, tolerance=0)
     assert_same(train(*words, sharding="zero3"), plain)
+    assert_same(train(*words, sharding="tensor"), plain)
 
 
 @pytest.mark.parametrize(
@@ -31,6 +32,7 @@ def test_trains_evaluates_and_saves_as_ddp_does(train):
         pytest.param("zero3", "", marks=slow),
         pytest.param("zero1", "wrap_first", marks=slow),
         pytest.param("zero1", "", marks=slow),
+        pytest.param("tensor", "", marks=slow),
     ],
 )
 def test_plain_and_sharded_runs_resume_from_each_other(train, value, habits):
@@ -43,10 +45,10 @@ def test_plain_and_sharded_runs_resume_from_each_other(train, value, habits):
 @pytest.mark.parametrize(
     ("habits", "optimizer", "ranks", "values"),
     [
-        ("own_clipping,barrier,recompute", "SGD", 3, ("zero1", "zero2", "zero3")),
+        ("own_clipping,barrier,recompute", "SGD", 3, ("zero1", "zero2", "zero3", "tensor")),
         ("average,barrier,wrap_first,find_unused,default_device", "AdamW", 4, ("hybrid",)),
-        ("scaler,wrap_first", "Adagrad", 2, ("zero1", "zero3")),
-        ("closure,find_unused", "RMSprop", 2, ("zero1", "zero2")),
+        ("scaler,wrap_first", "Adagrad", 2, ("zero1", "zero3", "tensor")),
+        ("closure,find_unused", "RMSprop", 2, ("zero1", "zero2", "tensor")),
         ("compile", "Adam", 2, ("zero1", "zero3")),
         ("", "Adafactor", 2, ("zero1",)),
     ],
@@ -67,6 +69,7 @@ def test_habits_of_scripts(train, habits, optimizer, ranks, values):
         ("zero3", {"precision": "bf16"}),
         ("zero3", {"precision": "fp16"}),
         ("zero3", {"accumulation_steps": 4}),
+        ("tensor", {"accumulation_steps": 4, "gradient_as_bucket_view": True}),
     ],
     ids=str,
 )
@@ -76,7 +79,7 @@ def test_with_other_keys(train, value, others):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("value", ["zero1", "zero2", "zero3"])
+@pytest.mark.parametrize("value", ["zero1", "zero2", "zero3", "tensor"])
 @pytest.mark.parametrize("backend", ["gloo", "nccl"])
 def test_on_cuda(train, value, backend):
     if backend == "nccl" and torch.cuda.device_count() < 2:

@@ -103,15 +103,20 @@ def test_every_way_to_save_gives_what_ddp_gives(jobs, value):
         ("DistributedDataParallel(model)", 1, "zero3", "single rank"),
         ("fully_shard(model)", 2, "zero3", "shards its model itself"),
         ("fully_shard(model)", 2, "none", "shards its model itself"),
+        ("parallelize_module(model, mesh, ColwiseParallel())", 2, "zero3", "shards its model"),
+        ("parallelize_module(model, mesh, ColwiseParallel())", 2, "zero1", "shards its model"),
+        ("DistributedDataParallel(model)", 2, "tensor", "no feed-forward pair"),
     ],
 )
 def test_scripts_with_nothing_to_shard(jobs, wrap, ranks, value, reason):
     script = jobs.script(f"""
         import torch
         from torch.distributed.fsdp import fully_shard
+        from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
         from torch.nn.parallel import DistributedDataParallel
 
         torch.distributed.init_process_group("gloo")
+        mesh = torch.distributed.init_device_mesh("cpu", ({ranks},))
         model = torch.nn.Linear(4, 4)
         model = {wrap}
         optimizer = torch.optim.SGD(model.parameters())

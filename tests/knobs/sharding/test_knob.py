@@ -11,7 +11,7 @@ from autotune.knobs.sharding.mesh import hybrid_shape
 from autotune.reports.summary import Environment, RankSummary, Setup, Summary
 
 KNOB = KNOBS["sharding"]
-ON_ONE_NODE = ["zero1", "zero3", "zero2"]
+ON_ONE_NODE = ["zero1", "zero3", "zero2", "tensor"]
 
 
 def profiled(hosts="aa", **setup):
@@ -34,7 +34,8 @@ def profiled(hosts="aa", **setup):
     [
         (profiled("aaaa"), ON_ONE_NODE),
         (profiled("ab"), ON_ONE_NODE),
-        (profiled("aabb"), [*ON_ONE_NODE, "hybrid"]),
+        (profiled("aabb"), ["zero1", "zero3", "zero2", "hybrid", "tensor"]),
+        (profiled(compiled=True), ["zero1", "zero3", "zero2"]),
         (profiled(comm_hook=True), ["zero1"]),
         (profiled(optimizers=["Muon", "AdamW"]), ["zero1"]),
     ],
@@ -70,6 +71,15 @@ def test_ddp_keys_go_with_zero1_only():
     ]:
         KNOB.normalise(config := {"sharding": value, **tuned}, profiled())
         assert config == expected
+
+
+def test_tensor_is_searched_on_request_and_keeps_ddps_buckets():
+    assert [value for value in ON_ONE_NODE if KNOB.opt_in(value)] == ["tensor"]
+    with pytest.raises(Declined, match=r"tensor does not go with `compile`"):
+        check_config({"sharding": "tensor", "compile": True})
+    config = {"sharding": "tensor", "bucket_cap_mb": 5, "defer_gradient_sync": True}
+    KNOB.normalise(config, profiled())
+    assert check_config(config) == {"sharding": "tensor", "bucket_cap_mb": 5}
 
 
 def block_names(model):

@@ -1,13 +1,18 @@
 """Fails when torch moves a private name that sharding uses."""
 
+import inspect
+
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+from torch.distributed.tensor.parallel.ddp import _pre_dp_module_transform
 from torch.nn.parallel import DistributedDataParallel
 
+from autotune.knobs.private import leave_out_of_ddp
 from autotune.knobs.sharding import private
 
 
@@ -47,6 +52,23 @@ def test_ddp_runs_without_its_reducer(mesh):
     model.reducer = model.logger = private.NoReducer()
     model(torch.ones(2)).sum().backward()
     assert model.module.bias.grad.tolist() == [1, 1]
+
+
+def test_the_reducer_is_built_from_three_lists():
+    build = inspect.signature(getattr(DistributedDataParallel, private.BUILD_REDUCER))
+    expected = ["parameters", "expect_sparse_gradient", "param_to_name_mapping"]
+    assert list(build.parameters)[1:4] == expected
+
+
+def test_a_shard_that_was_unwrapped_for_ddp_is_known_as_one(mesh):
+    layer = parallelize_module(nn.Linear(2, 2), mesh, ColwiseParallel())
+    _pre_dp_module_transform(layer)
+    assert (private.is_sharded(layer.weight), private.is_any_shard(layer.weight)) == (False, True)
+
+
+def test_ddp_leaves_out_what_it_is_told_to(mesh):
+    leave_out_of_ddp(layer := nn.Linear(2, 2), ["weight"])
+    assert private.managed_parameters(DistributedDataParallel(layer)) == [layer.bias]
 
 
 def test_a_unit_shows_its_shards_or_what_it_has_gathered(mesh):
