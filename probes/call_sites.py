@@ -96,6 +96,7 @@ class Samplings:
 def _add_sampler(record: SamplingRecord, loader: DataLoader[Any]) -> None:
     record.nested = loader.batch_size is None and loader.batch_sampler is not None
     sampler = getattr(loader.batch_sampler, "sampler", None) if record.nested else loader.sampler
+    whole = getattr(sampler, "data_source", None) is loader.dataset
     if isinstance(loader.dataset, IterableDataset):
         record.kind = "iterable"
     elif isinstance(sampler, DistributedSampler):
@@ -104,11 +105,11 @@ def _add_sampler(record: SamplingRecord, loader: DataLoader[Any]) -> None:
         record.kind, record.share = "distributed", [n for n in share if type(n) is int]
     elif record.nested or type(loader.batch_sampler) not in (BatchSampler, type(None)):
         record.kind = "batch_sampler"
-    elif type(sampler) is SequentialSampler and sampler.data_source is loader.dataset:
+    elif type(sampler) is SequentialSampler and whole:
         record.kind = "sequential"
-    elif type(sampler) is RandomSampler and sampler.data_source is loader.dataset:
-        whole = not sampler.replacement and sampler.num_samples == len(sampler.data_source)
-        record.kind = "shuffled" if whole else "sampler"
+    elif type(sampler) is RandomSampler and whole:
+        once = not sampler.replacement and sampler.num_samples == len(sampler.data_source)
+        record.kind = "shuffled" if once else "sampler"
     else:
         record.kind = "sampler"
 

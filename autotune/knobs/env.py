@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from ..probes.runtime.patching import Patcher
     from ..reports.summary import Network, Summary
 
-Variables = dict[str, int | str]
+Variables = Mapping[str, int | str]
 
 _MOST_SOCKETS = 64
 _MOST_INTERFACES = 2

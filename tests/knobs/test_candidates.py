@@ -9,7 +9,7 @@ from autotune.config import check_config
 from autotune.errors import Declined, UsageError
 from autotune.knobs import KNOBS
 from autotune.knobs.accumulation import recognised_flags
-from autotune.reports.summary import Environment, Loader, RankSummary, Setup, Summary
+from autotune.reports.summary import PARTS, Environment, Loader, RankSummary, Setup, Summary
 
 FLAGS = {"batch_size": 8, "eval_batch_size": 8, "gradient_accumulation_steps": 4, "epochs": 4}
 
@@ -19,8 +19,11 @@ def baseline(device="cpu", loader=None, **setup):
     own |= {"optimizers": ["AdamW"], "convolutions": True}
     own["gradient_sizes_bytes"] = [4 << 20] * 40
     loaders = [Loader(dataset="Points", trains=True, batch_size=1, **loader or {})]
+    budget = dict.fromkeys(PARTS, 1 / len(PARTS))
     ranks = [
-        RankSummary(rank=rank, host="a", device=device, step_ms=1, budget_ms={}, loaders=loaders)
+        RankSummary(
+            rank=rank, host="a", device=device, step_ms=1, budget_ms=budget, loaders=loaders
+        )
         for rank in range(2)
     ]
     return Summary(
