@@ -5,12 +5,17 @@ from typing import TYPE_CHECKING, get_args
 from .accumulation import AccumulationArgs, AccumulationSteps
 from .activation_checkpointing import ActivationCheckpointing
 from .align_gc import AlignGc
+from .backend import Backend
+from .balance import Balance
 from .base import Config, Effect, Knob
+from .cache_dataset import CacheDataset
 from .channels_last import ChannelsLast
+from .checkpoint import AsyncCheckpoint, CompressCheckpoint
 from .compile import Compile
 from .compression import GradientCompression
 from .ddp import BucketCap, BucketView, StaticGraph
 from .defer import DeferGradientSync
+from .env import Env
 from .fused_optimizer import FusedOptimizer
 from .loader import NumWorkers, PersistentWorkers, PinMemory, PrefetchFactor
 from .precision import Precision
@@ -24,12 +29,17 @@ if TYPE_CHECKING:
 # In the order of installation: a later knob's patches wrap an earlier one's.
 _KNOBS: tuple[Knob, ...] = (
     ScriptArgs(),
+    Env(),
+    Backend(),
+    AsyncCheckpoint(),
+    CompressCheckpoint(),
     Compile(),
     ActivationCheckpointing(),
     ChannelsLast(),
     FusedOptimizer(),
     AccumulationArgs(),
     AccumulationSteps(),
+    CacheDataset(),
     NumWorkers(),
     PrefetchFactor(),
     PersistentWorkers(),
@@ -41,6 +51,7 @@ _KNOBS: tuple[Knob, ...] = (
     GradientCompression(),
     Precision(),
     Sharding(),
+    Balance(),
     AlignGc(),
 )
 

@@ -1,11 +1,12 @@
 """Full garbage collections at the same update on all ranks, instead of on each in turn."""
 
 import gc
-import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..errors import Declined
+from ..remedies.garbage import ALIGNED_EVERY as ALIGNED_EVERY
+from ..remedies.garbage import FIRST, AlignedGc
 from .base import Config, Knob
 from .values import check_switch
 
@@ -13,10 +14,6 @@ if TYPE_CHECKING:
     from ..probes.runtime.events import Runtime
     from ..reports.summary import Summary
 
-ALIGNED_EVERY = 200
-# By now the optimizer has its state, and a measurement has not yet begun.
-_FIRST = 2
-_NEVER = 2**30
 _FULL = 2
 
 
@@ -44,7 +41,7 @@ class AlignGc(Knob):
 
             def collect_garbage(update):
                 """Call it on every rank after each optimizer step, counting from 1."""
-                if update % {ALIGNED_EVERY} == {_FIRST}:
+                if update % {ALIGNED_EVERY} == {FIRST}:
                     gc.set_threshold(*gc.get_threshold()[:2], 2**30)  # No automatic full pass.
                     gc.unfreeze()
                     gc.collect()
@@ -75,42 +72,21 @@ class _Collector:
     """Does nothing before an update, so launchers and spawned workers keep Python's settings."""
 
     def __init__(self, runtime: "Runtime") -> None:
-        self._updates = 0
-        # Python's own, while ours are in force.
-        self._thresholds: tuple[int, int, int] | None = None
+        self._aligned = AlignedGc()
         self._asked_at: int | None = None
-        self._collect = gc.collect
         runtime.on_update(self._updated)
         runtime.patcher.wrap(gc, "collect", self._asked)
-        runtime.patcher.on_undo(self._release)
-        os.register_at_fork(after_in_child=self._release)
+        runtime.patcher.on_undo(self._aligned.close)
 
     def _updated(self, optimizer: object) -> None:
-        self._updates += 1
-        if self._updates == 1 and not gc.isenabled():
+        if not self._aligned.updates and not gc.isenabled():
             raise Declined(AlignGc.key, "the script has turned automatic collection off itself")
-        if self._updates % ALIGNED_EVERY == _FIRST:
-            young, middle, old = self._thresholds = self._thresholds or gc.get_threshold()
-            # An incremental collector has no third threshold, and paces itself by the second.
-            gc.set_threshold(young, middle if old else _NEVER, _NEVER)
-            self._collect_everything()
+        self._aligned.step()
 
     def _asked(self, original: Callable[[int], int], generation: int = _FULL) -> int:
-        if self._thresholds is None or generation != _FULL:
+        if not self._aligned.in_force or generation != _FULL:
             return original(generation)
         # A call in every step is after that step's garbage. Any other may be meant to free a model.
-        in_every_step = self._asked_at == self._updates - 1
-        self._asked_at = self._updates
-        return original(generation) if in_every_step else self._collect_everything()
-
-    def _collect_everything(self) -> int:
-        gc.unfreeze()
-        found = self._collect()
-        gc.freeze()
-        return found
-
-    def _release(self) -> None:
-        if self._thresholds:
-            gc.set_threshold(*self._thresholds)
-            gc.unfreeze()
-            self._thresholds = None
+        in_every_step = self._asked_at == self._aligned.updates - 1
+        self._asked_at = self._aligned.updates
+        return original(generation) if in_every_step else self._aligned.collect()

@@ -3,7 +3,6 @@
 So checkpoints keep their keys, copies are ordinary, and an evaluation on one rank compiles nothing.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ..errors import Declined
 from ..probes.runtime.events import Runtime
 from ..probes.runtime.private import compilations, is_compiled, never_compiled
+from ..remedies.compiled import compiled_call
 from . import private
 from .compile import Compile
 from .models import around_models, require_by_first_update
@@ -27,7 +27,7 @@ def compile_models(runtime: Runtime) -> None:
     @never_compiled
     def runner_of(model: nn.Module) -> Function | None:
         if model not in known:
-            known[model] = None if any(map(is_compiled, model.modules())) else _compiled_call()
+            known[model] = None if any(map(is_compiled, model.modules())) else compiled_call()
         runner: Function | None = known[model]
         return runner
 
@@ -35,7 +35,7 @@ def compile_models(runtime: Runtime) -> None:
         if (runner := runner_of(model)) is None:
             return call(model, *args, **kwargs)
         try:
-            return runner(call, model, args, kwargs)
+            return runner(call, (model, *args), kwargs)
         except private.compile_error() as error:
             first_line = str(error).strip().partition("\n")[0]
             raise Declined(Compile.key, f"torch.compile failed: {first_line}") from error
@@ -54,13 +54,3 @@ def stay_eager(runtime: Runtime) -> None:
         return original(*args, **kwargs)
 
     runtime.patcher.wrap(torch, "compile", compiling)
-
-
-@functools.cache
-def _compiled_call() -> Function:
-    """Made late, since it imports Dynamo."""
-
-    def run(call: Function, model: nn.Module, args: Any, kwargs: Any) -> Any:
-        return call(model, *args, **kwargs)
-
-    return torch.compile(run)

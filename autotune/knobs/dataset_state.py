@@ -21,9 +21,9 @@ from torch.utils.data import get_worker_info
 from . import private
 
 _SCALARS = (bool, int, float, complex, str, bytes, type(None))
-_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 # Their state is either shared with the workers or no part of the data.
-_OPAQUE_PACKAGES = {"multiprocessing", "threading", "logging", "queue", "concurrent", "tqdm"}
+OPAQUE_PACKAGES = {"multiprocessing", "threading", "logging", "queue", "concurrent", "tqdm"}
 _CONNECTIONS = {("sqlite3", "Connection"), ("socket", "socket")}
 _LOADING = ("__getitem__", "__getitems__", "__call__")
 _SEEDERS: dict[str, Callable[[int], object]] = {
@@ -58,7 +58,7 @@ def _counted_while_loading(function: types.FunctionType) -> str | None:
     code = function.__code__
     if code.co_name not in _LOADING or not code.co_argcount:
         return None
-    if _is_the_users(function.__module__):
+    if is_the_users(function.__module__):
         steps = list(dis.get_instructions(code))
         for owner, copy, read in zip(steps, steps[1:], steps[2:], strict=False):
             # One instruction may store a variable and load the next.
@@ -67,6 +67,16 @@ def _counted_while_loading(function: types.FunctionType) -> str | None:
             if updates and loaded == code.co_varnames[:1]:
                 return str(read.argval)
     return None
+
+
+def counts_as_it_loads(roots: object) -> str | None:
+    functions = (each for each in _walk(roots, *THOROUGH) if type(each) is types.FunctionType)
+    return next(filter(None, map(_counted_while_loading, functions)), None)
+
+
+def generators_in(roots: object) -> list[Any]:
+    found = (each for each in _walk(roots, *THOROUGH) if issubclass(type(each), GENERATORS))
+    return list({id(each): each for each in found}.values())
 
 
 def holds_device_tensors(roots: object) -> bool:
@@ -88,7 +98,7 @@ class Reseeding:
         for name, state in self._streams.items():
             _SEEDERS[name](random.Random(f"{name} {state} {info.seed}").getrandbits(32))
         for each in _walk((info.dataset, self._collate), *THOROUGH):
-            if issubclass(type(each), _GENERATORS):
+            if issubclass(type(each), GENERATORS):
                 _reseed(each, info.seed)
         if self._then:
             self._then(worker)
@@ -153,11 +163,11 @@ def _children(value: Any, width: int) -> Iterable[object]:
     if kind in (staticmethod, classmethod):
         return (value.__func__,)
     if kind is types.FunctionType:
-        return _captured(value)
+        return captured(value)
     if issubclass(kind, type):
         return _class_attributes(value)
-    opaque = (torch.Tensor, np.ndarray, types.ModuleType, *_GENERATORS)
-    if issubclass(kind, opaque) or str(kind.__module__).partition(".")[0] in _OPAQUE_PACKAGES:
+    opaque = (torch.Tensor, np.ndarray, types.ModuleType, *GENERATORS)
+    if issubclass(kind, opaque) or str(kind.__module__).partition(".")[0] in OPAQUE_PACKAGES:
         return ()
     attributes = list(getattr(value, "__dict__", {}).values())
     for slot in vars(kind).values():
@@ -166,7 +176,7 @@ def _children(value: Any, width: int) -> Iterable[object]:
     return [*attributes, kind]
 
 
-def _is_the_users(module: str | None) -> bool:
+def is_the_users(module: str | None) -> bool:
     package = str(module).partition(".")[0]
     path = getattr(sys.modules.get(package), "__file__", None) or ""
     return package not in sys.stdlib_module_names and "-packages" not in path
@@ -174,17 +184,17 @@ def _is_the_users(module: str | None) -> bool:
 
 def _class_attributes(kind: type) -> Iterator[object]:
     for base in kind.__mro__:
-        if _is_the_users(base.__module__):
+        if is_the_users(base.__module__):
             for name, value in vars(base).items():
                 if name in _LOADING or not name.startswith("__"):
                     yield value
 
 
-def _captured(function: types.FunctionType) -> Iterator[object]:
+def captured(function: types.FunctionType) -> Iterator[object]:
     """The variables outside a function that it reads."""
-    if not _is_the_users(function.__module__):
+    if not is_the_users(function.__module__):
         return
-    variables, attributes = _names_read(function.__code__)
+    variables, attributes = names_read(function.__code__)
     values = [function.__globals__.get(name) for name in variables]
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):
@@ -200,17 +210,17 @@ def _captured(function: types.FunctionType) -> Iterator[object]:
 
 
 def _is_users_module(value: Any) -> bool:
-    return type(value) is types.ModuleType and _is_the_users(value.__name__)
+    return type(value) is types.ModuleType and is_the_users(value.__name__)
 
 
 @functools.lru_cache(maxsize=1024)
-def _names_read(code: types.CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
+def names_read(code: types.CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """Those of globals and those of attributes, also in its comprehensions and lambdas."""
     variables = [i.argval for i in dis.get_instructions(code) if i.opname == "LOAD_GLOBAL"]
     attributes = list(code.co_names)
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):
-            more_variables, more_attributes = _names_read(inner)
+            more_variables, more_attributes = names_read(inner)
             variables += more_variables
             attributes += more_attributes
     return tuple(dict.fromkeys(variables)), tuple(dict.fromkeys(attributes))

@@ -1,32 +1,34 @@
 """Checkpoints each block's `forward`. Its class is patched, so the model object stays as it is."""
 
 import contextlib
-import pickle
-import random
+import functools
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NoReturn
 
-import numpy as np
 import torch
 from torch import nn
 from torch.utils import checkpoint as checkpointing
-from torch.utils.checkpoint import CheckpointError, checkpoint
+from torch.utils.checkpoint import CheckpointError
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..errors import Declined
 from ..probes.runtime.events import Call, Runtime
 from ..probes.runtime.private import compilations
-from . import private
+from ..remedies.recompute import (
+    NO_BLOCKS,
+    NotRepeatable,
+    SpareStatistics,
+    checkpointed,
+    find_blocks,
+    repeatable,
+)
 from .activation_checkpointing import ActivationCheckpointing
 from .models import require_by_first_update
 from .splitting import Attributes, attributes_of, changed_attribute
 
 Function = Callable[..., Any]
-
-_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
-_NO_BLOCKS = "the model calls no block: a module of several layers, in a ModuleList or Sequential"
 
 
 class Recomputing:
@@ -42,7 +44,7 @@ class Recomputing:
         runtime.subscribe(["forward"], self._forward)
         runtime.subscribe(["backward"], ended=_name_the_key)
         runtime.subscribe(["backward"], ended=self._backward_ended)
-        require_by_first_update(runtime, ActivationCheckpointing.key, self._is_used, _NO_BLOCKS)
+        require_by_first_update(runtime, ActivationCheckpointing.key, self._is_used, NO_BLOCKS)
 
     def _is_used(self) -> bool:
         # Compiled code leaves no trace of its calls.
@@ -67,24 +69,21 @@ class Recomputing:
     def _calling(self, forward: Function, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if id(block) not in self._blocks or not (block.training and torch.is_grad_enabled()):
             return forward(block, *args, **kwargs)
+        run = functools.partial(forward, block)
         if torch.compiler.is_compiling():
-            return checkpoint(lambda *a: forward(block, *a, **kwargs), *args, use_reentrant=False)
+            return checkpointed(block, run, args, kwargs)
         first = id(block) in self._unchecked
         self._unchecked.discard(id(block))
-        with _checked(block) if first else contextlib.nullcontext():
-            return checkpoint(
-                lambda marker, *inputs: forward(block, *inputs, **kwargs),
-                # Only the devices of its tensor arguments have their random state replayed.
-                torch.empty(0, device=next(block.parameters()).device),
-                *args,
-                use_reentrant=False,
-                context_fn=lambda: (contextlib.nullcontext(), self._second_run(block)),
-            )
+        try:
+            with repeatable(block) if first else contextlib.nullcontext():
+                return checkpointed(block, run, args, kwargs, self._second_run)
+        except NotRepeatable as error:
+            _decline(str(error))
 
-    def _second_run(self, block: nn.Module) -> "_SpareStatistics":
+    def _second_run(self, block: nn.Module) -> SpareStatistics:
         if id(block) in self._unrepeated:
             return _Watched(block, self._repeated)
-        return _SpareStatistics(block)
+        return SpareStatistics(block)
 
     def _repeated(self, block: nn.Module, changed: str | None) -> None:
         self._unrepeated.discard(id(block))
@@ -103,37 +102,7 @@ def forbid_recomputing(runtime: Runtime) -> None:
     runtime.patcher.wrap(checkpointing, "checkpoint", refuse)
 
 
-def find_blocks(parent: nn.Module) -> Iterator[nn.Module]:
-    """The outermost elements of its lists and sequences that have weights and several layers."""
-    for child in parent.children():
-        inner = list(find_blocks(child))
-        listed = isinstance(parent, _CONTAINERS) and type(child).forward is not nn.Module.forward
-        composite = len(list(child.modules())) > 2 and next(child.parameters(), None) is not None
-        if listed and composite and not (inner and isinstance(child, _CONTAINERS)):
-            yield child
-        else:
-            yield from inner
-
-
-class _SpareStatistics:
-    """BatchNorm must count a batch once. In training its output does not depend on its buffers."""
-
-    def __init__(self, block: nn.Module) -> None:
-        self._block = block
-        self._kept: list[tuple[nn.Module, str, torch.Tensor]] = []
-
-    def __enter__(self) -> None:
-        for layer in self._block.modules():
-            for name, buffer in list(layer.named_buffers(recurse=False)) if _counts(layer) else ():
-                self._kept.append((layer, name, buffer))
-                setattr(layer, name, buffer.clone())
-
-    def __exit__(self, *error: object) -> None:
-        while self._kept:
-            setattr(*self._kept.pop())
-
-
-class _Watched(_SpareStatistics):
+class _Watched(SpareStatistics):
     """Also reports an attribute that the second run has changed."""
 
     def __init__(self, block: nn.Module, report: Callable[[nn.Module, str | None], None]) -> None:
@@ -149,35 +118,6 @@ class _Watched(_SpareStatistics):
         super().__exit__()
         before, self._before = self._before, {}
         self._report(self._block, changed_attribute(self._block, before))
-
-
-def _counts(layer: nn.Module) -> bool:
-    return layer.training and getattr(layer, "track_running_stats", False)
-
-
-@contextlib.contextmanager
-def _checked(block: nn.Module) -> Iterator[None]:
-    """Decline a block that would compute something else the second time."""
-
-    def versions() -> dict[str, int]:
-        return {
-            f"{path}.{name}".lstrip("."): private.version_of(buffer)
-            for path, layer in block.named_modules()
-            for name, buffer in layer.named_buffers(recurse=False)
-            if not _counts(layer)
-        }
-
-    def draws() -> object:
-        return random.getstate(), pickle.dumps(np.random.get_state())
-
-    before, drawn = versions(), draws()
-    yield
-    name = type(block).__name__
-    if draws() != drawn:
-        _decline(f"{name} draws from `random` or NumPy, which recomputation cannot repeat")
-    for buffer, version in versions().items():
-        if version > before.get(buffer, version):
-            _decline(f"{name} updates `{buffer}` as it runs, and would do so twice")
 
 
 def _name_the_key(call: Call) -> None:

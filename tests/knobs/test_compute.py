@@ -6,7 +6,7 @@ from torch import nn
 from autotune.config import check_config
 from autotune.errors import Declined
 from autotune.knobs.by_hand import by_hand
-from autotune.knobs.recomputing import find_blocks
+from autotune.remedies.recompute import find_blocks
 from autotune.verification import Verifier
 from support.knobs import CLASSIFIER, FOLDER, declined, reports, same_weights, toy_script
 

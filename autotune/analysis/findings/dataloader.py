@@ -17,6 +17,8 @@ _WORTH_REPORTING = 0.10
 _CPU_BOUND = 0.5
 # Workers that win back less of the stall than this are no remedy.
 _WORTH_TRYING = 0.25
+# To look a sample up in the cache and rebuild it, if it is a small one.
+_CACHED_SAMPLE_MS = 0.1
 
 
 @dataclass
@@ -62,6 +64,11 @@ def remedy(job: Job, ranks: list[int], cost_ms: float) -> Remedy:
         "limited_by": None if share is None else "cpu" if burns_cpu else "io",
     }
     step_ms = loaders.step_ms_with_workers(job, workers)
+    cached_ms = _step_ms_with_cache(job, loads, cost_ms)
+    cache = (
+        "If a sample is the same each time it is loaded, `cache_dataset` keeps it from the second "
+        "epoch on; `search --knobs cache_dataset` tries that."
+    )
     if workers <= now or job.step_ms - step_ms < _WORTH_TRYING * cost_ms:
         lacking = "the job has no cores to spare for" if burns_cpu else "little would come of"
         needs = "more cores" if burns_cpu else "faster storage"
@@ -69,14 +76,34 @@ def remedy(job: Job, ranks: list[int], cost_ms: float) -> Remedy:
             f"{why}, and {lacking} more workers. Make each sample cheaper to load, "
             f"or give the job {'more cores or faster storage' if share is None else needs}."
         )
-        return Remedy(advice, job.speedup_from(cost_ms), evidence=evidence)
+        if cached_ms is None:
+            return Remedy(advice, job.speedup_from(cost_ms), evidence=evidence)
+        advice += f" {cache} The prediction is for those later epochs."
+        return Remedy(advice, job.step_ms / cached_ms, {"cache_dataset": "memory"}, evidence)
     advice = (
         f"{why}, and {format_count(workers, 'worker')} (now {now}) would load ahead of the step."
     )
     if slowest.loader.iterable:
         advice += " An IterableDataset must split its samples between workers itself."
         return Remedy(advice, job.speedup_from(cost_ms), evidence=evidence)
+    if cached_ms is not None:
+        advice += f" {cache}"
     return Remedy(advice, job.step_ms / step_ms, {"num_workers": workers}, evidence)
+
+
+def _step_ms_with_cache(job: Job, loads: list[loaders.Load], cost_ms: float) -> float | None:
+    """In later epochs. None where a cache cannot be used, or is hardly quicker than a load."""
+    if any(load.loader.iterable for load in loads):
+        return None
+    reading_ms = max(
+        _CACHED_SAMPLE_MS
+        * load.batches
+        * (load.loader.batch_size or 1)
+        / (load.loader.num_workers or 1)
+        for load in loads
+    )
+    saved_ms = cost_ms - reading_ms
+    return job.step_ms / job.speedup_from(saved_ms) if saved_ms >= cost_ms / 2 else None
 
 
 def _stall(job: Job) -> Finding:

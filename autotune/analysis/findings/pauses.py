@@ -17,6 +17,10 @@ _WORTH_REPORTING = 0.05
 _SAVES_TO_SEE_A_RATE = 2
 _COLLECTIONS_TO_SEE_A_RATE = 3
 _LONG_COLLECTION_MS = 2.0
+# A snapshot is a copy into fresh pages, which is slower than a copy as such.
+_SNAPSHOT_BYTES_PER_MS = 2e6
+# A background write that wins back less of the stall than this is no remedy.
+_WORTH_TRYING = 0.25
 
 
 def find(job: Job) -> Iterator[Finding]:
@@ -48,20 +52,46 @@ def _checkpoints(job: Job) -> Finding | None:
     ranks = sorted({piece.rank for pieces in steps for piece in pieces})
     save_ms = statistics.fmean(longest.values())
     every = (max(longest) - min(longest)) / (len(longest) - 1)
+    snapshot_ms = _saved_bytes(job, ranks) / _SNAPSHOT_BYTES_PER_MS
+    # A save waits for the write before it, which has had the steps in between to finish.
+    between_ms = every * (job.step_ms - within_ms)
+    won = 1 - min(max(snapshot_ms, save_ms - between_ms) / save_ms, 1)
+    helps = won >= _WORTH_TRYING and _writes_with_torch_save(job, steps)
+    won = won if helps else 1.0
     return Finding(
         kind="checkpoint_stall",
         severity="warning",
         ranks=ranks,
         cause="checkpoint",
         cost_ms=cost_ms,
-        predicted_speedup=job.speedup_from(within_ms) * (1 + job.share(apart_ms)),
+        predicted_speedup=(job.step_ms + apart_ms)
+        / (job.step_ms / job.speedup_from(won * within_ms) + (1 - won) * apart_ms),
         message=(
             f"Saving a checkpoint{on(job, ranks)} stops training for {format_ms(save_ms)} every "
             f"{every:.3g} steps: {of_a_step(job, cost_ms)}."
         ),
-        advice="Save less often, or use torch.distributed.checkpoint.async_save.",
+        advice=(
+            "Write it in the background; `search --knobs async_checkpoint` tries that. Or save "
+            "less often."
+            if helps
+            else "Save less often, or use torch.distributed.checkpoint.async_save."
+        ),
+        config={"async_checkpoint": True} if helps else {},
         evidence={"save_ms": save_ms, "saves": len(steps), "every_steps": every},
     )
+
+
+def _saved_bytes(job: Job, ranks: list[int]) -> int:
+    """A guess: the weights and the optimizer's state, which is twice their size under Adam."""
+    memories = filter(None, (job.memory[rank] for rank in ranks))
+    sizes = [(each.parameter_bytes or 0) + (each.optimizer_bytes or 0) for each in memories]
+    return max(sizes, default=0) or 3 * sum(job.model.gradient_sizes_bytes if job.model else ())
+
+
+def _writes_with_torch_save(job: Job, steps: list[list[Piece]]) -> bool:
+    """Lightning saves into memory, and writes the file itself."""
+    labels = {piece.label for pieces in steps for piece in pieces}
+    return labels <= {"torch.save", ""} and "lightning" not in job.records[0].frameworks
 
 
 def _longest_rank_ms(pieces: list[Piece]) -> float:

@@ -104,6 +104,8 @@ def split(model, pairs):
     for parameter in shards.values():
         if parameter.requires_grad:
             parameter.register_hook(lambda total: total / ranks)  # DDP takes the mean.
+    if all(name in shards or not p.requires_grad for name, p in model.named_parameters()):
+        return model  # DDP would have nothing to do.
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, list(shards))
     return DistributedDataParallel(model)
 '''

@@ -35,7 +35,6 @@ _NOT_WITH_TENSOR = {
     "compile": COMPILED,
     "defer_gradient_sync": _OUTSIDE_DDP,
     "gradient_compression": _OUTSIDE_DDP,
-    "balance": "each rank computes its slice for all ranks' samples, however they are dealt out",
 }
 
 

@@ -15,6 +15,8 @@ from .layout import Layout
 # The layer itself, and the import system, work through these.
 UNTOUCHED_MODULES = ("posix", "_io")
 
+Opener = Callable[[str, int], int]
+
 
 class Builtin:
     """Replaces a built-in function. A plain wrapper would not do: kept in a class, it binds."""
@@ -37,9 +39,16 @@ class Builtin:
 
 def install(layout: Layout) -> None:
     calls = Calls(layout)
+    replace_builtins(calls.table(), calls.open_file, calls.opener)
+    libraries.install(calls, layout)
+    trackers.install(layout)
+
+
+def replace_builtins(table: dict[str, Call], open_file: Call, opener: Opener) -> None:
+    """Wrap the functions of `os` that `table` names, and `open`. `io.FileIO` gets the opener."""
     replacements: dict[int, object] = {
-        id(io.open): Builtin("io", io.open, calls.open_file),
-        id(io.FileIO): _file_io(calls),
+        id(io.open): Builtin("io", io.open, open_file),
+        id(io.FileIO): _file_io(opener),
     }
     capabilities = (
         os.supports_dir_fd,
@@ -47,21 +56,19 @@ def install(layout: Layout) -> None:
         os.supports_follow_symlinks,
         os.supports_effective_ids,
     )
-    for name, around in calls.table().items():
+    for name, around in table.items():
         if original := getattr(os, name, None):
             replacements[id(original)] = replacement = Builtin("os", original, around)
             for functions in capabilities:
                 if original in functions:
                     functions.add(replacement)
     _rebind(replacements)
-    libraries.install(calls, layout)
-    trackers.install(layout)
 
 
-def _file_io(calls: Calls) -> type:
+def _file_io(default_opener: Opener) -> type:
     native = io.FileIO
 
-    class Native(type):
+    class Native(type(native)):  # type: ignore[misc]
         """What `open` returns is still the native class, and must pass for this one."""
 
         def __instancecheck__(cls, value: object) -> bool:
@@ -73,9 +80,9 @@ def _file_io(calls: Calls) -> type:
             file: Any,
             mode: str = "r",
             closefd: bool = True,
-            opener: Callable[[str, int], int] | None = None,
+            opener: Opener | None = None,
         ) -> None:
-            super().__init__(file, mode, closefd, opener or calls.opener)
+            super().__init__(file, mode, closefd, opener or default_opener)
 
     return FileIO
 

@@ -28,6 +28,9 @@ class PathArgument(NamedTuple):
     keyword: str
     access: Access
 
+    def path_in(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return _argument(args, kwargs, self.position, self.keyword)
+
 
 def _argument(args: tuple[Any, ...], kwargs: dict[str, Any], position: int, keyword: str) -> Any:
     return args[position] if position < len(args) else kwargs.get(keyword)
@@ -61,7 +64,7 @@ def install(calls: Calls, layout: Layout) -> None:
 
 def _translate(calls: Calls, argument: PathArgument, module: ModuleType) -> None:
     def around(original: Call, /, *args: Any, **kwargs: Any) -> Any:
-        path = _argument(args, kwargs, argument.position, argument.keyword)
+        path = argument.path_in(args, kwargs)
         if not isinstance(path, str | os.PathLike):
             return original(*args, **kwargs)
         flags = argument.access(args, kwargs) if callable(argument.access) else argument.access
@@ -72,6 +75,10 @@ def _translate(calls: Calls, argument: PathArgument, module: ModuleType) -> None
             kwargs[argument.keyword] = physical
         return original(*args, **kwargs)
 
+    wrap_function(argument, module, around)
+
+
+def wrap_function(argument: PathArgument, module: ModuleType, around: Call) -> None:
     *owners, name = argument.function.split(".")
     owner = functools.reduce(lambda found, part: getattr(found, part, None), owners, module)  # type: ignore[arg-type,return-value]
     if hasattr(owner, name) and owner is not None:  # Builds differ: some have no c10d.

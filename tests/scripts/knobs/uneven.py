@@ -2,7 +2,9 @@
 
 import argparse
 import itertools
+import json
 import time
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -30,6 +32,7 @@ for name, default in {
     "recovers-at": 10**9,
     "loss": "labels",
     "habit": "",
+    "out": "",
 }.items():
     parser.add_argument(f"--{name}", type=type(default), default=default)
 args = parser.parse_args()
@@ -111,7 +114,7 @@ loader = DataLoader(lines, args.batch, sampler=sampler, collate_fn=collate, **wo
 network = Tagger().to(toy.DEVICE)
 model = DistributedDataParallel(network)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.3, momentum=0.5)
-seen = {"sizes": [], "samples": [], "planted_ms": [], "evaluated": [], "ends": []}
+seen = {"sizes": [], "samples": [], "planted_ms": [], "forward_ms": [], "evaluated": [], "ends": []}
 if "evaluates" in HABITS and rank == 0:
     evaluate()
 batches = read_ahead(toy.epochs(loader))
@@ -119,7 +122,9 @@ before = toy.collectives()
 for step in range(args.steps):  # noqa: B007
     for _ in range(args.accumulate):
         words, targets = next(batches)
+        began = time.perf_counter()
         logits = model(words)
+        seen["forward_ms"].append((time.perf_counter() - began) * 1e3)
         if "gathers" in HABITS:
             dist.all_gather([torch.empty_like(targets[:, 0]) for _ in "01"], targets[:, 0].clone())
         (loss_of(logits, targets) / args.accumulate).backward()
@@ -132,5 +137,8 @@ for step in range(args.steps):  # noqa: B007
 seen["collectives"] = toy.collectives() - before
 if "evaluates" in HABITS and rank == 0:
     evaluate()
-toy.report(network, **seen)
+if args.out:
+    Path(args.out, f"rank-{rank}.json").write_text(json.dumps(seen))
+else:
+    toy.report(network, **seen)
 dist.destroy_process_group()
