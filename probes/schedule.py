@@ -11,6 +11,7 @@ _MAX_WARMUP = 40
 _MAX_WARMUP_SECONDS = 60.0
 _STEPS_COMPARED = 2
 _SETTLED_WITHIN = 1.1
+_AS_EXPECTED_WITHIN = 1.03
 _STEPS_WHEN_GIVING_UP = 3
 _LONGEST_PERIOD = 48
 
@@ -32,6 +33,12 @@ class Window:
     give_up_ms: float | None = None
     # The script is known to repeat itself after this many steps, so whole periods are timed.
     period: int = 1
+    # These three only matter without `warmup`, which is never shorter than the first.
+    least_warmup: int = 0
+    # The step time of an earlier run. A step that is as quick shows that warm-up is over.
+    expected_ms: float | None = None
+    # When even the quickest of the first steps takes longer than this, time one and trace none.
+    abandon_ms: float | None = None
 
 
 @dataclass(frozen=True)
@@ -55,7 +62,11 @@ def decide(
     if window.warmup is not None:
         if start < window.warmup:
             return None
-    elif not _settled(seconds, queued_steps):
+    elif start < window.least_warmup:
+        return None
+    elif len(seconds) >= MIN_WARMUP and min(seconds[1:]) * 1e3 > (window.abandon_ms or math.inf):
+        return Schedule(start, start + 1, start + 1)
+    elif not (_as_expected(window, seconds, queued_steps) or _settled(seconds, queued_steps)):
         return None
     both = math.lcm(period, window.period)
     period = both if both <= _LONGEST_PERIOD else max(period, window.period)
@@ -69,6 +80,12 @@ def decide(
         steps = min(max(round(window.seconds / step_s), window.min_steps), window.max_steps)
         steps = math.ceil(steps / period) * period
     return Schedule(start, start + steps, start + steps + window.traced_steps)
+
+
+def _as_expected(window: Window, seconds: Sequence[float], queued_steps: int) -> bool:
+    if window.expected_ms is None or len(seconds) < max(MIN_WARMUP - 1, queued_steps):
+        return False
+    return seconds[-1] * 1e3 <= _AS_EXPECTED_WITHIN * window.expected_ms
 
 
 def _settled(seconds: Sequence[float], queued_steps: int) -> bool:

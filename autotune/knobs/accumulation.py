@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from .base import Config, Effect, Knob
 from .bystanders import takes_flags
 from .script_flags import canonical, is_flag_name, rewrite_flags
-from .values import check_count, setup_of
+from .values import COMPUTE, check_count, setup_of, share_of
 
 if TYPE_CHECKING:
     from ..probes.runtime.events import Runtime
@@ -104,6 +104,11 @@ class AccumulationSteps(Knob):
         coarser = [steps for steps in range(1, own) if own * batch % steps == 0]
         halfway = [steps for steps in coarser[1:] if steps <= own / 2][-1:]
         return [*coarser[:1], *halfway, *finer]
+
+    def gain(self, value: Any, summary: "Summary") -> float:
+        if summary.setup and value > summary.setup.micro_batches:
+            return 0.0
+        return share_of(summary, "comm_transfer", "comm_wait") + share_of(summary, *COMPUTE) / 4
 
     def normalise(self, config: dict[str, Any], baseline: "Summary") -> None:
         own = baseline.setup.micro_batches if baseline.setup else None

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NoReturn
 
 from ..errors import Declined
+from .values import COMPUTE, share_of
 
 if TYPE_CHECKING:
     from ..probes.runtime.events import Runtime
@@ -13,6 +14,8 @@ if TYPE_CHECKING:
 
 Config = Mapping[str, Any]
 Effect = Literal["exact", "resampled", "lossy"]
+
+UNSHOWN = "a short trial cannot show that it is safe, or what it is worth"
 
 
 class Knob(ABC):
@@ -61,6 +64,19 @@ class Knob(ABC):
         Raise `Declined` where the baseline already shows that the key does not apply.
         """
         return ()
+
+    def held_back(self, value: Any, baseline: "Summary") -> str | None:
+        """Why the search tries this candidate only if `--knobs` names the key."""
+        return None if self.searched_by_default else UNSHOWN
+
+    def gain(self, value: Any, summary: "Summary") -> float:
+        """The share of a run's step that this value may save: the order of the search's trials."""
+        # Compute shrinks by a little, where a stall or a transfer can vanish.
+        return share_of(summary, *self.relieves) / (2 if {*COMPUTE} & {*self.relieves} else 1)
+
+    def least_warmup(self, value: Any, baseline: "Summary") -> int:
+        """The updates that must pass before this value shows its steady speed."""
+        return 0
 
     def normalise(self, config: dict[str, Any], baseline: "Summary") -> None:
         """Rewrite a config that the search made up, so that two that come to the same are equal.

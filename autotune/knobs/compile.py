@@ -37,9 +37,14 @@ class Compile(ComputeSwitch):
     def candidates(self, baseline: "Summary") -> Sequence[Any]:
         if setup_of(baseline, self.key).compiled:
             self.decline("the script compiles its model itself")
-        if not on_cuda(baseline):
-            self.decline("on a CPU, compiling takes long. `--tune compile=true` tries it anyway")
         return [True]
+
+    def held_back(self, value: Any, baseline: "Summary") -> str | None:
+        return None if on_cuda(baseline) else "on a CPU, compiling takes long"
+
+    def least_warmup(self, value: Any, baseline: "Summary") -> int:
+        # DDP's new buckets, and a second shape, each compile again.
+        return 4 if value else 0
 
     def normalise(self, config: dict[str, Any], baseline: "Summary") -> None:
         if config.get(self.key) == bool(baseline.setup and baseline.setup.compiled):

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from .base import Config, Effect, Knob
 from .ddp import ddp_argument
 from .precision import DTYPES
-from .values import check_choice, ddp_setup_of
+from .values import check_choice, ddp_setup_of, share_of
 
 if TYPE_CHECKING:
     from ..probes.runtime.events import Runtime
@@ -112,6 +112,12 @@ class GradientCompression(Knob):
         if setup.parameter_dtype in ("float16", "bfloat16"):
             self.decline(f"the gradients are in {setup.parameter_dtype} already")
         return ["bf16", "fp16"]
+
+    def gain(self, value: Any, summary: "Summary") -> float:
+        in_use = summary.environment.config.get(self.key)
+        if value in DTYPES and in_use in DTYPES:
+            return 0.0
+        return share_of(summary, "comm_transfer") / (2 if value in DTYPES else 1)
 
     def install(self, value: Any, config: Config, runtime: "Runtime") -> None:
         from .comm_hooks import compress_gradients

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..analysis.buckets import CAPS_MB, MIB, MOST_BUCKETS, bucket_layout
 from .base import Config, Knob
-from .values import check_switch, ddp_setup_of
+from .values import check_switch, ddp_setup_of, share_of
 
 if TYPE_CHECKING:
     from ..probes.runtime.events import Runtime
@@ -80,10 +80,18 @@ class BucketCap(_Argument):
             caps = [predicted, *(cap for cap in caps if bucket_layout(sizes, cap) != layout)]
         return caps[:_MOST_CANDIDATES]
 
+    def gain(self, value: Any, summary: "Summary") -> float:
+        """Buckets hide the transfer behind the backward pass, so the shorter of them bounds it."""
+        return min(share_of(summary, "comm_transfer"), share_of(summary, "backward"))
+
 
 class BucketView(_Argument):
     key = "gradient_as_bucket_view"
     relieves = ("backward", "comm_transfer", "memory")
+
+    def gain(self, value: Any, summary: "Summary") -> float:
+        """It saves a copy of the gradients, which costs less than the optimizer's passes."""
+        return share_of(summary, "optimizer") / 2
 
 
 class StaticGraph(_Argument):
@@ -94,6 +102,10 @@ class StaticGraph(_Argument):
         if framework == "transformers":
             return f"TrainingArguments(ddp_static_graph={value})  # in recent versions"
         return super().in_framework(value, config, framework)
+
+    def gain(self, value: Any, summary: "Summary") -> float:
+        searches = summary.setup and summary.setup.find_unused_parameters
+        return super().gain(value, summary) if searches else share_of(summary, "backward") / 10
 
     def warning(self, value: Any, config: Config) -> str | None:
         if value:

@@ -1,5 +1,6 @@
 """Measures the finalists again. A search's best score flatters: it is the luckiest of many."""
 
+import contextlib
 import statistics
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,7 +23,7 @@ _PLAINLY_EARNS = 1.25
 _PAIRS_PER_KEY = 2
 _ROUNDS = range(3, 9)
 _ROUNDS_FOR_A_SMALL_GAIN = 5
-_COLD_WITHIN = 1.25
+_COLD_WITHIN, _COLD_ATTEMPTS = 1.25, 2
 
 
 class Unusable(Exception):
@@ -40,6 +41,8 @@ class Finalist:
     peak_bytes: int | None
     # By dimension. One that is missing is needed to fit in memory, or is the only one.
     worth: dict[str, float] = field(default_factory=dict)
+    # Dimensions that were kept before their worth was known.
+    unweighed: list[str] = field(default_factory=list)
     step_ms: float | None = None
     ratio: Ratio | None = None
 
@@ -60,27 +63,55 @@ class Confirmer:
         self._anchor = history.anchor
         self._baseline = history.summary(history.anchor)
         self._runs: dict[str, list[Measurement]] = {}
+        # Changes whose place in one finalist was so plain that another need not try without them.
+        self._plainly_earned: set[str] = set()
         self.baseline_ms: float | None = None
         self.notes: list[str] = []
 
-    def trim(self, config: Config) -> Finalist:
-        """Take each change out in turn, the lossy ones first, and keep those that are missed."""
+    def trim(self, config: Config, rival: Config | None = None) -> Finalist:
+        """Take each change out in turn, the lossy ones first, and keep those that are missed.
+
+        `rival` is another finalist. If it only lacks one change, the rounds will weigh that one.
+        """
         finalist = Finalist(config, self._peak(config))
         choice = choice_of(config)
         for name in sorted(choice, key=lambda each: not is_lossy(each, choice[each])):
-            rest = {k: v for k, v in choice_of(finalist.config).items() if k != name}
-            without = self._space.config(rest)
+            without = self._without(finalist.config, name)
             # The rounds against the baseline will say what the last change is worth.
             if not without or without == finalist.config:
+                continue
+            if without == rival or identity([name, choice[name]]) in self._plainly_earned:
+                finalist.unweighed.append(name)
                 continue
             worth = self._worth(finalist.config, without)
             if worth is None:
                 continue
-            if worth >= (EARNS_ITS_LOSS if is_lossy(name, choice[name]) else EARNS_ITS_PLACE):
+            if worth >= _PLAINLY_EARNS:
+                # The figure itself may rest on one lucky trial, so it waits for the fresh runs.
+                self._plainly_earned.add(identity([name, choice[name]]))
+                finalist.unweighed.append(name)
+            elif worth >= margin_over(without, finalist.config):
                 finalist.worth[name] = worth
             else:
                 finalist.config, finalist.peak_bytes = without, self._peak(without)
         return finalist
+
+    def weigh(self, winner: Finalist, finalists: list[Finalist]) -> None:
+        """Fill in what `trim` did not have to measure in order to keep a change."""
+        for name in winner.unweighed:
+            without = self._without(winner.config, name)
+            if not without or without == winner.config:
+                continue
+            rival = next((each for each in finalists if each.config == without), None)
+            if rival and rival.step_ms and winner.step_ms:
+                winner.worth[name] = rival.step_ms / winner.step_ms
+            else:
+                with contextlib.suppress(Unusable):
+                    if worth := self._worth(winner.config, without):
+                        winner.worth[name] = worth
+
+    def _without(self, config: Config, name: str) -> Config | None:
+        return self._space.config({k: v for k, v in choice_of(config).items() if k != name})
 
     def confirm(self, finalists: list[Finalist]) -> None:
         """Fill in their step times and speed-ups, from new runs in turn with the baseline."""
@@ -88,14 +119,17 @@ class Confirmer:
         leader = min(finalists, key=lambda finalist: finalist.step_ms or 0)
         if not self._bench.warm or (self._anchor.trial.state == "complete" and not wins(leader)):
             return
-        cold_ms = self._ms("Starting the winner cold", leader.config, cold=True)
         assert leader.step_ms is not None
-        if cold_ms > _COLD_WITHIN * leader.step_ms:
-            self.notes.append(
-                f"From a cold start {format_config(leader.config)} took {format_ms(cold_ms)}, and "
-                f"forked {format_ms(leader.step_ms)}, so the speed-up is from cold starts alone."
-            )
-            self._rounds(finalists, cold=True)
+        # One slow run may be a hiccup, and all the rounds cost many.
+        for _ in range(_COLD_ATTEMPTS):
+            cold_ms = self._ms("Starting the winner cold", leader.config, cold=True)
+            if cold_ms <= _COLD_WITHIN * leader.step_ms:
+                return
+        self.notes.append(
+            f"From a cold start {format_config(leader.config)} took {format_ms(cold_ms)}, and "
+            f"forked {format_ms(leader.step_ms)}, so the speed-up is from cold starts alone."
+        )
+        self._rounds(finalists, cold=True)
 
     def _rounds(self, finalists: list[Finalist], cold: bool) -> None:
         own = self._anchor.trial.config
@@ -132,16 +166,17 @@ class Confirmer:
         if self._limit and least_bytes(self._baseline, without) > self._limit:
             return None
         title = "Weighing each change"
+        known_ms = self._known_ms(config)
         try:
-            if not known or known.trial.peak_bytes is None:
-                first_ms = self._ms(title, without, traced=True)
-                if self._limit and (self._peak(without) or 0) > self._limit:
-                    return None
-            else:
-                first_ms = known.trial.step_ms or 0
+            if identity(without) not in self._runs and not (known and known.trial.peak_bytes):
+                # A run that is clearly worse ends early and untraced, so its peak stays unknown.
+                to_beat_ms = known_ms if self._anchor.trial.state == "complete" else None
+                self._ms(title, without, traced=True, to_beat_ms=to_beat_ms)
         except Unusable:
             return None
-        if (rough := first_ms / self._known_ms(config)) >= _PLAINLY_EARNS:
+        if self._limit and (self._peak(without) or 0) > self._limit:
+            return None
+        if (rough := self._known_ms(without) / known_ms) >= _PLAINLY_EARNS:
             return rough
         ratios = []
         for _ in range(_PAIRS_PER_KEY):
@@ -162,12 +197,21 @@ class Confirmer:
         peaks = [run.peak_bytes for run in self._runs.get(identity(config), [])]
         return max(filter(None, [*peaks, entry.trial.peak_bytes if entry else None]), default=None)
 
-    def _ms(self, title: str, config: Config, cold: bool = False, traced: bool = False) -> float:
+    def _ms(
+        self,
+        title: str,
+        config: Config,
+        cold: bool = False,
+        traced: bool = False,
+        to_beat_ms: float | None = None,
+    ) -> float:
         entry = self._history.find(config)
         if not (entry and entry.trial.state == "complete"):
             entry = self._history.best(knobs.effect_of(config) == "lossy") or self._anchor
         like = self._history.summary(entry)
-        window = trial_window(self._options, self._baseline, like, None, traced)
+        window = trial_window(self._options, self._baseline, like, to_beat_ms, traced, config)
+        # What a change is worth is quoted, and one step is too few for that.
+        window.abandon_ms = None
         measured = self._bench.measure(title, config, window, self._folder, cold=cold)
         if measured.failure and not config:
             # A finalist that fails is dropped. One mishap of the baseline must not end it all.
@@ -180,3 +224,10 @@ class Confirmer:
 
 def wins(finalist: Finalist) -> bool:
     return finalist.ratio is not None and finalist.ratio.low > SURE_GAIN
+
+
+def margin_over(config: Config, other: Config) -> float:
+    """How much faster `other` must be, to be taken instead."""
+    own = choice_of(config)
+    loses = any(is_lossy(k, v) and own.get(k) != v for k, v in choice_of(other).items())
+    return EARNS_ITS_LOSS if loses else EARNS_ITS_PLACE

@@ -6,7 +6,15 @@ from pathlib import Path
 from .. import knobs
 from ..errors import AutotuneError
 from ..reports.units import format_config, format_speedup
-from .confirming import EARNS_ITS_LOSS, EARNS_ITS_PLACE, Confirmer, Finalist, Unusable, wins
+from .confirming import (
+    EARNS_ITS_LOSS,
+    EARNS_ITS_PLACE,
+    Confirmer,
+    Finalist,
+    Unusable,
+    margin_over,
+    wins,
+)
 from .exploring import Explorer
 from .journal import Entry
 
@@ -47,7 +55,10 @@ def decide(explorer: Explorer, folder: Path) -> Decision:
             assert entry is not None
             entry.trial.state, entry.trial.reason = "failed", str(error)
         else:
-            return _choose(finalists, confirmer, must_change=_baseline_is_out(explorer))
+            decision = _choose(finalists, confirmer, must_change=_baseline_is_out(explorer))
+            if decision.winner:
+                confirmer.weigh(decision.winner, finalists)
+            return decision
     return Decision(notes=["The fastest configs failed when they were run again."])
 
 
@@ -58,7 +69,11 @@ def _baseline_is_out(explorer: Explorer) -> bool:
 def _contender(explorer: Explorer, lossy: bool) -> Entry | None:
     """The fastest trial that passes verification, if it is worth measuring again."""
     own_ms = explorer.history.entries[0].trial.step_ms or 0
+    best = explorer.history.best(lossy)
     for entry in explorer.history.ranked(lossy):
+        # So small a lead is luck, or comes from a change that would be taken out again.
+        if best and entry is not best and _is_near(entry, best):
+            continue
         if not _baseline_is_out(explorer) and EARNS_ITS_PLACE * (entry.trial.step_ms or 0) > own_ms:
             return None
         if entry.verification or explorer.verify(entry):
@@ -67,8 +82,14 @@ def _contender(explorer: Explorer, lossy: bool) -> Entry | None:
     return None
 
 
+def _is_near(entry: Entry, best: Entry) -> bool:
+    margin = margin_over(best.trial.config, entry.trial.config)
+    return margin * (entry.trial.step_ms or 0) >= (best.trial.step_ms or 0)
+
+
 def _finalist(explorer: Explorer, confirmer: Confirmer, entry: Entry) -> Finalist:
-    trimmed = confirmer.trim(entry.trial.config)
+    exact = explorer.history.best(lossy=False)
+    trimmed = confirmer.trim(entry.trial.config, exact.trial.config if exact else None)
     if explorer.prover.check(trimmed.config).passed:
         return trimmed
     return Finalist(entry.trial.config, entry.trial.peak_bytes)

@@ -1,5 +1,6 @@
 """Runs the trials: first the baseline, and then what the proposer asks for."""
 
+import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from ..probes.status import Progress
 from ..reports.search import SearchResult
 from ..reports.units import format_count
 from .bench import Bench, Config, Measurement
+from .confirming import margin_over
 from .history import History
 from .journal import Entry, Journal
 from .judging import judge
@@ -45,11 +47,9 @@ _LADDER: tuple[Config, ...] = (
     {"precision": "bf16"},
     {**_EVERY_EXACT, "precision": "bf16"},
 )
-# A trial this much faster than the best is verified, and then built upon.
-_BETTER = 1.02
 _TIMEOUT_S, _TIMEOUT_IN_BASELINES = 60.0, 10
 # To verify and confirm takes about this many runs of the baseline, and of the best.
-_CLOSING_BASELINES, _CLOSING_BESTS = 2.5, 8
+_CLOSING_BASELINES, _CLOSING_BESTS = 1.5, 6
 
 
 @dataclass
@@ -207,14 +207,18 @@ class Explorer:
         best = self.history.best(lossy=knobs.effect_of(config) == "lossy")
         best_ms = best.trial.step_ms if best else None
         like = self.history.summary(best) if best else self.baseline
-        window = trial_window(self.options, self.baseline, like, best_ms, traced=True)
+        window = trial_window(
+            self.options, self.baseline, like, best_ms, traced=True, config=config
+        )
         title = f"Trial {len(self.history)}"
         measured = self.bench.measure(title, config, window, self.history.folder, limit_s)
         if limit_s and measured.failure and measured.wall_s >= limit_s:
             return None
         entry = self._judge(config, window, measured)
         trial = entry.trial
-        if trial.state == "complete" and _BETTER * (trial.step_ms or 0) < (best_ms or float("inf")):
+        # Only what is clearly faster than the best is verified, and then built upon.
+        margin = margin_over(best.trial.config if best else {}, config)
+        if trial.state == "complete" and margin * (trial.step_ms or 0) < (best_ms or math.inf):
             self.verify(entry)
         self._record(entry, measured)
         self.space.declined += entry.declined

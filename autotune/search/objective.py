@@ -4,6 +4,8 @@ import math
 import statistics
 from itertools import pairwise
 
+from .. import knobs
+from ..knobs.base import Config
 from ..probes.schedule import Window
 from ..reports.summary import Summary
 from .options import Options
@@ -12,11 +14,14 @@ from .options import Options
 _BASELINE_STEPS = 16
 _BASELINE_SECONDS = 2.0
 _TRIAL_STEPS = 6
-_TRIAL_SECONDS = (0.7, 3.0)
+_FEWEST_STEPS = 3
+_TRIAL_SECONDS = (0.7, 2.0)
 _STANDARD_ERROR = 0.015
 # The first only starts the profiler up. They give the memory peak and the next diagnosis.
 _TRACED_STEPS = 2
-_CLEARLY_WORSE = 1.3
+_CLEARLY_WORSE, _HOPELESS = 1.3, 2.0
+# The warm-up of a script whose steps are steady from the second on.
+_SHORTEST_WARMUP = 6
 _SPIKE = 1.25
 _LONGEST_PERIOD = 32
 
@@ -47,21 +52,37 @@ def baseline_window(options: Options) -> Window:
 
 
 def trial_window(
-    options: Options, baseline: Summary, like: Summary, to_beat_ms: float | None, traced: bool
+    options: Options,
+    baseline: Summary,
+    like: Summary,
+    to_beat_ms: float | None,
+    traced: bool,
+    config: Config | None = None,
 ) -> Window:
     """As many steps as a run as noisy as `like` needs, in whole periods of the baseline."""
     series = _step_series(like)
     noise = statistics.pstdev(series) / statistics.fmean(series) if series else 1.0
+    steps = (noise / _STANDARD_ERROR) ** 2
     shortest, longest = _TRIAL_SECONDS
-    seconds = (noise / _STANDARD_ERROR) ** 2 * like.step_ms / 1e3
+    seconds = steps * like.step_ms / 1e3
+    used = [(knob, config[knob.key]) for knob in knobs.used_by(config)] if config else []
+    least_warmup = max((knob.least_warmup(value, baseline) for knob, value in used), default=0)
+    again = config == like.environment.config
+    compiles = baseline.setup and baseline.setup.compiled
+    starts_slowly = least_warmup or compiles or (baseline.warmup_steps or 0) > _SHORTEST_WARMUP
     return Window(
         options.warmup,
         options.steps,
         seconds=min(max(seconds, shortest), longest),
-        min_steps=_TRIAL_STEPS,
+        min_steps=min(max(math.ceil(steps), _FEWEST_STEPS), _TRIAL_STEPS)
+        if again
+        else _TRIAL_STEPS,
         traced_steps=_TRACED_STEPS if traced else 0,
         give_up_ms=to_beat_ms and _CLEARLY_WORSE * to_beat_ms,
         period=period_of(baseline),
+        least_warmup=least_warmup,
+        expected_ms=like.step_ms if again else None,
+        abandon_ms=_HOPELESS * to_beat_ms if to_beat_ms and not starts_slowly else None,
     )
 
 

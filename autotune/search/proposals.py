@@ -8,22 +8,19 @@ from typing import Any
 import optuna
 
 from ..knobs import KNOBS
-from ..reports.summary import PARTS, Summary
+from ..reports.summary import Summary
 from .bench import Config
 from .history import History
 from .journal import Entry, distributions
 from .memory_model import least_bytes
-from .space import Choice, Space, choice_of, identity, is_lossy
+from .space import WORTHWHILE, Choice, Space, choice_of, identity, is_lossy
 
-# A change is tried while it could still win this share of the step.
-_WORTHWHILE = 0.03
 # Each value of a key that did not help makes its next value this much less promising.
 _AFTER_A_TIE, _AFTER_A_LOSS = 0.4, 0.1
 _LOSS = 1.1
-# Another value of a key that is in use may help, even if its part of the step is gone.
-_IN_USE = 0.08
-# The sampler stops after this many of its trials in a row have found nothing better.
-_PATIENCE = 3
+# The sampler stops after this many of its trials in a row have found nothing better. No diagnosis
+# says how the values that a user names go together, so those get more.
+_PATIENCE, _PATIENCE_WHEN_TUNING = 1, 4
 _DRAWS = 30
 
 
@@ -45,16 +42,17 @@ class Proposer:
         )
         return next(self._usable(choices), None)
 
-    def potential(self, name: str, summary: Summary) -> float:
-        """The share of the step that this dimension bears on."""
-        if name in self._space.tuned:
-            return 1.0
-        parts = [part for part in PARTS if part in KNOBS[name].relieves]
-        ms = max(sum(rank.budget_ms[part] or 0 for part in parts) for rank in summary.ranks)
-        return ms / summary.step_ms
+    def gain(self, name: str, value: Any, summary: Summary) -> float:
+        """The share of the step that this value may save."""
+        return 1.0 if name in self._space.tuned else KNOBS[name].gain(value, summary)
 
     def relevant(self, summary: Summary) -> list[str]:
-        return [n for n in self._space.values if self.potential(n, summary) >= _WORTHWHILE]
+        return [
+            name
+            for name, values in self._space.values.items()
+            if name in self._space.named
+            or any(self.gain(name, value, summary) >= WORTHWHILE for value in values)
+        ]
 
     def _usable(self, choices: Iterator[Choice]) -> Iterator[Config]:
         for choice in choices:
@@ -112,19 +110,18 @@ class Proposer:
                 base = best if is_lossy(name, value) else exact
                 choice = choice_of(base.trial.config)
                 promise = self._promise(name, value, choice, base)
-                if promise >= _WORTHWHILE:
+                if promise >= WORTHWHILE:
                     ranked.append((promise * 0.99**order, {**dormant, **choice, name: value}))
         return (choice for _, choice in sorted(ranked, key=lambda each: -each[0]))
 
     def _promise(self, name: str, value: Any, choice: Choice, base: Entry) -> float:
         summary = self._history.summary(base)
-        promise = max(self.potential(name, summary), _IN_USE if name in choice else 0.0)
+        promise = self.gain(name, value, summary)
         tried = [t for t in self._history if name in choice_of(t.config)]
         if name in self._space.tuned and all(choice_of(t.config)[name] != value for t in tried):
             return promise
-        # Compute shrinks by a little, where a stall or a transfer can vanish.
-        computes = name in KNOBS and {"forward", "backward"} & set(KNOBS[name].relieves)
-        promise *= 0.5 if computes else 1.0
+        if name in self._space.named and not tried:
+            promise = max(promise, WORTHWHILE)
         promise *= 2.0 if any(f.config.get(name) == value for f in summary.findings) else 1.0
         for trial in tried:
             own = choice_of(trial.config)[name]
@@ -144,27 +141,39 @@ class Proposer:
         """Mixes that no single change leads to."""
         number, chosen = best.trial.number, choice_of(best.trial.config)
         self._sampled_since[number] = self._sampled_since.get(number, 0) + 1
-        names = {*self.relevant(self._history.summary(best)), *chosen}
+        summary = self._history.summary(best)
         values = {
-            name: [value for value in self._space.allowed(name) if not self._hopeless(name, value)]
+            name: [
+                value
+                for value in self._space.allowed(name)
+                if value == chosen.get(name)
+                or (
+                    self.gain(name, value, summary) >= WORTHWHILE
+                    and not self._hopeless(name, value)
+                )
+            ]
             for name in self._space.values
-            if name in names
         }
-        if self._sampled_since[number] > _PATIENCE or not values:
+        # A change that has helped, and has no rival left, stays in every mix.
+        fixed = {name: value for name, value in chosen.items() if values.get(name) == [value]}
+        values = {name: each for name, each in values.items() if each and name not in fixed}
+        patience = _PATIENCE_WHEN_TUNING if self._space.tuned else _PATIENCE
+        if self._sampled_since[number] > patience or len(values) < 2:
             return
         known = distributions(values)
         study = optuna.create_study(sampler=make_sampler(self._seed + len(self._history)))
         worst_ms = max(trial.step_ms or 0 for trial in self._history)
         for trial in self._history:
             choice = choice_of(trial.config)
-            if all(choice.get(name) in (None, *values[name]) for name in values):
+            on_offer = all(choice.get(name) in (None, *values[name]) for name in values)
+            if on_offer and all(choice.get(name) == value for name, value in fixed.items()):
                 # Told as a failure, a bad region would be ignored, and so be tried again and again.
                 score = trial.step_ms if trial.state in ("complete", "pruned") else 2 * worst_ms
                 params = {name: identity(choice.get(name)) for name in values}
                 study.add_trial(
                     optuna.trial.create_trial(params=params, distributions=known, value=score)
                 )
-        floor = choice_of(self._baseline.environment.config)
+        floor = {**choice_of(self._baseline.environment.config), **fixed}
         for _ in range(_DRAWS):
             asked = study.ask(known)
             drawn = {name: json.loads(text) for name, text in asked.params.items()}

@@ -18,6 +18,9 @@ from .options import Options
 # The value of some dimensions. A dimension is a config key, or one of the script's own flags.
 Choice = dict[str, Any]
 
+# A change is tried while it could still win this share of the step.
+WORTHWHILE = 0.03
+
 _FLAG = "--"
 _NOT_A_DIMENSION = ("script_args", "accumulation_args")
 
@@ -34,17 +37,22 @@ def dimensions_of(baseline: Summary, options: Options) -> Dimensions:
     for key, knob in KNOBS.items():
         if key in options.tune or (options.knobs is not None and key not in options.knobs):
             continue
-        if options.knobs is None and not knob.searched_by_default:
-            continue
         try:
             offered = list(knob.candidates(baseline))
         except Declined as declined:
-            found.declined.append(DeclinedValue(key=key, value=None, reason=declined.reason))
+            if options.knobs is not None or knob.searched_by_default:
+                found.declined.append(DeclinedValue(key=key, value=None, reason=declined.reason))
             continue
         if key == "accumulation_steps" and options.accumulation_args:
             offered = [*_coarser_steps(baseline), *offered]
         proposed = [each.config[key] for each in baseline.findings if key in each.config]
-        found.values[key] = list(_distinct([*proposed, *offered]))
+        found.values[key] = []
+        for value in _distinct([*proposed, *offered]):
+            if options.knobs is not None or not (why := knob.held_back(value, baseline)):
+                found.values[key].append(value)
+            elif value in proposed or knob.gain(value, baseline) >= WORTHWHILE:
+                reason = f"{why}. `--knobs {key}` tries it anyway"
+                found.declined.append(DeclinedValue(key=key, value=value, reason=reason))
     for key, values in found.values.items():
         for value in [v for v in values if options.exact and is_lossy(key, v)]:
             values.remove(value)
@@ -58,6 +66,7 @@ class Space:
         self.values = dimensions.values
         self.declined = list(dimensions.declined)
         self.tuned = {name if name in KNOBS else _FLAG + name for name in options.tune}
+        self.named = set(options.knobs or ())
         self._baseline, self._flags = baseline, options.accumulation_args
 
     def allowed(self, name: str) -> list[Any]:

@@ -62,3 +62,20 @@ def test_a_script_that_ends_before_the_queue_drains_shows_no_gain(steps, state, 
     measured = Measurement(tmp_path, 1.0, summary_of(job(steps=steps, workers=8)))
     window = trial_window(Options(), baseline, baseline, None, traced=True)
     assert judge(1, {"num_workers": 8}, window, measured, baseline, None).trial.state == state
+
+
+def test_a_config_that_is_run_again_is_timed_as_soon_as_it_is_as_quick_as_before():
+    summary = summary_of(job())
+    window = trial_window(Options(), summary, summary, None, traced=False, config={})
+    assert decide(window, [1.0, 0.091]).start == 3
+    assert decide(window, [1.0, 0.2]) is None
+    assert decide(window, [1.0, 0.091], queued_steps=8) is None
+
+
+@pytest.mark.parametrize(
+    ("config", "ends"), [({"static_graph": True}, 5), ({"compile": True}, None)]
+)
+def test_a_hopeless_trial_ends_at_once_unless_it_may_be_compiling(config, ends):
+    summary = summary_of(job())
+    schedule = decide(trial_window(Options(), summary, summary, 91.0, True, config), [1.0] * 3)
+    assert (schedule and schedule.end) == ends

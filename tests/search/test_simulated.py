@@ -20,6 +20,14 @@ def two_faults(machine):
     return machine
 
 
+def lucky_once(machine, key, usually):
+    def compute(config):
+        runs = sum(key in run for run in machine.runs)
+        return 1.0 if key not in config else 0.85 if runs == 1 else usually
+
+    return compute
+
+
 def test_the_first_trial_is_all_that_the_diagnosis_asks_for(two_faults, simulate):
     result = simulate(trials=2)
     assert [set(trial.config) for trial in result.trials] == [set(), BOTH]
@@ -47,6 +55,21 @@ def test_a_lossy_winner_has_the_best_exact_config_beside_it(two_faults, simulate
     assert load_config(tmp_path / "out/recommended-exact.yaml") == result.best_exact.config
 
 
+def test_each_change_of_a_lossy_winner_is_weighed_and_none_twice(two_faults, simulate):
+    result = simulate()
+    worth = {change.key: change.worth for change in result.recommended.changes}
+    exact = result.best_exact.step_ms / result.recommended.step_ms
+    assert worth["gradient_compression"] == pytest.approx(exact)
+    assert min(worth[key] for key in BOTH) > 1.25
+    assert not any(len(run) == 1 and set(run) < BOTH for run in two_faults.runs)
+
+
+def test_what_only_saves_memory_is_not_tried_for_speed_unless_it_is_named(machine, simulate):
+    saving = {"activation_checkpointing", "accumulation_steps"}
+    assert not any(saving & {*trial.config} for trial in simulate().trials)
+    assert len(simulate(knobs=["accumulation_steps"]).trials) == 2
+
+
 def test_exact_tries_no_lossy_value(two_faults, simulate):
     result = simulate(exact=True)
     assert not any({"precision", "gradient_compression"} & set(run) for run in two_faults.runs)
@@ -60,7 +83,7 @@ def test_a_lossy_value_loses_a_near_tie(machine, simulate):
 
 
 def test_a_change_that_does_not_earn_its_place_is_taken_out(two_faults, simulate):
-    two_faults.compute = lambda config: 0.96 if "static_graph" in config else 1.0
+    two_faults.compute = lucky_once(two_faults, "static_graph", usually=0.98)
     result = simulate(exact=True)
     assert any("static_graph" in config for config, _ in two_faults.verified)
     worth = {change.key: change.worth for change in result.recommended.changes}
@@ -199,8 +222,8 @@ class TestResuming:
 
 
 def test_a_lossy_value_by_itself_must_earn_its_loss_too(machine, simulate):
-    machine.compute = lambda config: 0.96 if "precision" in config else 1.0
-    result = simulate(knobs=["precision"])
+    machine.compute = lucky_once(machine, "precision", usually=0.96)
+    result = simulate(knobs=["precision"], trials=2)
     assert result.recommended.config == {}
     assert "too little" in result.notes[0]
 

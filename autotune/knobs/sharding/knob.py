@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from ...errors import Declined
 from ..base import Config, Knob
-from ..values import check_choice, ddp_setup_of, setup_of
+from ..values import check_choice, ddp_setup_of, setup_of, share_of
 from . import by_hand
 
 if TYPE_CHECKING:
@@ -96,6 +96,11 @@ class Sharding(Knob):
     def opt_in(self, value: Any) -> bool:
         # Its traffic grows with the batch, and a later pass may use a hidden tensor otherwise.
         return bool(value == "tensor")
+
+    def gain(self, value: Any, summary: "Summary") -> float:
+        """Each rank updates only its own shard, but half as many bytes again are sent."""
+        saved = share_of(summary, "optimizer") * (1 - 1 / summary.world_size)
+        return max(saved - share_of(summary, "comm_transfer") / 2, 0.0)
 
     def normalise(self, config: dict[str, Any], baseline: "Summary") -> None:
         if config.get(self.key) == "none":
