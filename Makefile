@@ -4,9 +4,10 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 FRAMEWORKS := $(VENV)/.frameworks
-# Tests start thousands of processes, which write no bytecode. A file's tests share their runs.
+# Tests start thousands of processes, which write no bytecode. Neighbouring tests share runs,
+# and `worksteal` keeps them together.
 PYTEST := $(BIN)/python -m compileall -q autotune probes reports && \
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 .PHONY: setup demo test test-full test-slow test-gpu lint typecheck
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from .base import Config, Effect, Knob
+from .base import Config, Effect, Footprint, Knob
 from .bystanders import takes_flags
 from .script_flags import canonical, is_flag_name, rewrite_flags
 from .values import COMPUTE, check_count, setup_of, share_of
@@ -104,6 +104,9 @@ class AccumulationSteps(Knob):
         coarser = [steps for steps in range(1, own) if own * batch % steps == 0]
         halfway = [steps for steps in coarser[1:] if steps <= own / 2][-1:]
         return [*coarser[:1], *halfway, *finer]
+
+    def shrink(self, value: Any, footprint: Footprint, baseline: "Summary") -> None:
+        footprint.activations *= setup_of(baseline, self.key).micro_batches / value
 
     def gain(self, value: Any, summary: "Summary") -> float:
         if summary.setup and value > summary.setup.micro_batches:

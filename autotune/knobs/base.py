@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NoReturn
 
 from ..errors import Declined
@@ -16,6 +17,18 @@ Config = Mapping[str, Any]
 Effect = Literal["exact", "resampled", "lossy"]
 
 UNSHOWN = "a short trial cannot show that it is safe, or what it is worth"
+
+
+@dataclass
+class Footprint:
+    """The bytes that a rank holds at the least."""
+
+    parameters: float
+    gradients: float
+    optimizer: float
+    # DDP's copy of the gradients.
+    buckets: float
+    activations: float
 
 
 class Knob(ABC):
@@ -73,6 +86,11 @@ class Knob(ABC):
         """The share of a run's step that this value may save: the order of the search's trials."""
         # Compute shrinks by a little, where a stall or a transfer can vanish.
         return share_of(summary, *self.relieves) / (2 if {*COMPUTE} & {*self.relieves} else 1)
+
+    def shrink(self, value: Any, footprint: Footprint, baseline: "Summary") -> None:
+        """Take off all that this value could save. The search skips what still does not fit."""
+        if "memory" in self.relieves:
+            footprint.activations = 0.0
 
     def least_warmup(self, value: Any, baseline: "Summary") -> int:
         """The updates that must pass before this value shows its steady speed."""

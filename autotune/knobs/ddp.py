@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..analysis.buckets import CAPS_MB, MIB, MOST_BUCKETS, bucket_layout
-from .base import Config, Knob
+from .base import Config, Footprint, Knob
 from .values import check_switch, ddp_setup_of, share_of
 
 if TYPE_CHECKING:
@@ -88,6 +88,10 @@ class BucketCap(_Argument):
 class BucketView(_Argument):
     key = "gradient_as_bucket_view"
     relieves = ("backward", "comm_transfer", "memory")
+
+    def shrink(self, value: Any, footprint: Footprint, baseline: "Summary") -> None:
+        if value:
+            footprint.buckets = 0.0
 
     def gain(self, value: Any, summary: "Summary") -> float:
         """It saves a copy of the gradients, which costs less than the optimizer's passes."""

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from .base import Config, Effect, Knob
+from .base import Config, Effect, Footprint, Knob
 from .values import check_choice, on_cuda, setup_of
 
 if TYPE_CHECKING:
@@ -81,6 +81,9 @@ class Precision(Knob):
             self.decline(f"the script keeps its parameters in {setup.parameter_dtype}")
         # On a CPU, fp16 is nowhere faster than bf16, and has less range.
         return ["bf16", "tf32", "fp16"] if on_cuda(baseline) else ["bf16"]
+
+    def shrink(self, value: Any, footprint: Footprint, baseline: "Summary") -> None:
+        footprint.activations /= 2
 
     def normalise(self, config: dict[str, Any], baseline: "Summary") -> None:
         if self.key in config and baseline.setup:

@@ -5,8 +5,6 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from scipy.special import stdtrit
-
 
 @dataclass(frozen=True)
 class Ratio:
@@ -18,6 +16,8 @@ class Ratio:
 
 def speedup(before_ms: Sequence[float], after_ms: Sequence[float]) -> Ratio:
     """Each pair ran back to back, so a drift in the machine's speed cancels out of its ratio."""
+    from scipy.special import stdtrit
+
     logs = [math.log(before / after) for before, after in zip(before_ms, after_ms, strict=True)]
     mean = statistics.fmean(logs)
     error = statistics.stdev(logs) / math.sqrt(len(logs))

@@ -3,15 +3,13 @@
 from collections import Counter
 
 from .. import knobs
+from ..knobs.base import Footprint
 from ..reports.summary import Memory, Summary
 from .bench import Config
 from .objective import peak_bytes
 
 # Other batches, evaluation and fragmentation all need some room that a trial does not see.
 _MARGIN = 0.95
-# Which of the optimizer state, the gradients and the parameters each kind of sharding splits.
-_STATES_SPLIT = {"none": 0, "zero1": 1, "zero2": 2}
-_MODELLED = {"sharding", "accumulation_steps", "gradient_as_bucket_view", "precision"}
 
 
 def default_limit(baseline: Summary) -> int | None:
@@ -30,23 +28,17 @@ def least_bytes(baseline: Summary, config: Config) -> float:
     memories = (rank.memory for rank in baseline.ranks if rank.memory)
     memory = max(memories, key=lambda each: each.peak_bytes or 0, default=Memory())
     setup = baseline.setup
-    saving = {knob.key for knob in knobs.used_by(config) if "memory" in knob.relieves}
     if setup is None or "script_args" in config or baseline.environment.config:
         return 0.0
-    split = _STATES_SPLIT.get(config.get("sharding", "none"), 3)
-    optimizer, gradients, parameters = (
-        (size or 0) / (baseline.world_size if index < split else 1)
-        for index, size in enumerate(
-            (memory.optimizer_bytes, memory.gradient_bytes, memory.parameter_bytes)
-        )
+    least = Footprint(
+        parameters=memory.parameter_bytes or 0,
+        gradients=memory.gradient_bytes or 0,
+        optimizer=memory.optimizer_bytes or 0,
+        buckets=0 if setup.gradient_as_bucket_view else sum(setup.bucket_sizes_bytes),
+        activations=memory.activation_bytes or 0,
     )
-    copied = split < 2 and not config.get("gradient_as_bucket_view", setup.gradient_as_bucket_view)
-    buckets = sum(setup.bucket_sizes_bytes) if copied else 0
-    activations = float(memory.activation_bytes or 0)
-    activations *= setup.micro_batches / config.get("accumulation_steps", setup.micro_batches)
-    if "precision" in config:
-        activations /= 2
-    if saving - _MODELLED:
-        activations = 0.0
+    for knob in knobs.used_by(config):
+        knob.shrink(config[knob.key], least, baseline)
     context = max((memory.process_bytes or 0) - (memory.reserved_bytes or 0), 0)
-    return context + parameters + optimizer + buckets + max(gradients, activations)
+    lasting = context + least.parameters + least.optimizer + least.buckets
+    return lasting + max(least.gradients, least.activations)

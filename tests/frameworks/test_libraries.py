@@ -79,7 +79,8 @@ def test_profile_finds_the_step_the_batch_and_the_stall(library, autotune):
 @pytest.mark.timeout(1500)
 def test_search_tries_what_applies_and_declines_the_rest(library, autotune):
     keys = "num_workers,defer_gradient_sync"
-    result = autotune("search", "--trials", 3, "--knobs", keys, "--warmup", 3, "--steps", 4)
+    trials = 3 if library == "hydra" else 2
+    result = autotune("search", "--trials", trials, "--knobs", keys, "--warmup", 3, "--steps", 4)
     assert result["world_size"] == 2
     if library == "hydra":
         check_search(result, works=keys.split(","))

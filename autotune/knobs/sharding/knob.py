@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from ...errors import Declined
-from ..base import Config, Knob
+from ..base import Config, Footprint, Knob
 from ..values import check_choice, ddp_setup_of, setup_of, share_of
 from . import by_hand
 
@@ -96,6 +96,15 @@ class Sharding(Knob):
     def opt_in(self, value: Any) -> bool:
         # Its traffic grows with the batch, and a later pass may use a hidden tensor otherwise.
         return bool(value == "tensor")
+
+    def shrink(self, value: Any, footprint: Footprint, baseline: "Summary") -> None:
+        if value != "none":
+            footprint.optimizer /= baseline.world_size
+        if value not in ("none", "zero1"):
+            footprint.gradients /= baseline.world_size
+            footprint.buckets = 0.0
+        if value not in ("none", "zero1", "zero2"):
+            footprint.parameters /= baseline.world_size
 
     def gain(self, value: Any, summary: "Summary") -> float:
         """Each rank updates only its own shard, but half as many bytes again are sent."""
