@@ -25,6 +25,8 @@ class Trial(Struct, kw_only=True):
     peak_bytes: int | None = None
     samples_per_s: float | None = None
     wall_s: float = 0.0
+    # What torch.compile took before the timed steps. Later trials find its results in a cache.
+    compile_ms: float | None = None
     # Why it is not `complete`.
     reason: str | None = None
 

@@ -32,6 +32,11 @@ class WarmParent:
                 start_new_session=True,
             )
 
+    @classmethod
+    def for_ranks(cls, local_ranks: int) -> Self:
+        """Like torchrun, give each of several ranks one thread."""
+        return cls(1 if local_ranks > 1 else None)
+
     def fork_leader(self, channel: socket.socket) -> bool:
         """Return False if this parent has been killed."""
         try:

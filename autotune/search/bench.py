@@ -125,7 +125,7 @@ class Bench:
     def _warm_up(self) -> None:
         ours = self.target.kind != "command"
         if ours and sys.platform == "linux" and not any(map(os.path.exists, _GPU_DEVICES)):
-            self.warm = WarmParent(1 if (self.target.nproc_per_node or 1) > 1 else None)
+            self.warm = WarmParent.for_ranks(self.target.local_ranks)
 
 
 def _next_folder(parent: Path) -> Path:

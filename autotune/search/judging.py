@@ -31,6 +31,7 @@ def judge(
     assert summary is not None
     assert step_ms is not None
     trial.step_ms, trial.peak_bytes = step_ms, measured.peak_bytes
+    trial.compile_ms = summary.compile_ms
     trial.samples_per_s = summary.global_batch and summary.global_batch * 1e3 / step_ms
     own = baseline and baseline.global_batch
     if own and summary.global_batch and summary.global_batch != own:

@@ -1,5 +1,6 @@
 """Puts a search's state into `search.json`, and writes the files beside it."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -72,7 +73,7 @@ def final(explorer: Explorer, decision: Decision, wall_s: float) -> SearchResult
         elif result.trials[0].state == "complete":
             result.best_exact = keep
     result.verdict = _verdict(result, explorer.limit)
-    result.notes += _caveats(explorer, result)
+    result.notes += [*_payback(explorer), *_caveats(explorer, result)]
     return result
 
 
@@ -86,6 +87,22 @@ def _caveats(explorer: Explorer, result: SearchResult) -> Iterator[str]:
     unmeasured = has_answer(result) and result.recommended.peak_bytes is None
     if explorer.options.memory_limit_bytes and unmeasured:
         yield "No memory peak could be measured, so --memory-limit was not checked."
+
+
+def _payback(explorer: Explorer) -> Iterator[str]:
+    """From the first trial that compiled, which paid the most."""
+    trial = next((t for t in explorer.history if t.compile_ms and t.config.get("compile")), None)
+    if trial is None or trial.compile_ms is None or trial.step_ms is None:
+        return
+    eager = explorer.history.find({k: v for k, v in trial.config.items() if k != "compile"})
+    if eager is None or eager.trial.step_ms is None:
+        return
+    saved_ms = eager.trial.step_ms - trial.step_ms
+    outcome = "Its steps were no faster, so that never pays."
+    if saved_ms > 0:
+        steps = format_count(math.ceil(trial.compile_ms / saved_ms), "step")
+        outcome = f"It saved {format_ms(saved_ms)} a step, so that pays after {steps}."
+    yield f"Compiling took {format_ms(trial.compile_ms)} in trial {trial.number}. {outcome}"
 
 
 def has_answer(result: SearchResult) -> bool:

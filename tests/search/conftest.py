@@ -65,7 +65,9 @@ class Machine:
         )
         for record in records:
             record.model.autocast_dtype = "bfloat16" if config.get("precision") == "bf16" else None
-        return summary_of(records, config)
+        summary = summary_of(records, config)
+        summary.compile_ms = 30_000.0 if config.get("compile") else None
+        return summary
 
 
 class Silent:

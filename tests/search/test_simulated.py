@@ -70,6 +70,16 @@ def test_what_only_saves_memory_is_not_tried_for_speed_unless_it_is_named(machin
     assert len(simulate(knobs=["accumulation_steps"]).trials) == 2
 
 
+@pytest.mark.parametrize(("scale", "says"), [(0.75, "after 1500 steps"), (1.1, "never pays")])
+def test_compile_time_is_given_apart_with_the_steps_after_which_it_pays(
+    machine, simulate, scale, says
+):
+    machine.compute = lambda config: scale if config.get("compile") else 1.0
+    result = simulate(knobs=["compile"])
+    assert result.trials[1].compile_ms == 30_000
+    assert any(says in note for note in result.notes), result.notes
+
+
 def test_exact_tries_no_lossy_value(two_faults, simulate):
     result = simulate(exact=True)
     assert not any({"precision", "gradient_compression"} & set(run) for run in two_faults.runs)

@@ -38,7 +38,7 @@ def serve(link: Link, target: Target, allow_write: Sequence[Path]) -> Goodbye:
             for number in itertools.count():
                 start = _next_job(link)
                 if start.warm and not warm:
-                    warm = stack.enter_context(WarmParent(1 if target.local_ranks > 1 else None))
+                    warm = stack.enter_context(WarmParent.for_ranks(target.local_ranks))
                 folder = root.resolve() / f"job-{number}"
                 _run(link, start, target, folder, allow_write, warm if start.warm else None)
                 shutil.rmtree(folder)
