@@ -14,6 +14,7 @@ import torch
 from . import machine, status
 from .data import Data
 from .frameworks import Frameworks
+from .link import Link
 from .memory import Memory
 from .model import Model
 from .observer import Observer, Training
@@ -26,7 +27,7 @@ from .timers import Timers
 from .tracing import Tracing
 
 # In the order in which they hear of an event and report.
-OBSERVERS: tuple[type[Observer], ...] = (Model, Frameworks, Timers, Data, Memory, Tracing)
+OBSERVERS: tuple[type[Observer], ...] = (Model, Frameworks, Timers, Data, Memory, Link, Tracing)
 
 _PROGRESS_INTERVAL_S = 0.25
 _NEVER = Schedule(-1, -1, -1)
