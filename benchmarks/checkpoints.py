@@ -41,7 +41,9 @@ def same(first, second):
 
 def stall(root, repeats, steps):
     library, slow = root / "slow_storage.so", root / "slow"
-    subprocess.check_call(["cc", "-shared", "-fPIC", "-o", library, HERE / "slow_storage.c", "-ldl"])
+    subprocess.check_call(
+        ["cc", "-shared", "-fPIC", "-o", library, HERE / "slow_storage.c", "-ldl"]
+    )
     for name in ("plain", "async"):
         (slow / name).mkdir(parents=True)
 

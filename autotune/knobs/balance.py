@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from .base import Config, Effect, Knob
-from .values import check_choice, ddp_setup_of
+from .base import UNSHOWN, Config, Effect, Knob
+from .values import NO_LOADER, check_choice, ddp_setup_of, training_loaders
 
 if TYPE_CHECKING:
     from ..probes.runtime.events import Runtime
     from ..reports.summary import Summary
 
 BATCH_NORM = "BatchNorm's statistics depend on which samples share a rank"
-NO_LOADER = "the script trains on no DataLoader"
 ITERABLE = "an IterableDataset decides for itself which samples each rank gets"
+_STEPS_TO_SETTLE = 12
 
 
 class Balance(Knob):
@@ -48,11 +48,18 @@ class Balance(Knob):
     def candidates(self, baseline: "Summary") -> Sequence[Any]:
         if ddp_setup_of(baseline, self.key).batch_norm:
             self.decline(BATCH_NORM)
-        loaders = [each for each in baseline.ranks[0].loaders if each.trains]
+        loaders = training_loaders(baseline)
         if not loaders or any(each.iterable for each in loaders):
             self.decline(ITERABLE if loaders else NO_LOADER)
         # A finding that asks for `tokens` brings that value itself.
         return ["speed"]
+
+    def held_back(self, value: Any, baseline: "Summary") -> str | None:
+        # A slow rank may be fast again in the next job, where uneven lengths stay.
+        return UNSHOWN if value == "speed" else None
+
+    def least_warmup(self, value: Any, baseline: "Summary") -> int:
+        return _STEPS_TO_SETTLE if value == "speed" else 0
 
     def install(self, value: Any, config: Config, runtime: "Runtime") -> None:
         from .balancing import Balancing

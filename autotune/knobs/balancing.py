@@ -22,12 +22,12 @@ from ..remedies.lengths import load
 from ..remedies.loss_terms import Term, graph_from
 from ..remedies.splits import MOST_GROWTH, BySpeed, fewest_rows
 from . import balance_audit, private
-from .balance import NO_LOADER, Balance
+from .balance import Balance
 from .balance_audit import ModelCall, Part
 from .balance_batches import Batch, Batches
 from .balance_tape import Tape
 from .models import Replicas, require_by_first_update
-from .values import NO_DDP
+from .values import NO_DDP, NO_LOADER
 
 # A first batch may happen to need no padding.
 _MOST_AUDITS = 8

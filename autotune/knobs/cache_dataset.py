@@ -4,10 +4,9 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from ..errors import UsageError
+from ..sizes import bytes_in
 from .base import Config, Knob
-from .loader import NO_LOADER
-from .values import check_choice
+from .values import NO_LOADER, check_choice, training_loaders
 
 if TYPE_CHECKING:
     from ..probes.runtime.events import Runtime
@@ -36,12 +35,18 @@ class CacheDataset(Knob):
         )
 
     def candidates(self, baseline: "Summary") -> Sequence[Any]:
-        loaders = [each for rank in baseline.ranks for each in rank.loaders if each.trains]
-        if not loaders:
+        if not (loaders := training_loaders(baseline)):
             self.decline(NO_LOADER)
         if any(loader.iterable for loader in loaders):
             self.decline(ITERABLE)
         return PLACES
+
+    def least_warmup(self, value: Any, baseline: "Summary") -> int:
+        """The first epoch only fills the cache."""
+        batches = max(
+            (each.batches_per_epoch or 0 for each in training_loaders(baseline)), default=0
+        )
+        return batches // (baseline.setup.micro_batches if baseline.setup else 1) + 1
 
     def install(self, value: Any, config: Config, runtime: "Runtime") -> None:
         from ..remedies.cache import Cache
@@ -53,9 +58,6 @@ class CacheDataset(Knob):
     def _limit(self) -> int | None:
         if not (text := os.environ.get(LIMIT_VARIABLE)):
             return None
-        from ..search.options import parse_size
-
-        try:
-            return parse_size(text)
-        except UsageError:
+        if not (limit := bytes_in(text)):
             self.decline(f"{LIMIT_VARIABLE} must be a size with a unit, such as 8GiB, not {text!r}")
+        return limit

@@ -24,9 +24,9 @@ from ..reports.units import format_bytes, format_count, format_ms
 from . import caching_private as private
 from .cache_dataset import ITERABLE, CacheDataset
 from .dataset_state import counts_as_it_loads
-from .loader import NO_LOADER
 from .models import require_by_first_update
 from .private import RESET_ITERATOR, WorkerIterator
+from .values import NO_LOADER
 
 Function = Callable[..., Any]
 _KEY = CacheDataset.key

@@ -6,14 +6,13 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from .base import Config, Effect, Knob
-from .values import check_count, check_switch, on_cuda
+from .values import NO_LOADER, check_count, check_switch, on_cuda, training_loaders
 
 if TYPE_CHECKING:
     from ..probes.runtime.events import Runtime
     from ..reports.summary import Loader, Summary
 
 KEYS = ("num_workers", "prefetch_factor", "persistent_workers", "pin_memory")
-NO_LOADER = "the script trains on no DataLoader"
 ITERABLE = (
     "it trains on an IterableDataset, whose samples and their order depend on the number and "
     "the lifetime of its workers"
@@ -59,7 +58,7 @@ class _LoaderKnob(Knob):
             Loading(wanted, runtime)
 
     def training_loaders(self, baseline: "Summary") -> list["Loader"]:
-        loaders = _training_loaders(baseline)
+        loaders = training_loaders(baseline)
         if not loaders:
             self.decline(NO_LOADER)
         return loaders
@@ -72,7 +71,7 @@ class _NeedsWorkers(_LoaderKnob):
         return None
 
     def normalise(self, config: dict[str, Any], baseline: "Summary") -> None:
-        loaders = _training_loaders(baseline)
+        loaders = training_loaders(baseline)
         workers = [config.get("num_workers", loader.num_workers) for loader in loaders]
         if not all(workers) or all(self.own(each) == config.get(self.key) for each in loaders):
             config.pop(self.key, None)
@@ -111,7 +110,7 @@ class NumWorkers(_LoaderKnob):
         return [count for count in allowed if count != slowest.num_workers]
 
     def normalise(self, config: dict[str, Any], baseline: "Summary") -> None:
-        if {loader.num_workers for loader in _training_loaders(baseline)} == {config.get(self.key)}:
+        if {loader.num_workers for loader in training_loaders(baseline)} == {config.get(self.key)}:
             del config[self.key]
 
 
@@ -162,15 +161,11 @@ class PinMemory(_LoaderKnob):
         return [] if all(loader.pin_memory for loader in loaders) else [True]
 
     def normalise(self, config: dict[str, Any], baseline: "Summary") -> None:
-        if {loader.pin_memory for loader in _training_loaders(baseline)} == {config.get(self.key)}:
+        if {loader.pin_memory for loader in training_loaders(baseline)} == {config.get(self.key)}:
             del config[self.key]
 
 
-def _training_loaders(baseline: "Summary") -> list["Loader"]:
-    return [loader for rank in baseline.ranks for loader in rank.loaders if loader.trains]
-
-
-def _most_workers(baseline: "Summary", loader: "Loader") -> int:
+def training_loaders(baseline: "Summary") -> list["Loader"]:
     """How many workers one rank can have before its node runs out of cores or memory."""
     from ..probes import machine
 

@@ -17,8 +17,9 @@ from ..probes.runtime.private import LoaderIterator
 from . import dataset_state, private
 from .added_workers import AddedWorkers
 from .dataset_state import THOROUGH, fingerprint
-from .loader import ITERABLE, KEYS, NO_LOADER
+from .loader import ITERABLE, KEYS
 from .models import require_by_first_update
+from .values import NO_LOADER
 
 
 @dataclass

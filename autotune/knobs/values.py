@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 from ..errors import Declined
 
 if TYPE_CHECKING:
-    from ..reports.summary import Setup, Summary
+    from ..reports.summary import Loader, Setup, Summary
 
 COMPUTE = ("forward", "backward")
+NO_LOADER = "the script trains on no DataLoader"
 NO_DDP = "the script does not train through DistributedDataParallel"
 
 
@@ -36,6 +37,10 @@ def share_of(summary: "Summary", *parts: str) -> float:
     budgets = (rank.budget_ms.items() for rank in summary.ranks)
     most_ms = max(sum(ms or 0 for part, ms in budget if part in parts) for budget in budgets)
     return most_ms / summary.step_ms
+
+
+def training_loaders(baseline: "Summary") -> list["Loader"]:
+    return [each for rank in baseline.ranks for each in rank.loaders if each.trains]
 
 
 def setup_of(baseline: "Summary", key: str) -> "Setup":

@@ -1,6 +1,5 @@
 """What the user asks of a search."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,10 +9,7 @@ from ..config import check_config, check_key, parse_value, spelled_right
 from ..errors import UsageError
 from ..knobs import KNOBS
 from ..knobs.script_flags import is_flag_name
-
-_SIZE = re.compile(r"(\d+(?:\.\d*)?)\s*(?:([kmgt])(i?)b?|b)?", re.IGNORECASE)
-# A number with no unit that is smaller than this was meant to have one.
-_SMALLEST_BARE_BYTES = 1 << 16
+from ..sizes import bytes_in
 
 
 @dataclass
@@ -35,14 +31,8 @@ class Options:
 
 
 def parse_size(text: str) -> int:
-    """`70GiB` and `70G` count in powers of 1024, and `70GB` in powers of 1000."""
-    match = _SIZE.fullmatch(text.strip())
-    if match:
-        number, prefix, binary = match.groups()
-        base = 1000 if not binary and text.strip().lower().endswith("b") else 1024
-        size = int(float(number) * base ** (" kmgt".index(prefix.lower()) if prefix else 0))
-        if size >= (1 if prefix else _SMALLEST_BARE_BYTES):
-            return size
+    if size := bytes_in(text):
+        return size
     raise UsageError(f"--memory-limit must be a size with a unit, such as 70GiB, not {text!r}")
 
 

@@ -10,6 +10,7 @@ import pytest
 
 from autotune.config import check_config
 from autotune.knobs import KNOBS, Effect, effect_of
+from autotune.knobs.sharding.knob import FSDP
 from autotune.launch.target import Target
 from autotune.verification import Verifier
 from support.knobs import CLASSIFIER, FLAGS, FOLDER
@@ -43,7 +44,12 @@ VALUES = {
     "defer_gradient_sync": [DEFER],
     "gradient_compression": [{"gradient_compression": v} for v in ("fp16", "bf16", "powersgd")],
     "precision": [{"precision": value} for value in ("fp32", "tf32", "bf16", "fp16")],
-    "sharding": [{"sharding": value} for value in ("none", "zero1", "zero2", "zero3", "hybrid")],
+    "sharding": [{"sharding": value} for value in ("none", "zero1", *FSDP, "tensor")],
+    "backend": [{"backend": "gloo"}, {"backend": "nccl"}],
+    "env": [{"env": {"OMP_NUM_THREADS": 2}}],
+    "balance": [{"balance": "speed"}, {"balance": "tokens"}],
+    "cache_dataset": [{"cache_dataset": "memory"}],
+    **{key: [{key: True}] for key in ("async_checkpoint", "compress_checkpoint")},
     "align_gc": [{"align_gc": True}],
     **{key: [{key: True}] for key in ("compile", "activation_checkpointing")},
     **{key: [{key: True}] for key in ("channels_last", "fused_optimizer")},
@@ -76,6 +82,7 @@ NO_HARDWARE = [
     ({"pin_memory": True}, "no GPU"),
     ({"precision": "tf32"}, "TF32 needs a CUDA device"),
     ({"sharding": "hybrid"}, "hybrid needs"),
+    ({"backend": "nccl"}, "NCCL needs GPUs"),
 ]
 NO_WORKERS = [({"prefetch_factor": 4}, "has no workers")]
 NO_FLAGS = [({"script_args": ...}, "no argparse flag"), ({"accumulation_args": FLAGS}, "neither")]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from ...errors import Declined
-from ..base import Config, Footprint, Knob
+from ..base import UNSHOWN, Config, Footprint, Knob
 from ..values import check_choice, ddp_setup_of, setup_of, share_of
 from . import by_hand
 
@@ -93,9 +93,9 @@ class Sharding(Knob):
         hybrid = 1 < nodes < baseline.world_size
         return ["zero1", "zero3", "zero2", *["hybrid"] * hybrid, *["tensor"] * (not setup.compiled)]
 
-    def opt_in(self, value: Any) -> bool:
+    def held_back(self, value: Any, baseline: "Summary") -> str | None:
         # Its traffic grows with the batch, and a later pass may use a hidden tensor otherwise.
-        return bool(value == "tensor")
+        return UNSHOWN if value == "tensor" else None
 
     def shrink(self, value: Any, footprint: Footprint, baseline: "Summary") -> None:
         if value != "none":

@@ -74,7 +74,7 @@ def test_ddp_keys_go_with_zero1_only():
 
 
 def test_tensor_is_searched_on_request_and_keeps_ddps_buckets():
-    assert [value for value in ON_ONE_NODE if KNOB.opt_in(value)] == ["tensor"]
+    assert [value for value in ON_ONE_NODE if KNOB.held_back(value, None)] == ["tensor"]
     with pytest.raises(Declined, match=r"tensor does not go with `compile`"):
         check_config({"sharding": "tensor", "compile": True})
     config = {"sharding": "tensor", "bucket_cap_mb": 5, "defer_gradient_sync": True}
