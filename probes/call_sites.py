@@ -3,10 +3,8 @@
 import inspect
 import itertools
 import linecache
-import os
 import re
 import sys
-import sysconfig
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -26,8 +24,8 @@ from torch.utils.data import (
 from .data import loader_label
 from .records import SamplingRecord
 from .runtime.events import Call, Runtime
+from .runtime.frames import is_installed, place, place_and_code
 
-_LIBRARIES = ("<", *{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _OURS = __name__.partition(".")[0] + "."
 _LOGGERS = ("torch.distributed.c10d_logger", "torch.utils._contextlib")
 # These are not the script's calls, or are no collectives.
@@ -115,7 +113,7 @@ def _add_sampler(record: SamplingRecord, loader: DataLoader[Any]) -> None:
 
 
 def _building(frame: FrameType) -> SamplingRecord:
-    record = SamplingRecord(built_at=_place(frame))
+    record = SamplingRecord(built_at=place(frame.f_code.co_filename, frame.f_lineno))
     positions = itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None)
     first, last, start, end = next(positions)
     if first is None or last is None or start is None or end is None:
@@ -145,13 +143,9 @@ def _caller(skipped: Callable[[str], bool]) -> FrameType | None:
 
 def _is_scripts(frame: FrameType) -> bool:
     module = frame.f_globals.get("__name__", "")
-    installed = frame.f_code.co_filename.startswith(_LIBRARIES)
+    installed = is_installed(frame.f_code.co_filename)
     return not (installed or module.startswith((_OURS, f"{torch.__name__}.")))
 
 
-def _place(frame: FrameType) -> str:
-    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
-
-
 def _described(frame: FrameType) -> str:
-    return f"{_place(frame)} {linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()}"
+    return place_and_code(frame.f_code.co_filename, frame.f_lineno)

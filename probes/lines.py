@@ -1,9 +1,6 @@
 """Finds the script's lines on which the training thread spends the time between phases."""
 
-import linecache
-import os
 import sys
-import sysconfig
 import threading
 from collections import Counter
 from time import perf_counter
@@ -11,10 +8,10 @@ from types import FrameType
 
 from .frameworks import framework_of
 from .runtime.events import Call, Runtime
+from .runtime.frames import is_installed, place_and_code
 
 _INTERVAL_S = 0.002
 _LINES_KEPT = 5
-_LIBRARIES = ("<", *{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
 
 class LineSampler:
@@ -37,8 +34,7 @@ class LineSampler:
             self._thread.join()
         total = self._seconds.total()
         return {
-            f"{os.path.basename(file)}:{line} {linecache.getline(file, line).strip()}": spent
-            / total
+            place_and_code(file, line): spent / total
             for (file, line), spent in self._seconds.most_common(_LINES_KEPT)
         }
 
@@ -63,7 +59,7 @@ def _line(frame: FrameType | None) -> tuple[str, int] | None:
         file, module = frame.f_code.co_filename, frame.f_globals.get("__name__", "")
         if module.startswith(f"{__package__}."):
             return None
-        own = not file.startswith(_LIBRARIES) and not module.startswith("autotune.")
+        own = not is_installed(file) and not module.startswith("autotune.")
         if own or framework_of(module):
             return file, frame.f_lineno
         innermost = innermost or (file, frame.f_lineno)

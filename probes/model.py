@@ -11,11 +11,10 @@ from torch.utils.data import DataLoader
 
 from .call_sites import Samplings
 from .observer import Observer, Training
-from .private import compile_seconds, found_unused
 from .records import ModelRecord, RankRecord
 from .runtime import private
 from .runtime.events import Call
-from .runtime.tensors import parameters_of
+from .runtime.tensors import dtype_name, parameters_of
 
 
 def outermost(call: Call) -> nn.Module:
@@ -54,7 +53,7 @@ class Model(Observer):
     def start(self) -> None:
         self._timing = True
         self._compiled_before = private.compilations()
-        self._startup_s = compile_seconds()
+        self._startup_s = private.compile_seconds()
         self.runtime.unsubscribe(self._samplings.fetching)
 
     def step(self, step: object) -> None:
@@ -73,7 +72,7 @@ class Model(Observer):
         record.parameters = sum(p.numel() for p in parameters)
         record.gradient_sizes_bytes = [p.numel() * p.element_size() for p in parameters]
         if parameters:
-            record.parameter_dtype = _name(max(parameters, key=torch.Tensor.numel).dtype)
+            record.parameter_dtype = dtype_name(max(parameters, key=torch.Tensor.numel).dtype)
         record.optimizers = [type(each).__name__ for each in self.training.optimizers.values()]
         record.batch_norm = any("BatchNorm" in type(m).__name__ and m.training for m in modules)
         record.convolutions = any(isinstance(m, nn.Conv2d | nn.ConvTranspose2d) for m in modules)
@@ -100,7 +99,7 @@ class Model(Observer):
             record.static_graph = models[0].static_graph
             record.find_unused_parameters = models[0].find_unused_parameters
             searching = [m for m in models if m.find_unused_parameters and not m.static_graph]
-            record.found_unused = any(map(found_unused, searching)) if searching else None
+            record.found_unused = any(map(private.found_unused, searching)) if searching else None
             record.comm_hook = any(map(private.has_comm_hook, models))
 
     def report(self, record: RankRecord) -> None:
@@ -130,8 +129,4 @@ class Model(Observer):
 
     def _autocasting(self, result: object, args: tuple[Any, ...], kwargs: object) -> None:
         if torch.is_autocast_enabled(args[0].device):
-            self._record.autocast_dtype = _name(torch.get_autocast_dtype(args[0].device))
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+            self._record.autocast_dtype = dtype_name(torch.get_autocast_dtype(args[0].device))

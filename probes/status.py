@@ -8,6 +8,9 @@ from typing import Literal, TypeVar
 
 from .records import write_json
 
+# What the supervisor has told the job. It is the same in all of its processes.
+PLAN_VARIABLE = "AUTOTUNE_PLAN"
+
 Stage = Literal["starting", "warming up", "timing", "tracing", "comparing"]
 Document = TypeVar("Document")
 

@@ -16,7 +16,7 @@ from .model import outermost
 from .observer import Observer
 from .records import FULL_COLLECTION, GRADIENT_SYNC, Phase, RankRecord, Span, Step
 from .runtime.clock import Clock, HostClock, Mark, clock_for
-from .runtime.events import Call
+from .runtime.events import Call, has_closure
 from .runtime.ranks import distributed
 
 TIMED: tuple[Phase, ...] = (
@@ -111,7 +111,7 @@ class Timers(Observer):
             self._reevaluating = outer[1] == _CLOSURE
         elif call.label == _ZERO_GRAD:
             kind = (phase, _ZERO_GRAD, "")
-        elif call.label == "step" and any(map(callable, (*call.args[1:], *call.kwargs.values()))):
+        elif call.label == "step" and has_closure(call.args, call.kwargs):
             kind = (phase, _CLOSURE, "")
         if not self._steps and len(self._marks) > _MAX_MARKS_BEFORE_TRAINING:
             self.restart()

@@ -4,8 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from autotune.reports.summary import Collective
-
+from ..reports.summary import Collective
 from .message_sizes import size_classes
 from .traces import Call, Trace
 from .traces.intervals import Intervals

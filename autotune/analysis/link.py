@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..probes.records import GRADIENT_SYNC, LinkTiming
+from ..remedies.buckets import all_reduce_ms, best_cap, exposed_ms
 from ..reports.summary import Link, LinkPoint, Network
 from .alignment import Piece
-from .buckets import all_reduce_ms, best_cap, exposed_ms
 from .collectives import bus_factor
 from .job import Job
 

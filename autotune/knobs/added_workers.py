@@ -9,8 +9,8 @@ from weakref import WeakKeyDictionary
 
 from ..probes.runtime.patching import Patcher
 from ..probes.runtime.private import NEXT_INDEX, LoaderIterator
+from ..remedies.dataset_state import GLANCE, fingerprint
 from . import private
-from .dataset_state import GLANCE, fingerprint
 
 _NOTICE = (
     "autotune: `num_workers`: the script changed its dataset in the middle of an epoch. Workers "

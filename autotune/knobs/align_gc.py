@@ -5,8 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..errors import Declined
-from ..remedies.garbage import ALIGNED_EVERY as ALIGNED_EVERY
-from ..remedies.garbage import FIRST, AlignedGc
+from ..remedies.garbage import ALIGNED_EVERY, FIRST, AlignedGc
 from .base import Config, Knob
 from .values import check_switch
 

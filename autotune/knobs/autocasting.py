@@ -3,15 +3,15 @@
 import dataclasses
 from collections.abc import Callable
 from copy import copy
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..errors import Declined
 from ..probes.runtime.events import Runtime
 from ..probes.runtime.private import never_compiled
+from ..probes.runtime.tensors import dtype_name
 from .loss_scaling import LossScaling
 from .models import around_models, require_by_first_update
 from .precision import DTYPES, Precision
@@ -48,7 +48,7 @@ class Autocasting:
         if torch.is_autocast_enabled(device):
             own = torch.get_autocast_dtype(device)
             if own != self._dtype:
-                _decline(f"the script has its own autocast, to {_name(own)}")
+                Precision.decline(f"the script has its own autocast, to {dtype_name(own)}")
             return None
         if self._scaling:
             self._scaling.include(model, inputs)
@@ -60,17 +60,17 @@ class Autocasting:
         if largest.dtype != torch.float32:
             if not any(parameter.requires_grad for parameter in model.parameters()):
                 return None
-            _decline(f"the script keeps its parameters in {_name(largest.dtype)}")
+            Precision.decline(f"the script keeps its parameters in {dtype_name(largest.dtype)}")
         if device.type != "cuda":
             if self._value == "tf32":
-                _decline(f"TF32 needs a CUDA device, and the model is on {device.type}")
+                Precision.decline(f"TF32 needs a CUDA device, and the model is on {device.type}")
         elif self._value in ("tf32", "bf16") and not _has_ampere_formats(device):
-            _decline(f"{torch.cuda.get_device_name(device)} has no {self._value} units")
+            Precision.decline(f"{torch.cuda.get_device_name(device)} has no {self._value} units")
         elif self._value == "tf32":
             # Set this late so that it is not undone by the script's own start-up.
             torch.set_float32_matmul_precision("high")
         elif self._value == "fp32" and torch.backends.cuda.matmul.fp32_precision == "tf32":
-            _decline("the script turns TF32 on itself")
+            Precision.decline("the script turns TF32 on itself")
         return device.type
 
 
@@ -94,11 +94,3 @@ def _widened(value: Any, dtype: torch.dtype | None) -> Any:
         for field in dataclasses.fields(value):
             object.__setattr__(value, field.name, _widened(getattr(value, field.name), dtype))
     return value
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def _decline(reason: str) -> NoReturn:
-    raise Declined(Precision.key, reason)

@@ -12,14 +12,15 @@ import torch
 from torch import nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from ..probes.runtime.generators import draws_aside
 from ..probes.runtime.tensors import tensors_in
-from ..remedies.autograd_private import blank_gradient, shape_of
-from ..remedies.lengths import draws_aside, extent_of, load
+from ..remedies.lengths import extent_of, load
 from ..remedies.loss_terms import Term, Unbalanceable, graph_from, kind_of, operands
+from ..remedies.private import blank_gradient, shape_of
 from ..remedies.splits import fewest_rows
 from . import private
 from .balance import BATCH_NORM
-from .splitting import _close as close_to
+from .second_run import close_to
 
 Collate = Callable[[list[Any]], Any]
 

@@ -13,7 +13,7 @@ from ..probes.runtime.events import Call, Runtime
 from ..probes.runtime.private import LoaderIterator
 from ..probes.runtime.tensors import tensors_in
 from ..remedies.balance import Deal, Pass, Stopwatch, Unbalanceable, unfit
-from . import balance_private
+from . import private
 from .balance import ITERABLE
 
 _MOST_WAITING = 4096
@@ -62,14 +62,14 @@ class Batches:
         self, original: Callable[..., None], iterator: Any, loader: DataLoader[Any]
     ) -> None:
         original(iterator, loader)
-        batches = balance_private.batch_sampler_of(iterator)
+        batches = private.batch_sampler_of(iterator)
         refusal = ITERABLE if isinstance(loader.dataset, IterableDataset) else unfit(batches)
         if loader.num_workers and not loader.in_order:
             refusal = "with `in_order=False` the ranks' batches do not line up"
         if not refusal and loader.batch_sampler is None:
             refusal = "the dataset makes its own batches"
         if not refusal:
-            balance_private.draw_from(iterator, _Passes(batches, loader.dataset))
+            private.draw_from(iterator, _Passes(batches, loader.dataset))
         self._loaders[iterator] = refusal, loader.collate_fn, bool(loader.num_workers)
 
     def _fetching(self, call: Call) -> None:
@@ -84,7 +84,7 @@ class Batches:
         self._watch.stop()
         refusal, collate, _ = self._loaders[iterator]
         # Also where loading failed: the script may go on to the next batch.
-        dealt = None if refusal else balance_private.current_pass(iterator).dealt
+        dealt = None if refusal else private.current_pass(iterator).dealt
         deal = dealt.popleft() if dealt else None
         if call.returned:
             largest = max(tensors_in(call.result), key=torch.numel, default=None)

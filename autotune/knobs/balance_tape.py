@@ -15,11 +15,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..probes.runtime.events import Call, Runtime
+from ..probes.runtime.generators import draws_aside
 from ..probes.runtime.tensors import tensors_in
-from ..remedies.autograd_private import blank_gradient
-from ..remedies.lengths import draws_aside
 from ..remedies.loss_terms import Unbalanceable, terms_of
-from . import balance_private, private
+from ..remedies.private import blank_gradient
+from . import private
 
 # An evaluation before training would fill the tape, which holds on to its batches.
 _MOST_BATCHES, _MOST_OPERATIONS = 4, 10_000
@@ -33,12 +33,12 @@ class _Slot:
 
 class Tape(TorchFunctionMode):
     def __init__(self, runtime: Runtime) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._runtime, self._done = runtime, False
         self._clear()
         runtime.subscribe(["data", "forward", "inference"], self._entering, self._left)
         runtime.subscribe(["optimizer"], self._entering)
-        runtime.patcher.on_undo(lambda: balance_private.remove_mode(self))
+        runtime.patcher.on_undo(lambda: private.remove_mode(self))
 
     def _clear(self) -> None:
         self._slots: Any = WeakIdKeyDictionary()
@@ -48,7 +48,7 @@ class Tape(TorchFunctionMode):
         self._count = self._batches = 0
 
     def _entering(self, call: Call) -> None:
-        balance_private.remove_mode(self)
+        private.remove_mode(self)
         if self._done:
             self._runtime.unsubscribe(self._entering, self._left)
         elif call.phase == "forward" and _is_a_model(call.subject):
@@ -68,7 +68,7 @@ class Tape(TorchFunctionMode):
         self._resume()
 
     def _resume(self) -> None:
-        balance_private.remove_mode(self)
+        private.remove_mode(self)
         loading = any(outer.phase == "data" for outer in self._runtime.stack)
         if self._batches and not self._done and not loading:
             self.__enter__()  # type: ignore[no-untyped-call]

@@ -66,7 +66,9 @@ class Balancing:
         self._forms: set[tuple[str, ...]] = set()
         self._resting_bytes = 0
         runtime.subscribe(["forward"], _declining(self._forward), self._forward_ended)
-        runtime.subscribe(["backward"], *map(_declining, (self._backward, self._backward_ended)))
+        runtime.subscribe(
+            ["backward"], _declining(self._backward), _declining(self._backward_ended)
+        )
         runtime.subscribe(["comm"], _declining(self._comm), self._comm_ended)
         self._tape = Tape(runtime)
         runtime.on_gradients_ready(lambda: self._watch.stop())
@@ -103,7 +105,7 @@ class Balancing:
             return
         for each in self._calls:
             for edge in each.outputs.values():
-                edge.node.metadata[_ABANDONED] = self._abandoned = True
+                edge.node.metadata[_ABANDONED] = self._abandoned = True  # type: ignore[index]
         self._calls = []
         if self._batch and self._batch.refusal and not self._updated:
             raise Unbalanceable(self._batch.refusal)

@@ -115,5 +115,6 @@ class Knob(ABC):
         decline by the first update.
         """
 
-    def decline(self, reason: str) -> NoReturn:
-        raise Declined(self.key, reason)
+    @classmethod
+    def decline(cls, reason: str) -> NoReturn:
+        raise Declined(cls.key, reason)

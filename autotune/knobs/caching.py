@@ -20,12 +20,11 @@ from ..probes.runtime.patching import Patcher
 from ..probes.runtime.private import LoaderIterator
 from ..probes.runtime.ranks import distributed
 from ..remedies.cache import Cache, CachedDataset, Reader, StaleSample, Tally, Uncacheable
+from ..remedies.dataset_state import counts_as_it_loads
 from ..reports.units import format_bytes, format_count, format_ms
-from . import caching_private as private
+from . import private
 from .cache_dataset import ITERABLE, CacheDataset
-from .dataset_state import counts_as_it_loads
 from .models import require_by_first_update
-from .private import RESET_ITERATOR, WorkerIterator
 from .values import NO_LOADER
 
 Function = Callable[..., Any]
@@ -142,9 +141,9 @@ class Caching:
         patcher = runtime.patcher
         _patch_fetcher(patcher)
         patcher.wrap(LoaderIterator, "__init__", self._starting)
-        patcher.wrap(LoaderIterator, RESET_ITERATOR, self._resetting)
+        patcher.wrap(LoaderIterator, private.RESET_ITERATOR, self._resetting)
         patcher.wrap(LoaderIterator, "__next__", self._next)
-        patcher.wrap(WorkerIterator, private.RECEIVED, self._received)
+        patcher.wrap(private.WorkerIterator, private.RECEIVED, self._received)
         runtime.subscribe(["backward"], self._backward)
         runtime.on_update(self._updated)
         require_by_first_update(runtime, _KEY, self._trains_on_one, NO_LOADER)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from ..analysis.buckets import CAPS_MB, MIB, MOST_BUCKETS, bucket_layout
+from ..remedies.buckets import CAPS_MB, MIB, MOST_BUCKETS, bucket_layout
 from .base import Config, Footprint, Knob
 from .values import check_switch, ddp_setup_of, share_of
 

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
-from ..launch.scratch.install import replace_builtins
-from ..launch.scratch.libraries import PATH_ARGUMENTS, PathArgument, wrap_function
+from ..probes.runtime.file_builtins import replace_builtins
 from ..probes.runtime.patching import Patcher, when_imported
+from ..probes.runtime.path_arguments import PATH_ARGUMENTS, PathArgument, wrap_function
 from ..remedies.node import WRITER, CheckpointFailed
 from . import pending_saves
 
@@ -57,8 +57,7 @@ class FileGuard:
             _always: ("system", "execv", "execve", "posix_spawn", "posix_spawnp", "sync"),
         }
         table = {name: self._around(rule) for rule, names in rules.items() for name in names}
-        # Looked up at each call, since `os.open` is about to be guarded too.
-        replace_builtins(table, self._around(_opens_file), lambda *args: os.open(*args, 0o666))
+        replace_builtins(table, self._around(_opens_file), _opener)
         when_imported(
             "subprocess",
             lambda module: patcher.wrap(module.Popen, "__init__", self._around(_always)),
@@ -83,6 +82,11 @@ class FileGuard:
                 return original(*args, **kwargs)
 
         return around
+
+
+def _opener(path: str, flags: int) -> int:
+    # Looked up at each call, since `os.open` is guarded too.
+    return os.open(path, flags, 0o666)
 
 
 def _real(path: Any) -> str | None:

@@ -1,12 +1,11 @@
 """Turns on Adam's fused kernel before each step, since a loaded state may have turned it off."""
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 from torch.optim import Adam, Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ..errors import Declined
 from ..probes.runtime.events import Runtime
 from ..probes.runtime.private import never_compiled
 from ..remedies.fused import CannotFuse, fuse_next_step, steps_as_adam
@@ -28,7 +27,7 @@ def fuse_adam(runtime: Runtime) -> None:
             if steps_as_adam(optimizer):
                 fuse_next_step(optimizer)
         except CannotFuse as error:
-            _decline(str(error))
+            FusedOptimizer.decline(str(error))
 
     runtime.patcher.wrap(Adam, "__init__", building)
     before_each_step(runtime, fuse)
@@ -38,7 +37,7 @@ def fuse_adam(runtime: Runtime) -> None:
 def forbid_fusing(runtime: Runtime) -> None:
     def check(optimizer: Optimizer) -> None:
         if any(group.get("fused") for group in optimizer.param_groups):
-            _decline("the script fuses its optimizer itself")
+            FusedOptimizer.decline("the script fuses its optimizer itself")
 
     before_each_step(runtime, check)
 
@@ -47,7 +46,3 @@ def before_each_step(runtime: Runtime, callback: Callable[[Optimizer], None]) ->
     """Unlike the runtime's event, this also sees an optimizer that steps inside another."""
     hook = never_compiled(lambda optimizer, args, kwargs: callback(optimizer))
     runtime.patcher.on_undo(register_optimizer_step_pre_hook(hook).remove)
-
-
-def _decline(reason: str) -> NoReturn:
-    raise Declined(FusedOptimizer.key, reason)

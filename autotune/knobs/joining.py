@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -30,14 +30,14 @@ class Joining:
     def __init__(self, runtime: Runtime, backend: str) -> None:
         self._backend, self._runtime = backend, runtime
         if distributed() and backend not in backends_of(None).values():
-            _decline("the process group exists already. Apply the config before it is made")
+            Backend.decline("the process group exists already. Apply the config before it is made")
         around_groups(runtime, self._joining, self._branching)
         runtime.patcher.wrap(DistributedDataParallel, "__init__", self._wrapping)
         runtime.subscribe(["optimizer"], self._stepping)
 
     def _joining(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
         if self._backend == "nccl" and not dist.is_nccl_available():
-            _decline(NO_NCCL)
+            Backend.decline(NO_NCCL)
         arguments = _bound(original, args, kwargs)
         if self._backend == "gloo":
             _to_gloo(arguments)
@@ -66,7 +66,7 @@ class Joining:
             return
         self._runtime.unsubscribe(self._stepping)
         if not distributed():
-            _decline(NO_GROUP)
+            Backend.decline(NO_GROUP)
         devices = {parameter.device.type for parameter in parameters_of(call.subject)}
         # An optimizer may work on a copy of the weights that is offloaded to the host.
         offloads = torch.cuda.is_initialized() and torch.cuda.memory_allocated() > 0
@@ -74,9 +74,13 @@ class Joining:
 
     def _check(self, group: Any, device: str) -> None:
         if self._backend == "nccl" and device != "cuda":
-            _decline(f"NCCL moves CUDA tensors only, and the model is on the {device.upper()}")
+            Backend.decline(
+                f"NCCL moves CUDA tensors only, and the model is on the {device.upper()}"
+            )
         if (own := backends_of(group).get(device)) != self._backend:
-            _decline(f"the script trains over a {own} group that it makes in a way of its own")
+            Backend.decline(
+                f"the script trains over a {own} group that it makes in a way of its own"
+            )
 
 
 def _bound(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -86,7 +90,3 @@ def _bound(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 def _to_gloo(arguments: dict[str, Any]) -> None:
     # The options and the device are NCCL's.
     arguments.update(backend="gloo", pg_options=None, device_id=None)
-
-
-def _decline(reason: str) -> NoReturn:
-    raise Declined(Backend.key, reason)

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import nn
@@ -61,9 +61,9 @@ class Layouts:
     def _convert(self, weight: nn.Parameter) -> None:
         if not self._channels_last:
             if not weight.is_contiguous():
-                _decline("the script changes its weights' layout itself")
+                ChannelsLast.decline("the script changes its weights' layout itself")
         elif type(weight) is not nn.Parameter:
-            _decline(SHARDED)
+            ChannelsLast.decline(SHARDED)
         else:
             weight.data = weight.data.to(memory_format=torch.channels_last)
             self._converted = True
@@ -96,7 +96,3 @@ def _in_default_layout(values: dict[str, Any]) -> dict[str, Any]:
         key: value.contiguous() if torch.is_tensor(value) and value.dim() == 4 else value
         for key, value in values.items()
     }
-
-
-def _decline(reason: str) -> NoReturn:
-    raise Declined(ChannelsLast.key, reason)

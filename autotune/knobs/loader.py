@@ -165,7 +165,7 @@ class PinMemory(_LoaderKnob):
             del config[self.key]
 
 
-def training_loaders(baseline: "Summary") -> list["Loader"]:
+def _most_workers(baseline: "Summary", loader: "Loader") -> int:
     """How many workers one rank can have before its node runs out of cores or memory."""
     from ..probes import machine
 

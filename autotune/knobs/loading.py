@@ -14,11 +14,13 @@ from torch.utils.data import DataLoader, IterableDataset
 from ..errors import Declined
 from ..probes.runtime.events import Call, Runtime
 from ..probes.runtime.private import LoaderIterator
-from . import dataset_state, private
+from ..remedies import dataset_state
+from ..remedies.dataset_state import THOROUGH, fingerprint
+from . import private
 from .added_workers import AddedWorkers
-from .dataset_state import THOROUGH, fingerprint
 from .loader import ITERABLE, KEYS
 from .models import require_by_first_update
+from .reseeding import Reseeding
 from .values import NO_LOADER
 
 
@@ -148,7 +150,7 @@ class Loading:
                 seed = (torch.initial_seed() + tuned.passes * 1_000_003) % 2**63
                 borrowed["generator"] = torch.Generator().manual_seed(seed)
         if self._adding_workers or (lifetime_changed and tuned.persisted):
-            borrowed["worker_init_fn"] = dataset_state.Reseeding(
+            borrowed["worker_init_fn"] = Reseeding(
                 loader.collate_fn, loader.worker_init_fn, self._adding_workers
             )
         if self._adding_workers:

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..errors import Declined
-from ..probes.runtime.events import Call, Runtime
+from ..probes.runtime.events import Call, Runtime, has_closure
 from ..probes.runtime.private import never_compiled, skip_frames
 from . import private
 
@@ -25,7 +25,7 @@ def require_by_first_update(
 
     def check(call: Call) -> None:
         nonlocal done
-        if done or call.label != "step" or (has_closure(call) and not call.returned):
+        if done or not may_check(call):
             return
         if not honoured():
             raise Declined(key, reason)
@@ -34,8 +34,9 @@ def require_by_first_update(
     runtime.subscribe(["optimizer"], check, lambda call: check(call) if call.returned else None)
 
 
-def has_closure(step: Call) -> bool:
-    return any(map(callable, (*step.args[1:], step.kwargs.get("closure"))))
+def may_check(call: Call) -> bool:
+    """Whether this is an optimizer's step, and its passes have run: a closure's come inside it."""
+    return call.label == "step" and (call.returned or not has_closure(call.args, call.kwargs))
 
 
 class Replicas:

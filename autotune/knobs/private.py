@@ -1,30 +1,30 @@
 """Every use of torch's private API by the knobs.
 
-`tests/knobs/test_private.py` fails when torch moves one of them.
+The tests in `tests/knobs/` fail when torch moves one of them.
 """
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import overrides
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _pytree
 from torch.utils.data import DataLoader, _utils, dataloader
 
+from ..probes.runtime.private import RESET_ITERATOR as RESET_ITERATOR
+from ..remedies.private import version_of as version_of
+
 WorkerIterator = dataloader._MultiProcessingDataLoaderIter
 NEXT_DATA = "_next_data"
-RESET_ITERATOR = "_reset"
+# Gets each of the workers' batches as it is handed out.
+RECEIVED = "_process_data"
 REGISTER_BUILTIN_HOOK = "_register_builtin_comm_hook"
 
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 flatten = _pytree.tree_flatten
 unflatten = _pytree.tree_unflatten
 GRAD: Any = vars(torch._C.TensorBase)["grad"]
-
-
-def version_of(tensor: torch.Tensor) -> int:
-    """Goes up with every change in place."""
-    return 0 if tensor.is_inference() else tensor._version
 
 
 def compile_error() -> type[Exception]:
@@ -101,12 +101,6 @@ def reduced_parameters(model: DistributedDataParallel) -> list[torch.nn.Paramete
     return [parameter for parameter in model._module_parameters if parameter.requires_grad]
 
 
-def leave_out_of_ddp(model: torch.nn.Module, names: list[str]) -> None:
-    """Call it before the wrap. DDP then neither broadcasts nor reduces these parameters."""
-    already = getattr(model, "_ddp_params_and_buffers_to_ignore", ())
-    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, [*already, *names])
-
-
 def is_joining(model: DistributedDataParallel) -> bool:
     return bool(model._join_config.enable)
 
@@ -128,3 +122,35 @@ def check_reduction_finished(model: DistributedDataParallel) -> None:
 def listed_comm_hooks(model: DistributedDataParallel) -> list[Any]:
     """The list that is pickled with the model. The reducer has its own reference to each hook."""
     return model._comm_hooks
+
+
+def is_stock(iterator: object) -> bool:
+    return type(iterator) in (dataloader._SingleProcessDataLoaderIter, WorkerIterator)
+
+
+def set_collate(iterator: Any, collate: Callable[..., Any]) -> None:
+    """After the base class's `__init__`, and before fetchers or workers are made."""
+    iterator._collate_fn = collate
+
+
+def batch_sampler_of(iterator: Any) -> Any:
+    return iterator._index_sampler
+
+
+def draw_from(iterator: Any, batches: Any) -> None:
+    iterator._index_sampler, iterator._sampler_iter = batches, iter(batches)
+
+
+def current_pass(iterator: Any) -> Any:
+    return iterator._sampler_iter
+
+
+def remove_mode(mode: Any) -> None:
+    """Wherever it is: the script may have entered a mode of its own since, as `torch.device`."""
+    modes = overrides._get_current_function_mode_stack()
+    if mode in modes:
+        for _ in modes:
+            overrides._pop_mode()
+        for other in modes:
+            if other is not mode:
+                overrides._push_mode(other)

@@ -26,7 +26,7 @@ from ..remedies.recompute import (
 )
 from .activation_checkpointing import ActivationCheckpointing
 from .models import require_by_first_update
-from .splitting import Attributes, attributes_of, changed_attribute
+from .second_run import Attributes, attributes_of, changed_attribute
 
 Function = Callable[..., Any]
 
@@ -78,7 +78,7 @@ class Recomputing:
             with repeatable(block) if first else contextlib.nullcontext():
                 return checkpointed(block, run, args, kwargs, self._second_run)
         except NotRepeatable as error:
-            _decline(str(error))
+            ActivationCheckpointing.decline(str(error))
 
     def _second_run(self, block: nn.Module) -> SpareStatistics:
         if id(block) in self._unrepeated:
@@ -92,12 +92,14 @@ class Recomputing:
 
     def _backward_ended(self, call: Call) -> None:
         if self._side_effect and call.returned:
-            _decline(f"{self._side_effect}, such as a counter, as it runs, and would do so twice")
+            ActivationCheckpointing.decline(
+                f"{self._side_effect}, such as a counter, as it runs, and would do so twice"
+            )
 
 
 def forbid_recomputing(runtime: Runtime) -> None:
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-        _decline("the script checkpoints its activations itself")
+        ActivationCheckpointing.decline("the script checkpoints its activations itself")
 
     runtime.patcher.wrap(checkpointing, "checkpoint", refuse)
 
@@ -129,7 +131,3 @@ def _name_the_key(call: Call) -> None:
     else:
         return
     raise Declined(ActivationCheckpointing.key, reason) from error
-
-
-def _decline(reason: str) -> NoReturn:
-    raise Declined(ActivationCheckpointing.key, reason)

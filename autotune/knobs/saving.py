@@ -17,7 +17,7 @@ from torch.utils.serialization import config as serialization_config
 
 from ..probes.runtime.events import Call, Runtime
 from ..probes.runtime.ranks import distributed
-from ..remedies import serialization_private as private
+from ..remedies import private
 from ..remedies.checkpoint_files import Draft, Output, Replacement, replacement_for
 from ..remedies.checkpoints import AsyncSaver, CheckpointFailed, fill
 from ..remedies.deflated_archive import is_deflated
@@ -77,7 +77,7 @@ class Saving:
         if self._background:
             return self._background.begin(path)
         output = None if private.skips_data() else replacement_for(path)
-        return output and Draft(output, compress=True)
+        return Draft(output, compress=True) if output else None
 
     def _finish(self, draft: Draft) -> None:
         if self._background and isinstance(draft.output, Replacement):

@@ -5,33 +5,26 @@ The script still sees one call with the whole batch, so its loss, counters and s
 
 import contextlib
 import dataclasses
-import pickle
-import random
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
-from typing import Any, NoReturn
+from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..errors import Declined
 from ..probes.runtime.events import Call, Runtime
+from ..probes.runtime.generators import states_outside_torch
 from ..probes.runtime.private import never_compiled, skip_frames
 from ..probes.runtime.tensors import leading_size, tensors_in
 from . import private
 from .accumulation import AccumulationSteps
 from .models import around_models, require_by_first_update
+from .second_run import attributes_of, changed_attribute, close_to
 
 Forward = Callable[..., Any]
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
-Attributes = dict[tuple[str, int], tuple[Any, int]]
-
-# Kernels round differently for other batch sizes, most of all with TF32 and in half precision.
-_TOLERANCE, _LOW_PRECISION_TOLERANCE = 1e-4, 3e-2
-_OF_ANY_MODULE = frozenset(vars(nn.Module()))
 
 
 class Splitting:
@@ -63,7 +56,7 @@ class Splitting:
         if self._passes is not None:
             self._passes += 1
             if self._passes > self._steps:
-                _decline(
+                AccumulationSteps.decline(
                     f"the script itself takes more than {self._steps} micro-batches. To merge "
                     "them, name its flags in `accumulation_args`"
                 )
@@ -94,7 +87,9 @@ class Splitting:
             for index, leaf in enumerate(leaves)
         ]
         if all((len(leaves), index) in shared for index in range(len(leaves))):
-            _decline(f"the batch that {type(model).__name__} takes is not made of plain containers")
+            AccumulationSteps.decline(
+                f"the batch that {type(model).__name__} takes is not made of plain containers"
+            )
         parts = [private.unflatten(part, shape) for part in zip(*columns, strict=True)]
         if model not in self._shared:
             _check_independent(call, model, inputs, parts)
@@ -138,7 +133,7 @@ def _joined(outputs: Sequence[Any], sizes: list[int]) -> Any:
             return torch.cat(list(outputs))
         if not first.requires_grad and all(torch.equal(first, other) for other in outputs):
             return first
-        _decline(
+        AccumulationSteps.decline(
             f"the model returns a tensor of shape {tuple(first.shape)}, such as a loss, that has "
             "no row for each sample and so cannot be put together from parts"
         )
@@ -153,7 +148,9 @@ def _joined(outputs: Sequence[Any], sizes: list[int]) -> Any:
         for name in (field.name for field in dataclasses.fields(first)):
             object.__setattr__(whole, name, _joined([getattr(o, name) for o in outputs], sizes))
     elif any(other != first for other in outputs[1:]):
-        _decline(f"the model returns a {type(first).__name__}, which cannot be joined from parts")
+        AccumulationSteps.decline(
+            f"the model returns a {type(first).__name__}, which cannot be joined from parts"
+        )
     return whole
 
 
@@ -165,7 +162,7 @@ def _check_independent(call: Forward, model: nn.Module, whole: Inputs, parts: li
         expected = list(tensors_in(_output(call, model, whole)))
         _check_buffers(model, before)
         left = attributes_of(model)
-        if not _close(expected, _output(call, model, whole), device):
+        if not close_to(expected, _output(call, model, whole), device):
             # Dropout would hide the difference that we look for.
             for module in model.modules():
                 module.training = False
@@ -173,53 +170,17 @@ def _check_independent(call: Forward, model: nn.Module, whole: Inputs, parts: li
         try:
             outputs = [_output(call, model, part) for part in parts]
         except (AssertionError, IndexError, RuntimeError, ValueError) as error:
-            _decline(f"the model fails on a part of its batch: {error}")
+            AccumulationSteps.decline(f"the model fails on a part of its batch: {error}")
         found = _joined(outputs, [leading_size(part) or 0 for part in parts])
-    if not _close(expected, found, device):
-        _decline("the model's output for a sample depends on the rest of its batch, or on chance")
+    if not close_to(expected, found, device):
+        AccumulationSteps.decline(
+            "the model's output for a sample depends on the rest of its batch, or on chance"
+        )
     if name := changed_attribute(model, left):
-        _decline(
+        AccumulationSteps.decline(
             f"the forward pass sets `{name}`, such as a counter or an extra loss, and would "
             "do so for each part of the batch"
         )
-
-
-@torch.no_grad()
-def changed_attribute(model: nn.Module, before: Attributes) -> str | None:
-    device = next(model.parameters()).device
-    for name, now in attributes_of(model).items():
-        if name not in before or not _same(*before[name], *now, device):
-            return name[0]
-    return None
-
-
-def attributes_of(model: nn.Module) -> Attributes:
-    """The numbers and tensors that the modules hold, with each tensor's version."""
-    found: Attributes = {}
-    for path, module in model.named_modules():
-        own = {name: value for name, value in vars(module).items() if name not in _OF_ANY_MODULE}
-        for name, held in (own | dict(module.named_buffers(recurse=False))).items():
-            for index, leaf in enumerate(private.flatten(held)[0]):
-                if isinstance(leaf, int | float | torch.Tensor):
-                    version = private.version_of(leaf) if isinstance(leaf, torch.Tensor) else 0
-                    found[f"{path}.{name}".lstrip("."), index] = leaf, version
-    return found
-
-
-def _same(old: Any, old_version: int, new: Any, version: int, device: torch.device) -> bool:
-    if old is new:
-        return old_version == version
-    if isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor):
-        if _is_freed(old) or _is_freed(new):
-            return True
-        return _close([old], new, device) and (old.is_floating_point() or torch.equal(old, new))
-    return repr(old) == repr(new)
-
-
-def _is_freed(tensor: torch.Tensor) -> bool:
-    """FSDP leaves views of weights whose memory it has released."""
-    plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided
-    return plain and tensor.numel() > 0 and tensor.untyped_storage().size() == 0
 
 
 @never_compiled
@@ -234,34 +195,19 @@ def _copied(inputs: Inputs) -> Inputs:
 @contextlib.contextmanager
 def _leaving_no_trace(model: nn.Module, device: torch.device) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
-    before = _other_random_states()
+    before = states_outside_torch()
     try:
         with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
             yield
-        if _other_random_states() != before:
-            _decline("the model draws from `random` or NumPy, which recomputation cannot repeat")
+        if states_outside_torch() != before:
+            AccumulationSteps.decline(
+                "the model draws from `random` or NumPy, which recomputation cannot repeat"
+            )
     finally:
         for module, training in modes:
             module.training = training
         # It would hand out these casts of the weights again, which have no gradient.
         torch.clear_autocast_cache()
-
-
-def _other_random_states() -> object:
-    return random.getstate(), pickle.dumps(np.random.get_state())
-
-
-def _close(expected: list[torch.Tensor], output: object, device: torch.device) -> bool:
-    rough = device.type != "cpu" or torch.is_autocast_enabled(device.type)
-    for one, other in zip(expected, tensors_in(output), strict=True):
-        if one.shape != other.shape:
-            return False
-        if one.is_floating_point():
-            tolerance = _LOW_PRECISION_TOLERANCE if rough or one.itemsize < 4 else _TOLERANCE
-            one, other = (each.float().nan_to_num(0, 0, 0) for each in (one, other))
-            if torch.dist(one, other) > tolerance * torch.linalg.vector_norm(one):
-                return False
-    return True
 
 
 @never_compiled
@@ -274,11 +220,7 @@ def _check_buffers(model: nn.Module, before: dict[str, tuple[int, int]]) -> None
     for name, version in _buffer_versions(model).items():
         # A buffer that is replaced is usually a cache that has grown.
         if name in before and version[0] == before[name][0] and version != before[name]:
-            _decline(
+            AccumulationSteps.decline(
                 f"the forward pass updates `{name}`, as BatchNorm does, and would do so for "
                 "each part of the batch"
             )
-
-
-def _decline(reason: str) -> NoReturn:
-    raise Declined(AccumulationSteps.key, reason)

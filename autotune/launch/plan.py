@@ -11,9 +11,10 @@ from typing import Any
 from ..errors import UsageError
 from ..probes.fingerprint.format import Request
 from ..probes.schedule import Window
+from ..probes.status import PLAN_VARIABLE
 from ..provenance import TunedOn
 
-VARIABLE = "AUTOTUNE_PLAN"
+VARIABLE = PLAN_VARIABLE
 HOOK_FOLDER = Path(__file__).parent / "hook"
 # Set once a process's output goes to its rank's log, so that its children leave it there.
 LOGGED_VARIABLE = "AUTOTUNE_LOGGED_RANK"

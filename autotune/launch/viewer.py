@@ -10,8 +10,8 @@ import webbrowser
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from autotune.errors import AutotuneError, UsageError
-from autotune.reports.runs import find_documents
+from ..errors import AutotuneError, UsageError
+from ..reports.runs import find_documents
 
 HOST = "127.0.0.1"
 

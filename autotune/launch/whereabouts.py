@@ -1,9 +1,7 @@
 """Looks at a rank from one of its own threads: is it working, and if not, where does it stand?"""
 
 import contextlib
-import os
 import sys
-import sysconfig
 import threading
 import time
 import traceback
@@ -14,6 +12,7 @@ from typing import Any
 import psutil
 
 from ..probes.runtime import private
+from ..probes.runtime.frames import is_installed, place
 from ..probes.status import Pulse
 
 # An idle gloo rank takes 0.2% of a core, and moves no bytes.
@@ -23,7 +22,6 @@ _CLOSER_LOOK_S = 2.0
 _FRAMES_SHOWN = 6
 _OURS = ("autotune.", "runpy")
 _COLLECTIVES_SHOWN = 3
-_LIBRARIES = ("<", *{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 # An idle thread whose innermost frame is in one of these waits for other ranks.
 _WAITING_ROOMS = (
     "torch.distributed.distributed_c10d",
@@ -130,12 +128,12 @@ def _describe(pulse: Pulse, thread: int, pending: list[dict[str, Any]]) -> None:
     innermost = sys._current_frames().get(thread)
     frames = list(traceback.walk_stack(innermost)) if innermost else []
     theirs = [(frame, line) for frame, line in frames if not _module(frame).startswith(_OURS)]
-    own = [pair for pair in theirs if not pair[0].f_code.co_filename.startswith(_LIBRARIES)]
+    own = [pair for pair in theirs if not is_installed(pair[0].f_code.co_filename)]
     shown = [pair for index, pair in enumerate(theirs) if index < _FRAMES_SHOWN or pair in own]
     pulse.stack = traceback.StackSummary.extract(reversed(shown)).format()
     pulse.line = None
     for frame, line in (own or theirs)[:1]:
-        pulse.line = f"{os.path.basename(frame.f_code.co_filename)}:{line}"
+        pulse.line = place(frame.f_code.co_filename, line)
     pulse.collectives = [_collective(entry) for entry in pending[:_COLLECTIVES_SHOWN]]
     pulse.waits_in = None
     if pending:

@@ -14,11 +14,11 @@ from typing import Any
 
 from torch.utils.data import Dataset, IterableDataset, Subset
 
-from ..knobs.dataset_state import generators_in
 from .cache_samples import Uncacheable, decode, encode
 from .cache_state import State, file_version
 from .cache_store import Where, node_store
 from .cache_watch import Drew, watched
+from .dataset_state import generators_in
 
 __all__ = ["CachedDataset", "StaleSample", "Uncacheable"]
 

@@ -16,10 +16,10 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from ..knobs import dataset_state
-from ..knobs.dataset_state import GENERATORS, GLANCE, OPAQUE_PACKAGES, is_the_users
 from ..probes.runtime.ranks import distributed
+from . import dataset_state
 from .cache_samples import tensor_parts
+from .dataset_state import GENERATORS, GLANCE, OPAQUE_PACKAGES, is_the_users
 
 # What a batch may spend on digests, in objects and KiB: about a millisecond.
 _WORK_PER_BATCH = 1000

@@ -11,9 +11,9 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
-import numpy as np
 import torch
 
+from ..probes.runtime.generators import states_outside_torch
 from .cache_samples import Uncacheable
 from .cache_state import file_version
 
@@ -60,11 +60,7 @@ class Drew(Uncacheable):
 
 
 def _streams(generators: Sequence[Any]) -> dict[str, object]:
-    states: dict[str, object] = {
-        "`random`": random.getstate(),
-        "NumPy": pickle.dumps(np.random.get_state(legacy=False)),
-        "torch": _state_of(torch.default_generator),
-    }
+    states = {**states_outside_torch(), "torch": _state_of(torch.default_generator)}
     if torch.cuda.is_initialized():
         states["torch.cuda"] = torch.cuda.get_rng_state().numpy().tobytes()
     states["a generator of its own"] = [_state_of(each) for each in generators]

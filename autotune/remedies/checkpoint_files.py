@@ -7,7 +7,7 @@ import stat
 from collections import deque
 from typing import IO, Any
 
-from . import serialization_private as private
+from . import private
 from .deflated_archive import Data, DeflatedArchive
 
 

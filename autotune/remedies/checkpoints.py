@@ -18,7 +18,7 @@ from typing import IO, Self
 import torch
 
 from ..probes.runtime.ranks import flush_output
-from . import serialization_private as private
+from . import private
 from .checkpoint_files import Draft, Output, Replacement, replacement_for
 from .node import POLL_S, WRITER, CheckpointFailed, free_memory_bytes
 

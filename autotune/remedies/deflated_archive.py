@@ -1,8 +1,8 @@
 """The archive that `torch.save` writes, but with deflated members.
 
-`torch.load(mmap=True)` takes a member's bytes for numbers, deflated or not. So storages are deflated
-only together with one that is written last and shrinks by more than all that follows it: mapped,
-that one runs off the end of the file, and torch raises.
+`torch.load(mmap=True)` takes a member's bytes for numbers, deflated or not. So storages are
+deflated only together with one that is written last and shrinks by more than all that follows it:
+mapped, that one runs off the end of the file, and torch raises.
 """
 
 import ctypes

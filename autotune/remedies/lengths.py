@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import random
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,19 +9,8 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from ..probes.runtime.generators import draws_aside
 from .splits import Extent
-
-
-@contextlib.contextmanager
-def draws_aside() -> Iterator[None]:
-    """Leave the host's generators as they were."""
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    try:
-        yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])
 
 
 def stand_in(dataset: Any) -> Any:

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..analysis.buckets import best_cap
 from ..probes.bandwidth import LARGEST_BYTES, SMALLEST_BYTES, private_group, time_all_reduce
 from ..probes.network import backends_of
 from ..probes.records import LinkTiming
 from ..probes.runtime.private import default_store
 from ..probes.runtime.ranks import own_keys
+from .buckets import best_cap
 
 __all__ = ["LinkTiming", "bucket_cap_for", "measure_link"]
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .autograd_private import saved, shape_of
+from .private import saved, shape_of
 from .splits import Split
 
 _MEAN = 1

@@ -4,6 +4,8 @@ import hashlib
 import os
 import sys
 
+from ..probes.status import PLAN_VARIABLE
+
 POLL_S = 0.002
 # The name of the threads that write checkpoints.
 WRITER = "autotune-checkpoint"
@@ -21,10 +23,10 @@ class CheckpointFailed(RuntimeError):
 
 def job_name() -> str:
     """The same in all ranks and workers of a job, and not in a job that runs beside it."""
-    from ..launch.plan import VARIABLE
-
     rendezvous = [os.environ.get(name) for name in ("MASTER_ADDR", "MASTER_PORT")]
-    job = os.environ.get(VARIABLE) or (rendezvous if all(rendezvous) else (os.getpgrp(), sys.argv))
+    job = os.environ.get(PLAN_VARIABLE) or (
+        rendezvous if all(rendezvous) else (os.getpgrp(), sys.argv)
+    )
     return hashlib.sha256(repr((os.geteuid(), job)).encode()).hexdigest()[:16]
 
 

@@ -1,17 +1,15 @@
 """Keeps only each block's input, and recomputes the rest in the backward pass."""
 
 import contextlib
-import pickle
-import random
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from ..knobs.private import version_of
+from ..probes.runtime.generators import states_outside_torch
+from .private import version_of
 
 Function = Callable[..., Any]
 
@@ -119,13 +117,10 @@ def repeatable(block: nn.Module) -> Iterator[None]:
             if not _counts(layer)
         }
 
-    def draws() -> object:
-        return random.getstate(), pickle.dumps(np.random.get_state())
-
-    before, drawn = versions(), draws()
+    before, drawn = versions(), states_outside_torch()
     yield
     name = type(block).__name__
-    if draws() != drawn:
+    if states_outside_torch() != drawn:
         raise NotRepeatable(
             f"{name} draws from `random` or NumPy, which recomputation cannot repeat"
         )

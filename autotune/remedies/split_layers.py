@@ -117,7 +117,7 @@ class SplitLinear:
         hidden = DTensor.from_local(
             part.values, self._team.mesh, [Shard(1)], shape=shape, stride=(shape[1], 1)
         )
-        rows = self._watched(self._twin(hidden))[: part.rows]
+        rows: torch.Tensor = self._watched(self._twin(hidden))[: part.rows]
         # A tensor of its own either way, which the model may change in place.
         rows = rows.clone() if self.layer.bias is None else rows + self.layer.bias.to(rows.dtype)
         return rows.view(*part.shape[:-1], self.layer.out_features)

@@ -7,9 +7,9 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from ..knobs.private import leave_out_of_ddp
 from ..probes.feed_forward import shaped_as_pairs
 from .data_flow import DataFlow, no_pair
+from .private import leave_out_of_ddp
 from .split_layers import SplitLinear, Team
 
 

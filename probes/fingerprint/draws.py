@@ -7,7 +7,7 @@ that loads it, nor on its batch.
 import contextlib
 import itertools
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ import torch
 from torch.nn import functional
 
 from ..runtime.events import Call, Runtime
+from ..runtime.generators import draws_aside
 from . import private
 from .samples import index_digest
 from .seeding import seed_for
@@ -74,7 +75,7 @@ def redraw(runtime: Runtime) -> None:
     def forward(call: Call) -> None:
         # Without a loader, draws outside the model are likely to be what picks the samples.
         if not has_loader:
-            scope.enter_context(_aside())
+            scope.enter_context(draws_aside())
             _seed(next(seeds), device=True)
 
     runtime.subscribe(["data"], ended=fetched)
@@ -100,7 +101,7 @@ class _SeededByIndex:
 def _fetch(original: Callable[..., Any], fetcher: Any, indices: Any) -> Any:
     dataset, fetcher.dataset = fetcher.dataset, _SeededByIndex(fetcher.dataset)
     try:
-        with _aside():
+        with draws_aside():
             return original(fetcher, indices)
     finally:
         fetcher.dataset = dataset
@@ -112,15 +113,3 @@ def _seed(seed: int, device: bool = False) -> None:
     torch.default_generator.manual_seed(seed)
     if device:
         torch.cuda.manual_seed_all(seed)
-
-
-@contextlib.contextmanager
-def _aside() -> Iterator[None]:
-    """Leave the host's generators as they were."""
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    try:
-        yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])

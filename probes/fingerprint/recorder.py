@@ -10,10 +10,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .. import status
 from ..records import write_json
-from ..runtime.events import Call, Runtime
+from ..runtime.events import Call, Runtime, has_closure
 from ..runtime.private import compilations, never_compiled, skip_frames
 from ..runtime.ranks import Peers
-from ..runtime.tensors import parameters_of, tensors_in
+from ..runtime.tensors import dtype_name, parameters_of, tensors_in
 from . import draws
 from .format import Fingerprint, Request, Sketches, Update, fingerprint_path, keeps_sketches
 from .nudging import nudge_gradients, nudge_weight
@@ -86,7 +86,7 @@ class Recorder:
     def _autocast(self, original: Callable[..., Any], context: Any) -> Any:
         entered = original(context)
         if torch.is_grad_enabled() and torch.is_autocast_enabled(context.device):
-            self._arithmetic.add(_name(torch.get_autocast_dtype(context.device)))
+            self._arithmetic.add(dtype_name(torch.get_autocast_dtype(context.device)))
         return entered
 
     def _backward(self, call: Call) -> None:
@@ -110,7 +110,7 @@ class Recorder:
 
     @never_compiled
     def _stepping(self, optimizer: Any, args: Any, kwargs: Any) -> None:
-        if _closure(args, kwargs):
+        if has_closure(args, kwargs):
             return  # Any gradient that is there belongs to the update before.
         # A fused optimizer unscales for itself.
         scale = getattr(optimizer, "grad_scale", None)
@@ -134,7 +134,7 @@ class Recorder:
             for key, value in _numbers(group):
                 self._update.settings.setdefault(key, []).append(value)
         # With a closure, the model has not been called yet.
-        if not _closure(call.args, call.kwargs):
+        if not has_closure(call.args, call.kwargs):
             self._parameters.among(parameters_of(call.subject), adopt=True)
             self._note_first_weights()
         elif not self._fingerprint.first_weights:
@@ -149,7 +149,7 @@ class Recorder:
 
     def _step_ended(self, call: Call) -> None:
         if call.label == "step":
-            if _closure(call.args, call.kwargs):
+            if has_closure(call.args, call.kwargs):
                 named = self._parameters.among(parameters_of(call.subject), adopt=True)
                 unused = (named.keys() & self._raw.keys()) - self._used
                 self._update.gradients.update({name: self._raw[name] for name in unused})
@@ -186,10 +186,6 @@ class Recorder:
         return original(obj, *args, **kw)
 
 
-def _closure(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
-    return any(map(callable, (*args[1:], *kwargs.values())))
-
-
 def _sketches(tensors: Named) -> Sketches:
     return {name: sketch(tensor) for name, tensor in tensors.items()}
 
@@ -207,14 +203,10 @@ def _numbers(group: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
                 yield f"{key}[{position}]" if several else key, float(each)
 
 
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 def _formats(weights: Iterable[torch.Tensor]) -> Iterator[str]:
     backends: Any = torch.backends
     for weight in weights:
-        yield _name(weight.dtype)
+        yield dtype_name(weight.dtype)
         if weight.is_cuda and weight.dtype == torch.float32:
             library = backends.cudnn.conv if weight.dim() > 2 else backends.cuda.matmul
             if library.fp32_precision == "tf32":

@@ -1,7 +1,7 @@
 """Tells subscribers when the training thread enters and leaves each phase of a step."""
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,6 +37,11 @@ class Call:
     # Set before `ended` subscribers run. `returned` stays false if the call raised.
     result: Any = None
     returned: bool = False
+
+
+def has_closure(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
+    """From the arguments of an optimizer's `step`, of which the first is the optimizer."""
+    return any(map(callable, (*args[1:], *kwargs.values())))
 
 
 Subscriber = Callable[[Call], object]

@@ -1,6 +1,6 @@
 """Every use of torch's private API by the runtime and the probes.
 
-`tests/probes/test_private.py` fails when torch moves one of them.
+The tests in `tests/probes/` fail when torch moves one of them.
 """
 
 import json
@@ -17,6 +17,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 LoaderIterator = dataloader._BaseDataLoaderIter
 NEXT_INDEX = "_next_index"
+RESET_ITERATOR = "_reset"
 SYNC_BUFFERS = "_sync_module_buffers"
 # Every profiler that is about to record goes through this method of `autograd.profiler.profile`.
 PREPARE_TRACE = "_prepare_trace"
@@ -111,3 +112,20 @@ def local_tensors(tensor: torch.Tensor) -> Iterable[torch.Tensor]:
         return (tensor,)
     inner = (getattr(tensor, name) for name in flatten()[0])
     return [leaf for part in inner if torch.is_tensor(part) for leaf in local_tensors(part)]
+
+
+def compile_seconds() -> float:
+    """So far. With the backward graphs, which are compiled only as they first run."""
+    from torch._dynamo.utils import calculate_time_spent
+
+    return calculate_time_spent()["total_wall_time"]
+
+
+def found_unused(model: DistributedDataParallel) -> bool:
+    """Whether `find_unused_parameters` has been needed in any backward pass so far."""
+    logged = model._get_ddp_logging_data()
+    if logged.get("unused_parameter_size") or logged.get("can_set_static_graph") == 0:
+        return True
+    # DDP searches from the model's outputs. Its map also shows an output that the loss ignores.
+    users = model.reducer._get_local_used_map()
+    return bool((users < model.process_group.size()).any())

@@ -45,3 +45,7 @@ def storages(tensors: Iterable[torch.Tensor], device: torch.device) -> dict[int,
                 except RuntimeError:
                     continue  # Fake and functional tensors have no memory.
     return found
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

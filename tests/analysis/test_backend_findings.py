@@ -1,8 +1,8 @@
 import pytest
 
-from autotune.analysis.buckets import all_reduce_ms, exposed_ms
 from autotune.knobs import KNOBS
 from autotune.probes.records import LinkTiming, NetworkRecord, Span
+from autotune.remedies.buckets import all_reduce_ms, exposed_ms
 from support.records import MIB, job, kinds, summary_of
 
 

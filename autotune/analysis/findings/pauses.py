@@ -3,8 +3,8 @@
 import statistics
 from collections.abc import Iterator
 
-from ...knobs.align_gc import ALIGNED_EVERY
 from ...probes.records import FULL_COLLECTION
+from ...remedies.garbage import ALIGNED_EVERY
 from ...reports.summary import Finding
 from ...reports.units import format_ms
 from ..alignment import Piece

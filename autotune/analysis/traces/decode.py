@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, TypeVar
 import msgspec
 from msgspec import Raw, Struct, field
 
-from autotune.errors import AutotuneError
+from ...errors import AutotuneError
 
 MAX_TRACE_BYTES = 16 << 30
 # Of one event, and of what comes before or after the events.

@@ -5,8 +5,7 @@ from typing import get_args
 import numpy as np
 from msgspec import Struct
 
-from autotune.probes.records import ANNOTATION, CENSUS_ANNOTATION, Phase
-
+from ...probes.records import ANNOTATION, CENSUS_ANNOTATION, Phase
 from .events import Events, Mark, covered, spanned, starts
 from .intervals import Array, Intervals, count_between, distinct
 from .names import Op

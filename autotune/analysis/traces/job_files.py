@@ -5,8 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from autotune.errors import AutotuneError, UsageError
-
+from ...errors import AutotuneError, UsageError
 from .decode import TraceError
 from .model import Trace
 from .reader import read_trace

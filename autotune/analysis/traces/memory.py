@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from autotune.probes.records import MemoryRecord
-
+from ...probes.records import MemoryRecord
 from .events import Events
 from .host import PHASES, Host, Phases, probe_stretches
 from .model import Trace

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct
 
-from autotune.probes.records import Phase, RankRecord
-from autotune.reports.summary import TraceTotals
+from ...probes.records import Phase, RankRecord
+from ...reports.summary import TraceTotals
 
 # The group of a collective for which the trace gives none. It has no members, so it never pairs.
 UNKNOWN_GROUP = "unknown"

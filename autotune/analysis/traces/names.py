@@ -4,7 +4,7 @@ import re
 from enum import IntEnum
 from functools import lru_cache
 
-from autotune.probes.records import ANNOTATION
+from ...probes.records import ANNOTATION
 
 
 class Op(IntEnum):

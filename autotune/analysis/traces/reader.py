@@ -2,9 +2,8 @@
 
 from pathlib import Path
 
-from autotune.probes.records import RankRecord
-from autotune.reports.summary import TraceTotals
-
+from ...probes.records import RankRecord
+from ...reports.summary import TraceTotals
 from . import comms, memory
 from .decode import TraceError
 from .device import device_use, read_device

@@ -5,8 +5,7 @@ from itertools import islice, pairwise
 import numpy as np
 from msgspec import Struct
 
-from autotune.probes.records import GRADIENT_SYNC, Phase, Span, Step
-
+from ...probes.records import GRADIENT_SYNC, Phase, Span, Step
 from .device import Device
 from .events import spanned
 from .host import PHASES, Host

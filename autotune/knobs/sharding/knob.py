@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from ...errors import Declined
 from ..base import UNSHOWN, Config, Footprint, Knob
 from ..values import check_choice, ddp_setup_of, setup_of, share_of
 from . import by_hand
@@ -145,5 +144,4 @@ def give_up(reason: str) -> NoReturn:
     raise RuntimeError(f"cannot go on with `{Sharding.key}`: {reason}")
 
 
-def decline(reason: str) -> NoReturn:
-    raise Declined(Sharding.key, reason)
+decline = Sharding.decline

@@ -19,7 +19,7 @@ from ...probes.runtime.private import is_compiled, never_compiled
 from ...probes.runtime.tensors import parameters_of
 from ...remedies.data_flow import DataFlow, no_pair
 from ...remedies.split_layers import SplitLinear, Team
-from ..models import has_closure
+from ..models import may_check
 from . import private
 from .held_model import HeldModel, check_plain_wrapper
 from .knob import COMPILED, decline
@@ -170,7 +170,7 @@ class Tensor(ParameterSharder[SplitModel]):
 
     def _optimizer(self, call: Call) -> None:
         """No pass may change its form before an update: a checkpoint must recompute it alike."""
-        if call.label != "step" or (has_closure(call) and not call.returned):
+        if not may_check(call):
             return
         if not (watched := [model for model in self.sharded if not model.updated]):
             return

@@ -18,6 +18,7 @@ import torch.distributed as dist
 from torch.distributed.distributed_c10d import PrefixStore
 
 from ...probes.runtime.private import default_store
+from ...probes.runtime.tensors import dtype_name
 from .knob import give_up
 
 # Tensors, and values that JSON can hold.
@@ -124,7 +125,7 @@ class Wire:
 
 def _entry(key: str, value: Any) -> tuple[str, str | None, Any]:
     if torch.is_tensor(value):
-        return key, str(value.dtype).removeprefix("torch."), list(value.shape)
+        return key, dtype_name(value.dtype), list(value.shape)
     return key, None, value
 
 

@@ -2,56 +2,19 @@
 
 import functools
 import os
-import sys
-from collections.abc import Callable
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
-from autotune.probes.runtime.patching import Patcher, when_imported
-
+from ...probes.runtime.patching import Patcher, when_imported
+from ...probes.runtime.path_arguments import (
+    PATH_ARGUMENTS,
+    READ,
+    UPDATE,
+    PathArgument,
+    wrap_function,
+)
 from .calls import Call, Calls
 from .layout import Layout
-
-READ = os.O_RDONLY
-REPLACE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
-UPDATE = os.O_RDWR | os.O_CREAT
-
-Access = int | Callable[[tuple[Any, ...], dict[str, Any]], int]
-
-
-class PathArgument(NamedTuple):
-    """A function that takes a path, and what it does to the file."""
-
-    module: str
-    function: str
-    position: int
-    keyword: str
-    access: Access
-
-    def path_in(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return _argument(args, kwargs, self.position, self.keyword)
-
-
-def _argument(args: tuple[Any, ...], kwargs: dict[str, Any], position: int, keyword: str) -> Any:
-    return args[position] if position < len(args) else kwargs.get(keyword)
-
-
-def _mapped(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
-    return UPDATE if _argument(args, kwargs, 1, "shared") else READ
-
-
-PATH_ARGUMENTS = (
-    PathArgument("torch", "_C.PyTorchFileWriter.__init__", 1, "file_name", REPLACE),
-    PathArgument("torch", "_C.PyTorchFileReader.__init__", 1, "file_name", READ),
-    PathArgument("torch", "UntypedStorage.from_file", 0, "filename", _mapped),
-    PathArgument("torch", "_C.ScriptModule.save", 1, "filename", REPLACE),
-    PathArgument("torch", "_C.ScriptFunction.save", 1, "filename", REPLACE),
-    PathArgument("torch", "_C.import_ir_module", 1, "filename", READ),
-    PathArgument("torch", "_C._autograd._ProfilerResult.save", 1, "path", REPLACE),
-    PathArgument("torch", "_C._distributed_c10d.FileStore.__init__", 1, "file_name", UPDATE),
-    PathArgument("safetensors", "serialize_file", 1, "filename", REPLACE),
-    PathArgument("safetensors", "safe_open", 0, "filename", READ),
-)
 
 
 def install(calls: Calls, layout: Layout) -> None:
@@ -76,15 +39,6 @@ def _translate(calls: Calls, argument: PathArgument, module: ModuleType) -> None
         return original(*args, **kwargs)
 
     wrap_function(argument, module, around)
-
-
-def wrap_function(argument: PathArgument, module: ModuleType, around: Call) -> None:
-    *owners, name = argument.function.split(".")
-    owner = functools.reduce(lambda found, part: getattr(found, part, None), owners, module)  # type: ignore[arg-type,return-value]
-    if hasattr(owner, name) and owner is not None:  # Builds differ: some have no c10d.
-        # Submodules that were imported before us have taken the function by name.
-        also = [m for key, m in list(sys.modules.items()) if key.startswith(f"{argument.module}.")]
-        Patcher().wrap(owner, name, around, also=also if owner is module else ())
 
 
 def _subprocess(calls: Calls, module: ModuleType) -> None:

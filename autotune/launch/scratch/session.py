@@ -7,8 +7,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Self
 
-from autotune.errors import AutotuneError, UsageError
-
+from ...errors import AutotuneError, UsageError
 from . import caches, placement, roots, trackers
 from .layout import VARIABLE, Layout
 from .report import ScratchReport, build_report

@@ -4,8 +4,7 @@ import functools
 from types import ModuleType
 from typing import Any
 
-from autotune.probes.runtime.patching import Patcher, when_imported
-
+from ...probes.runtime.patching import Patcher, when_imported
 from .calls import Call
 from .layout import Layout
 

@@ -5,18 +5,15 @@ import dis
 import functools
 import io
 import itertools
-import pickle
 import random
 import sys
 import types
-import zlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import get_worker_info
 
 from . import private
 
@@ -26,11 +23,6 @@ GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.G
 OPAQUE_PACKAGES = {"multiprocessing", "threading", "logging", "queue", "concurrent", "tqdm"}
 _CONNECTIONS = {("sqlite3", "Connection"), ("socket", "socket")}
 _LOADING = ("__getitem__", "__getitems__", "__call__")
-_SEEDERS: dict[str, Callable[[int], object]] = {
-    "random": random.seed,
-    "numpy": np.random.seed,
-    "torch": torch.manual_seed,
-}
 
 # How many items of a container to look at, and how many objects in all.
 GLANCE, THOROUGH = (4, 150), (1024, 50_000)
@@ -81,52 +73,6 @@ def generators_in(roots: object) -> list[Any]:
 
 def holds_device_tensors(roots: object) -> bool:
     return any(issubclass(type(x), torch.Tensor) and not x.is_cpu for x in _walk(roots, *GLANCE))
-
-
-class Reseeding:
-    """A `worker_init_fn`. Without it, a generator that the dataset holds would give the same
-    draws in every worker and in every epoch."""
-
-    def __init__(self, collate: object, then: Callable[[int], None] | None, added: bool) -> None:
-        self._collate, self._then = collate, then
-        # Ranks may give their workers the same seeds, where their own streams differ.
-        self._streams = _global_streams() if added else {}
-
-    def __call__(self, worker: int) -> None:
-        info = get_worker_info()
-        assert info is not None
-        for name, state in self._streams.items():
-            _SEEDERS[name](random.Random(f"{name} {state} {info.seed}").getrandbits(32))
-        for each in _walk((info.dataset, self._collate), *THOROUGH):
-            if issubclass(type(each), GENERATORS):
-                _reseed(each, info.seed)
-        if self._then:
-            self._then(worker)
-
-
-def _global_streams() -> dict[str, int]:
-    """A digest of each one's state. Nothing is drawn."""
-    states = {
-        "random": random.getstate(),
-        "numpy": np.random.get_state(),
-        "torch": torch.get_rng_state().tolist(),
-    }
-    return {name: zlib.crc32(pickle.dumps(state)) for name, state in states.items()}
-
-
-def _reseed(generator: Any, seed: int) -> None:
-    # Mixed with a draw of its own, so that generators that differed between ranks still do.
-    if isinstance(generator, torch.Generator):
-        own = torch.rand((), generator=generator, device=generator.device).item()
-    else:
-        own = generator.random()
-    mixed = random.Random(f"{own} {seed}").getrandbits(32)
-    if isinstance(generator, torch.Generator):
-        generator.manual_seed(mixed)
-    elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = type(generator.bit_generator)(mixed).state
-    else:
-        generator.seed(mixed)
 
 
 def _is_open_file(value: Any) -> bool:
