@@ -3,7 +3,7 @@
 import contextlib
 import math
 import zlib
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sized
 from dataclasses import dataclass, field
 from time import perf_counter, thread_time
@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 
 import psutil
 import torch
+from msgspec import Struct
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from .observer import Observer
@@ -42,9 +43,6 @@ class _Loader:
     record: LoaderRecord
     # Held so that its id, and so the label, is not used again.
     dataset: object
-    backwards_fed: int = 0
-    # By the step's index: the sizes of the batches that were fetched before its backward passes.
-    fed: dict[int, list[int]] = field(default_factory=dict)
     position: int = 0
     sampler_epoch: int | None = None
     workers: list[int] = field(default_factory=list)
@@ -52,15 +50,18 @@ class _Loader:
     cpu_s: float = 0.0
 
 
-@dataclass(slots=True)
-class _Work:
+class _Work(Struct):
     """What one step did."""
 
     step: Step | None = None
     backwards: int = 0
-    batches: int = 0
+    # The batches that were fetched before its backward passes, with their sizes.
+    fed: list[tuple[_Loader, int | None]] = []
     # The leading size of its first forward pass's input.
     input_size: int | None = None
+
+    def sizes_from(self, loader: _Loader) -> list[int]:
+        return [size or 0 for source, size in self.fed if source is loader]
 
 
 class Data(Observer):
@@ -76,7 +77,6 @@ class Data(Observer):
         self._first_sizes: deque[int] | None = None
         self._restarts: list[int] = []
         self._timing = False
-        self._batches_per_step = 1
         self.subscribe(["data"], self._fetching, self._fetched)
         self.subscribe(["forward"], self._forward)
         self.subscribe(["inference"], self._inference)
@@ -85,11 +85,12 @@ class Data(Observer):
 
     def prefetching(self) -> tuple[int, int]:
         """How many steps a full queue can feed, and after how many the workers' turns repeat."""
-        records = [each.record for each in self._loaders.values() if each.backwards_fed]
+        records = [loader.record for work in self._work for loader, _ in work.fed]
+        batches = max(len(self._work[-2:][0].fed), 1)
         workers = max((record.num_workers for record in records), default=0)
         queued = max((r.num_workers * (r.prefetch_factor or 0) for r in records), default=0)
-        period = workers // math.gcd(workers, self._batches_per_step)
-        return queued // self._batches_per_step, max(period, 1)
+        period = workers // math.gcd(workers, batches)
+        return queued // batches, max(period, 1)
 
     def start(self) -> None:
         self._timing = True
@@ -101,15 +102,15 @@ class Data(Observer):
     def step(self, step: Step) -> None:
         self._work[-1].step = step
         step.restarts, self._restarts = self._restarts, []
-        self._batches_per_step = max(self._work[-1].batches, 1)
         self._work.append(_Work())
 
     def stop(self) -> None:
         self._records = []
+        fed = Counter(loader.index for work in self._work for loader, _ in work.fed)
         for loader in self._loaders.values():
             self._read_workers(loader)
             record = LoaderRecord(**vars(loader.record))
-            record.trains = loader.backwards_fed > 1
+            record.trains = fed[loader.index] > 1
             record.cpu_ms = loader.cpu_s * 1e3
             self._records.append(record)
         self._count_samples()
@@ -125,7 +126,7 @@ class Data(Observer):
         work = self._work[:-1]
         passes = [each.backwards for each in work]
         by_loader = [
-            samples_used([loader.fed.get(index, ()) for index in range(len(work))], passes)
+            samples_used([each.sizes_from(loader) for each in work], passes)
             for loader, record in zip(self._loaders.values(), self._records, strict=True)
             if record.trains
         ]
@@ -138,10 +139,11 @@ class Data(Observer):
 
     def _fetching(self, call: Call) -> None:
         label = loader_label(call.subject)
-        if label not in self._loaders:
+        if (loader := self._loaders.get(label)) is None:
             dataset = getattr(call.subject, "dataset", call.subject)
-            self._loaders[label] = _Loader(len(self._loaders), _describe(call.subject), dataset)
-        self._current = loader = self._loaders[label]
+            loader = _Loader(len(self._loaders), _describe(call.subject), dataset)
+            self._loaders[label] = loader
+        self._current = loader
         if self._evaluated:
             self._pending.clear()
             self._evaluated = False
@@ -215,11 +217,9 @@ class Data(Observer):
         self._evaluated = True
 
     def _backward(self, call: Call) -> None:
-        for loader, size in self._pending:
-            loader.backwards_fed += 1
-            loader.fed.setdefault(len(self._work) - 1, []).append(size or 0)
-        self._work[-1].batches += len(self._pending)
-        self._work[-1].backwards += 1
+        work = self._work[-1]
+        work.fed += self._pending
+        work.backwards += 1
         self._pending.clear()
         self._evaluated = False
 

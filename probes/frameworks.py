@@ -4,7 +4,7 @@ import sys
 import traceback
 
 from .observer import Observer
-from .records import RankRecord, Step
+from .records import RankRecord
 
 # A script may take only its model from `transformers`, so what counts is who calls the optimizer.
 _CALLERS = {
@@ -23,7 +23,7 @@ class Frameworks(Observer):
     def attach(self) -> None:
         self._found: list[str] | None = None
 
-    def step(self, step: Step) -> None:
+    def warm_up(self) -> None:
         if self._found is None:
             frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
             modules = [str(frame.f_globals.get("__name__")) for frame in reversed(frames)]

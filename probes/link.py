@@ -15,7 +15,7 @@ from .call_sites import BlockingCalls
 from .model import all_modules
 from .network import describe_network
 from .observer import Observer
-from .records import LinkTiming, NetworkRecord, RankRecord, Step, record_path, write_json
+from .records import LinkTiming, NetworkRecord, RankRecord, record_path, write_json
 from .runtime import private
 from .runtime.ranks import distributed, own_keys
 
@@ -34,7 +34,7 @@ class Link(Observer):
         self.subscribe(["comm"], self._calls.began)
         self.subscribe(["forward", "backward"], ended=self._calls.passed)
 
-    def step(self, step: Step) -> None:
+    def warm_up(self) -> None:
         # At once, since the process group may be gone by the time a short script ends.
         if not self._seen:
             self._seen = True

@@ -51,13 +51,15 @@ class Memory(Observer):
         self._retries_before = self._allocator().get("num_alloc_retries", 0)
 
     def step(self, step: Step) -> None:
-        self._size = self._size or machine.OwnSize()
+        if self._size is None:
+            self._size, self._on_cuda = machine.OwnSize(), self.training.device.type == "cuda"
         resident, shared = self._size.read()
         # Pages of a mapped dataset come and go with the page cache: they are no leak.
         step.host_bytes = resident - shared
-        self._host_peak = max(self._host_peak, resident)
-        if allocator := self._allocator():
-            step.device_bytes = allocator["allocated_bytes"]["all"]["current"]
+        if resident > self._host_peak:
+            self._host_peak = resident
+        if self._on_cuda:
+            step.device_bytes = self._allocator()["allocated_bytes"]["all"]["current"]
 
     def stop(self) -> None:
         record, device = self._record, self.training.device

@@ -56,9 +56,9 @@ class Model(Observer):
         self._startup_s = private.compile_seconds()
         self.runtime.unsubscribe(self._samplings.fetching)
 
-    def step(self, step: object) -> None:
+    def warm_up(self) -> None:
         # The process group may be gone by the time a short script ends.
-        if not self._timing and not self._record.replicas:
+        if not self._record.replicas:
             for model in self._ddp(all_modules(self.training))[:1]:
                 self._record.replicas = dist.get_process_group_ranks(model.process_group)
 

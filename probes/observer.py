@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.compiler import is_compiling
 
 from .records import Phase, RankRecord, Step
 from .runtime import private
@@ -37,6 +38,9 @@ class Observer:
     def attach(self) -> None:
         """Subscribe to events."""
 
+    def warm_up(self) -> None:
+        """A step has ended before the timed ones. There is at least one."""
+
     def start(self) -> None:
         """The timed steps begin."""
 
@@ -56,19 +60,21 @@ class Observer:
         ended: Subscriber | None = None,
     ) -> None:
         self._subscribers += filter(None, (began, ended))
-        self.runtime.subscribe(phases, began, ended, self._fail)
+        self.runtime.subscribe(phases, began, ended, self.fail)
 
     def after(self, owner: object, name: str, callback: Callable[..., object]) -> None:
         """Call back with the result and the arguments of each call of `owner.name`."""
 
-        def around(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            result = original(*args, **kwargs)
-            if not torch.compiler.is_compiling():
-                self.attempt(callback, result, args, kwargs)
-            return result
+        def build(original: Callable[..., Any]) -> Callable[..., Any]:
+            def wrapper(*args: Any, **kwargs: Any) -> Any:
+                result = original(*args, **kwargs)
+                if not is_compiling():
+                    self.attempt(callback, result, args, kwargs)
+                return result
 
-        private.skip_frames(around.__code__)
-        private.skip_frames(self.runtime.patcher.wrap(owner, name, around).__code__)
+            return wrapper
+
+        private.skip_frames(self.runtime.patcher.wrap_directly(owner, name, build).__code__)
 
     def guard(self, function: Callable[..., object]) -> Callable[..., None]:
         return functools.partial(self.attempt, function)
@@ -78,10 +84,13 @@ class Observer:
             try:
                 function(*args)
             except Exception as error:
-                self._fail(error)
+                self.fail(error)
 
-    def _fail(self, error: Exception) -> None:
+    def unsubscribe(self) -> None:
         self.runtime.unsubscribe(*self._subscribers)
+
+    def fail(self, error: Exception) -> None:
+        self.unsubscribe()
         if self.failure is None:
             self.failure = (
                 f"{type(self).__name__} failed, so its figures are missing: "

@@ -50,13 +50,13 @@ class Session:
         self._training = Training()
         self._observers = {kind: kind(runtime, self._training) for kind in OBSERVERS}
         self._at_each_step = [
-            each.guard(each.step)
-            for kind, each in self._observers.items()
-            if kind.step is not Observer.step
+            each for kind, each in self._observers.items() if kind.step is not Observer.step
         ]
         self._namespace = f"session-{next(_sessions)}"
+        # Of each step before the timed ones.
         self._seconds: list[float] = []
-        self._last_update = self._last_progress = perf_counter()
+        self._last_update = self._next_progress = perf_counter()
+        self._updates = self._next_turn = 0
         self._schedule: Schedule | None = None
         self._decided: Schedule | None = None
         self._stopped = False
@@ -72,42 +72,50 @@ class Session:
         if self.record is not None:
             return
         now = perf_counter()
-        self._seconds.append(now - self._last_update)
-        self._last_update = now
-        updates = len(self._seconds)
+        self._updates += 1
         if self.peers is None:
             self.peers = Peers(self._namespace)
             self._training.device = self._find_device(optimizer)
             self._on_first_update(self.peers)
         step = Step([])
-        for observe in self._at_each_step:
-            observe(step)
+        for observer in self._at_each_step:
+            observer.attempt(observer.step, step)
+        if self._updates >= self._next_turn:
+            self._turn(self.peers, step, now)
+        if now > self._next_progress:
+            self._next_progress = now + _PROGRESS_INTERVAL_S
+            if self.peers.rank == 0:
+                progress = _progress(self._updates, self._schedule or _NEVER)
+                status.report_progress(self._folder, progress)
+
+    def _turn(self, peers: Peers, step: Step, now: float) -> None:
+        """After each step but those in the midst of the timed ones."""
+        updates = self._updates
         if self._schedule is None:
-            self._schedule = self._agree(self.peers, updates)
+            self._seconds.append(now - self._last_update)
+            self._last_update = now
+            self._each("warm_up")
+            self._schedule = self._agree(peers, updates)
         schedule = self._schedule or _NEVER
         if updates == schedule.start:
+            self._next_turn = schedule.trace
             self._each("start")
             self.restart_step()
         if updates == schedule.trace:
             self._stop_timing()
         if updates == schedule.end:
             self.finish()
-            self._on_complete(self.peers)
+            self._on_complete(peers)
         elif updates == schedule.trace:
             # Tracing takes memory: if that gets this rank killed, its timed steps are kept.
-            self._write(self._new_record(self.peers))
+            self._write(self._new_record(peers))
             self._tell(Tracing, "open")
         elif self._stopped:
             self._tell(Tracing, "next_step", step)
-        if self.peers.rank == 0 and (
-            updates == 1 or now - self._last_progress > _PROGRESS_INTERVAL_S
-        ):
-            self._last_progress = now
-            status.report_progress(self._folder, _progress(updates, schedule))
 
     def finish(self) -> None:
         """Write the record, with as many steps as there are."""
-        peers, updates = self.peers, len(self._seconds)
+        peers, updates = self.peers, self._updates
         if peers is None or self.record is not None:
             return
         if self._schedule is None and peers.leads:
@@ -126,7 +134,7 @@ class Session:
         self.finish()
 
     def _new_record(self, peers: Peers) -> RankRecord:
-        schedule, updates = self._schedule or _NEVER, len(self._seconds)
+        schedule, updates = self._schedule or _NEVER, self._updates
         device = self._training.device
         record = RankRecord(
             rank=peers.rank,

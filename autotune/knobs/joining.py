@@ -36,7 +36,7 @@ class Joining:
         runtime.subscribe(["optimizer"], self._stepping)
 
     def _joining(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
-        if self._backend == "nccl" and not dist.is_nccl_available():
+        if self._backend == "nccl" and not (dist.is_nccl_available() and torch.cuda.is_available()):
             Backend.decline(NO_NCCL)
         arguments = _bound(original, args, kwargs)
         if self._backend == "gloo":

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import BatchSampler, DistributedSampler
 
-from ..probes.runtime.clock import Mark, clock_for
+from ..probes.runtime.clock import Mark, clock_for, seconds_of
 from ..probes.runtime.private import after_backward
 from . import splits
 from .exchange import Exchange
@@ -121,7 +121,10 @@ class Stopwatch:
         return since is not None
 
     def ms(self) -> float:
-        return sum(self._clock.device_ms(a, b) or (b[0] - a[0]) * 1e3 for a, b in self._spans)
+        return sum(
+            self._clock.device_ms(a, b) or (seconds_of(b) - seconds_of(a)) * 1e3
+            for a, b in self._spans
+        )
 
 
 class Balancer:

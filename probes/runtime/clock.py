@@ -5,8 +5,12 @@ from typing import Any, Protocol
 
 import torch
 
-# The host's time in seconds, and an event on the device if there is one.
-Mark = tuple[float, Any]
+# The host's time in seconds. On a device, with an event there.
+Mark = float | tuple[float, Any]
+
+
+def seconds_of(mark: Mark) -> float:
+    return mark[0] if isinstance(mark, tuple) else mark
 
 
 class Clock(Protocol):
@@ -17,8 +21,7 @@ class Clock(Protocol):
 
 
 class HostClock:
-    def mark(self) -> Mark:
-        return perf_counter(), None
+    mark = staticmethod(perf_counter)
 
     def device_ms(self, start: Mark, end: Mark) -> float | None:
         return None
@@ -32,13 +35,13 @@ class CudaClock:
 
     def mark(self) -> Mark:
         if torch.cuda.is_current_stream_capturing():
-            return perf_counter(), None
+            return perf_counter()
         event = torch.cuda.Event(enable_timing=True)
         event.record(self._stream)
         return perf_counter(), event
 
     def device_ms(self, start: Mark, end: Mark) -> float | None:
-        if start[1] is None or end[1] is None:
+        if not (isinstance(start, tuple) and isinstance(end, tuple)):
             return None
         start[1].synchronize()
         end[1].synchronize()

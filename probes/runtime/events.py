@@ -2,8 +2,9 @@
 
 import threading
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, get_args
+
+from msgspec import Struct, field
 
 from ..records import Phase
 from . import private
@@ -13,8 +14,7 @@ from .patching import Patcher
 _STEPS_TO_TAKE_OVER = 3
 
 
-@dataclass(slots=True)
-class Call:
+class Call(Struct, eq=False):
     """One outermost call into a phase.
 
     | phase              | label                           | subject                  |
@@ -41,7 +41,7 @@ class Call:
 
 def has_closure(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
     """From the arguments of an optimizer's `step`, of which the first is the optimizer."""
-    return any(map(callable, (*args[1:], *kwargs.values())))
+    return bool(args[1:] or kwargs) and any(map(callable, (*args[1:], *kwargs.values())))
 
 
 Subscriber = Callable[[Call], object]
@@ -58,8 +58,10 @@ class Runtime:
         self.stack: list[Call] = []
         # False inside a call that makes a module call no forward pass of its own.
         self.expects_forward = True
-        self._began: dict[Phase, list[tuple[Subscriber, OnError | None]]] = {}
-        self._ended: dict[Phase, list[tuple[Subscriber, OnError | None]]] = {}
+        self.wants_gradients_ready = False
+        self._began: dict[Phase, list[Subscriber]] = {phase: [] for phase in get_args(Phase)}
+        self._ended: dict[Phase, list[Subscriber]] = {phase: [] for phase in get_args(Phase)}
+        self._on_error: dict[Subscriber, OnError] = {}
         self._updated: list[Callable[[Any], object]] = []
         self._gradients_ready: list[Callable[[], object]] = []
         self._installed: set[object] = set()
@@ -79,16 +81,17 @@ class Runtime:
         """
         for phase in phases:
             self._install(phase)
-            if began:
-                self._began.setdefault(phase, []).append((began, on_error))
-            if ended:
-                self._ended.setdefault(phase, []).append((ended, on_error))
+            for table, subscriber in ((self._began, began), (self._ended, ended)):
+                if subscriber:
+                    table[phase].append(subscriber)
+                    if on_error:
+                        self._on_error[subscriber] = on_error
 
     def unsubscribe(self, *subscribers: Subscriber) -> None:
         # New lists, since this may be called from inside a subscriber.
         for table in (self._began, self._ended):
             for phase, listed in table.items():
-                table[phase] = [each for each in listed if each[0] not in subscribers]
+                table[phase] = [each for each in listed if each not in subscribers]
 
     def on_update(self, callback: Callable[[Any], object]) -> None:
         """Call back with the optimizer, once a step, also when the script has several."""
@@ -102,16 +105,16 @@ class Runtime:
         """
         self._install("backward")
         self._gradients_ready.append(callback)
+        self.wants_gradients_ready = True
 
     def close(self) -> None:
         """Undo all patches and drop all subscribers."""
         self.patcher.undo()
-        for subscribers in (self._began, self._ended, self._updated, self._gradients_ready):
-            subscribers.clear()
-
-    @property
-    def wants_gradients_ready(self) -> bool:
-        return bool(self._gradients_ready)
+        for listed in (*self._began.values(), *self._ended.values()):
+            listed.clear()
+        self._updated.clear()
+        self._gradients_ready.clear()
+        self.wants_gradients_ready = False
 
     def gradients_ready(self) -> None:
         for callback in self._gradients_ready:
@@ -130,29 +133,30 @@ class Runtime:
     def begin(self, call: Call) -> None:
         self.stack.append(call)
         self.expects_forward = call.phase == "optimizer"
-        for subscriber, on_error in self._began.get(call.phase, ()):
+        for subscriber in self._began[call.phase]:
             try:
                 subscriber(call)
             except Exception as error:
-                if on_error is None:
-                    raise
-                on_error(error)
+                self._failed(subscriber, error)
 
     def end(self, call: Call) -> None:
         stack = self.stack
         while stack and stack.pop() is not call:
             pass  # An optimizer step that raised has had no end event.
         self.expects_forward = not stack or stack[-1].phase == "optimizer"
-        for subscriber, on_error in self._ended.get(call.phase, ()):
+        for subscriber in self._ended[call.phase]:
             try:
                 subscriber(call)
             except Exception as error:
-                if on_error is None:
-                    raise
-                on_error(error)
+                self._failed(subscriber, error)
         if call.label == "step" and call.returned and self._closes_step(call.subject):
             for callback in self._updated:
                 callback(call.subject)
+
+    def _failed(self, subscriber: Subscriber, error: Exception) -> None:
+        if subscriber not in self._on_error:
+            raise error
+        self._on_error[subscriber](error)
 
     def _closes_step(self, optimizer: object) -> bool:
         """A step runs from one update of the first optimizer to its next, whatever lies between."""
@@ -177,5 +181,4 @@ class Runtime:
 private.skip_frames(Runtime.run.__code__)
 private.skip_frames(Runtime.begin.__code__, callees_too=True)
 private.skip_frames(Runtime.end.__code__, callees_too=True)
-private.skip_frames(Call.__init__.__code__)
 private.skip_frames(Runtime.gradients_ready.__code__, callees_too=True)

@@ -9,33 +9,18 @@ from types import ModuleType
 from typing import Any
 
 _INHERITED = object()
+Function = Callable[..., Any]
 
 
 class _Patch:
-    def __init__(
-        self, owner: object, name: str, around: Callable[..., Any], direct: bool = False
-    ) -> None:
+    def __init__(self, owner: object, name: str, wrapper: Function) -> None:
         self.owner, self.name = owner, name
         self.previous = vars(owner).get(name, _INHERITED)
-        self.around: Callable[..., Any] | None = around
-        original = getattr(owner, name)
-
-        @functools.wraps(original)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if self.around is None:
-                return original(*args, **kwargs)
-            return self.around(original, *args, **kwargs)
-
-        if direct:
-            wrapper = functools.wraps(original)(around(original))
         static = isinstance(inspect.getattr_static(owner, name, None), staticmethod)
-        self.wrapper = wrapper
         self.installed = staticmethod(wrapper) if static else wrapper
         setattr(owner, name, self.installed)
 
     def undo(self) -> None:
-        # Somebody may have wrapped our wrapper, or imported it by name: it then passes through.
-        self.around = None
         if vars(self.owner).get(self.name) is not self.installed:
             return
         if self.previous is _INHERITED:
@@ -51,32 +36,43 @@ class Patcher:
         self._undo: list[Callable[[], object]] = []
 
     def wrap(
-        self, owner: object, name: str, around: Callable[..., Any], also: Sequence[object] = ()
-    ) -> Callable[..., Any]:
+        self, owner: object, name: str, around: Function, also: Sequence[object] = ()
+    ) -> Function:
         """Make `owner.name(...)` call `around(original, ...)`, and return the wrapper.
 
         `also` lists modules that export the same function. They get the same wrapper, since
         pickle and torch.compile recognise a function by its identity.
         """
-        original = getattr(owner, name)
-        patch = _Patch(owner, name, around)
-        self._undo.append(patch.undo)
-        for module in also:
-            if getattr(module, name, None) is original:
-                setattr(module, name, patch.wrapper)
-                self._undo.append(functools.partial(_restore, module, name, patch, original))
-        return patch.wrapper
+        # Somebody may wrap our wrapper, or import it by name. After `undo` it then passes through.
+        active = [around]
+        self.on_undo(active.clear)
+
+        def build(original: Function) -> Function:
+            def wrapper(*args: Any, **kwargs: Any) -> Any:
+                if not active:
+                    return original(*args, **kwargs)
+                return around(original, *args, **kwargs)
+
+            return wrapper
+
+        return self.wrap_directly(owner, name, build, also)
 
     def wrap_directly(
-        self, owner: object, name: str, build: Callable[[Callable[..., Any]], Callable[..., Any]]
-    ) -> Callable[..., Any]:
+        self,
+        owner: object,
+        name: str,
+        build: Callable[[Function], Function],
+        also: Sequence[object] = (),
+    ) -> Function:
         """`wrap` with one call less, for a hot path: `build(original)` is the wrapper itself.
 
         If somebody wraps that in turn, it outlives `undo`, and must then pass through by itself.
         """
-        patch = _Patch(owner, name, build, direct=True)
-        self._undo.append(patch.undo)
-        return patch.wrapper
+        original = getattr(owner, name)
+        wrapper: Function = functools.wraps(original)(build(original))
+        for holder in (owner, *(each for each in also if getattr(each, name, None) is original)):
+            self.on_undo(_Patch(holder, name, wrapper).undo)
+        return wrapper
 
     def on_undo(self, callback: Callable[[], object]) -> None:
         """Have `undo` call this too: for hook handles and the like."""
@@ -85,11 +81,6 @@ class Patcher:
     def undo(self) -> None:
         while self._undo:
             self._undo.pop()()
-
-
-def _restore(module: object, name: str, patch: _Patch, original: object) -> None:
-    if getattr(module, name) is patch.wrapper:
-        setattr(module, name, original)
 
 
 class _ImportWatcher:

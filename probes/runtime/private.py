@@ -4,6 +4,7 @@ The tests in `tests/probes/` fail when torch moves one of them.
 """
 
 import json
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from types import CodeType
 from typing import Any, TypeVar, cast
@@ -50,6 +51,16 @@ def running_ddp() -> DistributedDataParallel | None:
 def after_backward(callback: Callable[[], None]) -> None:
     """From inside a backward pass, run `callback` when its last gradient has been computed."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def hooks_of(tensor: Any) -> dict[object, Any]:
+    """Where `register_hook` keeps a tensor's hooks. Making its handle costs several times more."""
+    if tensor._backward_hooks is None:
+        tensor._backward_hooks = OrderedDict()
+        if tensor.grad_fn is not None:
+            tensor.grad_fn._register_hook_dict(tensor)
+    hooks: dict[object, Any] = tensor._backward_hooks
+    return hooks
 
 
 def default_store() -> Any:

@@ -31,6 +31,9 @@ _COLLECTIVES = (
     *("all_gather_object", "gather_object", "broadcast_object_list", "scatter_object_list"),
 )
 
+_SEQUENCES = (list, tuple)
+
+Function = Callable[..., Any]
 Subject = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
 
@@ -40,29 +43,36 @@ def _observe(
     name: str,
     phase: Phase,
     label: str,
-    subject: Subject = lambda args, kwargs: None,
+    subject: Subject | None = None,
     also: Sequence[object] = (),
 ) -> None:
-    def around(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or get_ident() != runtime.thread:
-            return original(*args, **kwargs)
-        if runtime.stack and runtime.stack[-1].phase == phase:
-            return original(*args, **kwargs)
-        return runtime.run(Call(phase, label, subject(args, kwargs), args, kwargs), original)
+    stack = runtime.stack
 
-    private.skip_frames(subject.__code__, callees_too=True)
-    _wrap(runtime, owner, name, around, also)
+    def build(original: Function) -> Function:
+        def observed(*args: Any, **kwargs: Any) -> Any:
+            if is_compiling() or get_ident() != runtime.thread:
+                return original(*args, **kwargs)
+            if stack and stack[-1].phase == phase:
+                return original(*args, **kwargs)
+            call = Call(phase, label, subject and subject(args, kwargs), args, kwargs)
+            return runtime.run(call, original)
+
+        return observed
+
+    if subject:
+        private.skip_frames(subject.__code__, callees_too=True)
+    _wrap(runtime, owner, name, build, also)
 
 
 def _wrap(
     runtime: Runtime,
     owner: object,
     name: str,
-    around: Callable[..., Any],
+    build: Callable[[Function], Function],
     also: Sequence[object] = (),
 ) -> None:
-    private.skip_frames(around.__code__)
-    private.skip_frames(runtime.patcher.wrap(owner, name, around, also).__code__)
+    """These are in every step. One that outlives the runtime has no subscriber left to tell."""
+    private.skip_frames(runtime.patcher.wrap_directly(owner, name, build, also).__code__)
 
 
 def _self(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -72,7 +82,7 @@ def _self(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 def _data(runtime: Runtime) -> None:
     loaders: weakref.WeakKeyDictionary[object, Callable[[], object]] = weakref.WeakKeyDictionary()
 
-    def remember(original: Callable[..., Any], iterator: object, loader: DataLoader[Any]) -> None:
+    def remember(original: Function, iterator: object, loader: DataLoader[Any]) -> None:
         # After `for batch in DataLoader(...)` nothing else holds the loader. But a persistent
         # iterator belongs to its loader, and there a strong reference would leak both.
         loaders[iterator] = weakref.ref(loader) if loader.persistent_workers else lambda: loader
@@ -84,14 +94,16 @@ def _data(runtime: Runtime) -> None:
         loader = reference() if reference else None
         return args[0] if loader is None else loader
 
-    _wrap(runtime, private.LoaderIterator, "__init__", remember)
+    wrapper = runtime.patcher.wrap(private.LoaderIterator, "__init__", remember)
+    for function in (remember, wrapper):
+        private.skip_frames(function.__code__)
     _observe(runtime, DataLoader, "__iter__", "data", "iter", _self)
     _observe(runtime, private.LoaderIterator, "__next__", "data", "next", loader_of)
 
 
 def _forward(runtime: Runtime) -> None:
     # Module hooks would be copied and pickled with the model, and end up in its checkpoints.
-    def build(original: Callable[..., Any]) -> Callable[..., Any]:
+    def build(original: Function) -> Function:
         def call(*args: Any, **kwargs: Any) -> Any:
             # Every inner module comes through here, so the cheapest tests are first.
             if is_dynamo_compiling() or not runtime.expects_forward:
@@ -103,7 +115,7 @@ def _forward(runtime: Runtime) -> None:
 
         return call
 
-    private.skip_frames(runtime.patcher.wrap_directly(torch.nn.Module, "__call__", build).__code__)
+    _wrap(runtime, torch.nn.Module, "__call__", build)
 
 
 def _backward(runtime: Runtime) -> None:
@@ -111,23 +123,27 @@ def _backward(runtime: Runtime) -> None:
         # Queued as the pass starts, so it runs before the callback in which DDP waits.
         private.after_backward(runtime.gradients_ready)
 
-    def around(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or get_ident() != runtime.thread:
-            return original(*args, **kwargs)
-        if _inside(runtime, "backward"):
-            return original(*args, **kwargs)  # Reentrant checkpointing.
-        losses = args[0] if args else kwargs.get("tensors")
-        loss: Any = losses[0] if isinstance(losses, list | tuple) and losses else losses
-        hooked = runtime.wants_gradients_ready and torch.is_tensor(loss) and loss.requires_grad
-        handle = loss.register_hook(queue) if hooked else None
-        try:
-            return runtime.run(Call("backward", "", losses, args, kwargs), original)
-        finally:
-            if handle:
-                handle.remove()
+    def build(original: Function) -> Function:
+        def backward(*args: Any, **kwargs: Any) -> Any:
+            if is_compiling() or get_ident() != runtime.thread:
+                return original(*args, **kwargs)
+            if runtime.stack and _inside(runtime, "backward"):
+                return original(*args, **kwargs)  # Reentrant checkpointing.
+            losses = args[0] if args else kwargs.get("tensors")
+            loss: Any = losses[0] if isinstance(losses, _SEQUENCES) and losses else losses
+            hooked = runtime.wants_gradients_ready and isinstance(loss, torch.Tensor)
+            hooks = private.hooks_of(loss) if hooked and loss.requires_grad else {}
+            hooks[queue] = queue
+            try:
+                return runtime.run(Call("backward", "", losses, args, kwargs), original)
+            finally:
+                hooks.pop(queue, None)
 
-    private.skip_frames(queue.__code__, callees_too=True)
-    _wrap(runtime, torch.autograd, "backward", around)
+        return backward
+
+    for function in (queue, private.hooks_of):
+        private.skip_frames(function.__code__, callees_too=True)
+    _wrap(runtime, torch.autograd, "backward", build)
 
 
 def _inside(runtime: Runtime, phase: Phase) -> bool:
@@ -149,7 +165,7 @@ def _optimizer(runtime: Runtime) -> None:
             if failed := open_steps.pop()[1]:
                 runtime.end(failed)
         call = None
-        if not any(outer.label == "step" for outer in runtime.stack):
+        if not (runtime.stack and any(outer.label == "step" for outer in runtime.stack)):
             runtime.thread = get_ident()
             call = Call("optimizer", "step", optimizer, args, kwargs)
         open_steps.append((frame, call))

@@ -27,7 +27,7 @@ def test_loading_that_burns_the_only_cores_gets_no_workers():
         record.cpus, record.loaders[0].cpu_ms = 2, record.loaders[0].fetch_ms
         record.cpu_ms = sum(step.ms for step in record.steps)
     (finding,) = summary_of(records).findings
-    assert (finding.config, finding.evidence["limited_by"]) == ({}, "cpu")
+    assert (finding.config, finding.evidence["limited_by"]) == ({"cache_dataset": "memory"}, "cpu")
 
 
 @pytest.mark.parametrize("part", ["data", "forward", "backward", "optimizer", "other"])

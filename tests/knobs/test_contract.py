@@ -93,23 +93,30 @@ DDP_KEYS = ("bucket_cap_mb", "gradient_as_bucket_view", "static_graph", "defer_g
 DECLINED = {
     "ordinary": [*NO_HARDWARE, *NO_WORKERS],
     "language": NO_WORKERS,
-    "own-amp": [({"precision": value}, "its own autocast") for value in ("fp32", "fp16")],
+    "own-amp": [
+        *(({"precision": value}, "its own autocast") for value in ("fp32", "fp16")),
+        ({"cache_dataset": ...}, "draws random numbers"),
+    ],
     "batch-norm-closure": [
         ({"accumulation_steps": ...}, "BatchNorm"),
         ({"precision": "fp16"}, "inside its closure"),
+        ({"balance": ...}, "BatchNorm"),
         *NO_WORKERS,
     ],
     "adversarial": [
         *(({"num_workers": count}, "IterableDataset") for count in (1, 2)),
+        *(({key: ...}, "IterableDataset") for key in ("balance", "cache_dataset")),
         *NO_FLAGS,
         *NO_WORKERS,
     ],
     "alone": [
-        *(({key: ...}, "no DataLoader") for key in LOADER_KEYS),
+        *(({key: ...}, "no DataLoader") for key in (*LOADER_KEYS, "cache_dataset")),
+        ({"balance": ...}, "DistributedDataParallel"),
+        ({"backend": ...}, "without a process group"),
         *(({key: ...}, "DistributedDataParallel") for key in (*DDP_KEYS, "gradient_compression")),
         *(
             ({"sharding": value}, "DistributedDataParallel")
-            for value in ("zero1", "zero2", "zero3")
+            for value in ("zero1", "zero2", "zero3", "tensor")
         ),
         *NO_FLAGS,
     ],
@@ -117,6 +124,10 @@ DECLINED = {
 for style, reasons in DECLINED.items():
     # Those with convolutions are in test_compute.py.
     DECLINED[style] = [*reasons, ({"channels_last": True}, "no 2-D convolution")]
+    # Feed-forward pairs are in sharding/test_tensor.py.
+    DECLINED[style].append(({"sharding": "tensor"}, "no feed-forward pair"))
+    if style != "language":
+        DECLINED[style].append(({"balance": "tokens"}, "the same length"))
     if style not in ("language", "alone"):
         DECLINED[style].append(({"fused_optimizer": True}, "neither torch's Adam"))
 # Each micro-batch's loss is the mean over its own tokens.
@@ -136,7 +147,8 @@ def cases():
     singles = [config for configs in VALUES.values() for config in configs]
     for style in STYLES:
         for config in singles + PAIRS * (style in PAIRED_ON):
-            if style != "ordinary" and any(has(config, part) for part, _ in NO_HARDWARE):
+            alike = [part for part, _ in NO_HARDWARE] + [{"env": ...}]
+            if style != "ordinary" and any(has(config, part) for part in alike):
                 continue
             name = "+".join(f"{key}={value}" for key, value in config.items())
             name = name.replace(" ", "").replace("'", "")

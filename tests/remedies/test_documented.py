@@ -10,7 +10,7 @@ PAGE = (Path(__file__).parents[2] / "docs" / "remedies.md").read_text()
 
 
 def test_the_table_names_what_can_be_imported():
-    rows = "\n".join(line for line in PAGE.splitlines() if line.startswith("|"))
+    rows = "\n".join(line for line in PAGE.splitlines() if line.startswith("| `"))
     names = re.findall(r"`(\w+)\.(\w+)`", rows)
     assert len(names) >= 8
     for module, name in names:
