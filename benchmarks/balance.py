@@ -65,7 +65,8 @@ def waiting_and_step_ms(folder, config, flags):
     ranks = uneven(folder, config, flags)
     steps = zip(*(rank["forward_ms"] for rank in ranks), strict=True)
     waiting = statistics.fmean(max(step) - statistics.fmean(step) for step in steps)
-    ends = ranks[0]["ends"]
+    # As the other scripts do, without the first quarter: there the model is tried on parts.
+    ends = ranks[0]["ends"][len(ranks[0]["ends"]) // 4 :]
     return waiting, (ends[-1] - ends[0]) / (len(ends) - 1) * 1e3
 
 

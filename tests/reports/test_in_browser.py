@@ -94,7 +94,8 @@ def check_against_the_summary(report, page, folder):
     [row], [collective] = report.open("Communication").table("Collectives"), ranks[0]["collectives"]
     assert (row["operation"], row["size"]) == ("all_reduce", "257 KiB")
     assert collective["total_ms"] == shown_ms(row["total"])
-    [points] = report.chart("bandwidth").values()
+    points, idle = report.chart("bandwidth").values()
+    assert idle["x"] == [point["bytes"] for point in summary["link"]["points"]]
     assert points["x"] == [collective["bytes"]]
     assert points["y"] == [pytest.approx(collective["bus_gb_per_s"])]
 

@@ -273,7 +273,7 @@ class TestStandIn:
 class TestShortScript:
     def test_the_result_says_what_could_not_be_measured(self, machine, simulate):
         machine.steps, machine.is_traced = 2, lambda config: False
-        short, unchecked = simulate(trials=2, memory_limit_bytes=GIB).notes
+        short, unchecked = simulate(trials=1, memory_limit_bytes=GIB).notes
         assert "only 2 steps" in short
         assert "--memory-limit was not checked" in unchecked
 

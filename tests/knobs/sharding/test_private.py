@@ -12,8 +12,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from torch.distributed.tensor.parallel.ddp import _pre_dp_module_transform
 from torch.nn.parallel import DistributedDataParallel
 
-from autotune.knobs.private import leave_out_of_ddp
 from autotune.knobs.sharding import private
+from autotune.remedies.private import leave_out_of_ddp
 
 
 @pytest.fixture
