@@ -138,10 +138,12 @@ def test_the_failing_rank_is_named_under_torchrun(fault, headline):
 
 
 @pytest.mark.slow
-def test_a_hang_is_explained_and_the_steps_before_it_are_kept(tmp_path):
-    words = ("--nproc-per-node", 2, "--warmup", 2, "-o", "out", FAULTY, "--fault", "fewer-batches")
+@pytest.mark.parametrize("fault", ["fewer-batches", "mismatch"])
+def test_a_hang_is_explained_and_the_steps_before_it_are_kept(tmp_path, fault):
+    words = ("--nproc-per-node", 2, "--warmup", 2, "-o", "out", FAULTY, "--fault", fault)
     result = cli("profile", *words, expect=1, env={"AUTOTUNE_HANG_SECONDS": "1"})
-    assert "autotune: the job hung: rank 1 waits in barrier" in result.stderr
+    assert "autotune: the job hung: rank " in result.stderr
+    assert "rank 1 waits in barrier" in result.stderr
     assert "What was measured until then is in out/summary.json" in result.stderr
     summary = summary_in(tmp_path / "out")
     assert (summary["steps"], len(summary["ranks"])) == (4, 2)

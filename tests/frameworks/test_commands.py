@@ -7,6 +7,7 @@ import textwrap
 
 import pytest
 
+from autotune.launch.scratch import landlock
 from support.jobs import cli
 from support.profiles import STYLES, check_search, free_port, snapshot
 
@@ -114,6 +115,27 @@ def test_every_way_to_change_a_file_is_kept_from_the_real_one_until_run(project)
 
     assert "wandb: None" in cli("run", "--config", "config.yaml", *target).stdout
     assert not any(before[project / n] == snapshot(project).get(project / n) for n in names)
+
+
+def test_a_subprocess_cannot_write_but_a_model_cache_can_be_filled(project, monkeypatch):
+    try:
+        landlock.version()
+    except OSError as error:
+        pytest.skip(str(error))
+    cache = project.parent / "hub"
+    monkeypatch.setenv("HF_HUB_CACHE", str(cache))
+    source = """
+        import os, pathlib
+
+        assert os.system("echo new > mine") != 0
+        cache = pathlib.Path(os.environ["HF_HUB_CACHE"])
+        cache.mkdir(exist_ok=True)
+        (cache / "weights").write_text("downloaded")
+    """
+    (project / "mine").write_text("mine")
+    result_of("profile", *WINDOW, *RANKS, *script_before_training(project, source))
+    assert (project / "mine").read_text() == "mine"
+    assert (cache / "weights").read_text() == "downloaded"
 
 
 def test_a_slow_start_is_no_hang_and_a_probe_that_fails_only_warns(project, monkeypatch):
