@@ -8,7 +8,7 @@ from collections.abc import Sized
 from dataclasses import dataclass, field
 from time import perf_counter, thread_time
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, finalize
 
 import psutil
 import torch
@@ -24,16 +24,18 @@ from .samples import samples_used
 
 _BATCHES_DIGESTED = 3
 _ELEMENTS_DIGESTED = 4096
-_labels: WeakKeyDictionary[object, str] = WeakKeyDictionary()
+# By id, which is quicker to look up than a weak key.
+_labels: dict[int, str] = {}
 
 
 def loader_label(loader: object) -> str:
     """The same for a loader that is built again for every epoch, but not for any on its dataset."""
     # Kept, since a knob may change the loader while it is in use.
-    if (label := _labels.get(loader)) is None:
+    if (label := _labels.get(id(loader))) is None:
         sampler, size = (getattr(loader, name, None) for name in ("sampler", "batch_size"))
         label = f"{id(getattr(loader, 'dataset', loader))} {type(sampler).__name__} {size}"
-        _labels[loader] = label
+        _labels[id(loader)] = label
+        finalize(loader, _labels.pop, id(loader)).atexit = False
     return label
 
 
@@ -74,7 +76,9 @@ class Data(Observer):
         self._work = [_Work()]
         # For each iterator: the sizes of the batches that it has drawn and not yet handed out.
         self._sizes: WeakKeyDictionary[object, deque[int]] = WeakKeyDictionary()
-        self._first_sizes: deque[int] | None = None
+        # The iterator that is being asked for a batch, and its sizes or those of one that starts.
+        self._fetcher: object = None
+        self._drawn: deque[int] | None = None
         self._restarts: list[int] = []
         self._timing = False
         self.subscribe(["data"], self._fetching, self._fetched)
@@ -147,13 +151,14 @@ class Data(Observer):
         if self._evaluated:
             self._pending.clear()
             self._evaluated = False
-        self._first_sizes = deque() if call.label == "iter" else None
+        self._fetcher = None if call.label == "iter" else call.args[0]
+        self._drawn = deque() if self._fetcher is None else self._sizes.get(self._fetcher)
         if loader.workers and loader.position == loader.record.batches_per_epoch:
             self._read_workers(loader)  # This fetch ends them.
         self._fetch_began = perf_counter(), thread_time()
 
     def _fetched(self, call: Call) -> None:
-        loader, self._current = self._current, None
+        loader, self._current, self._fetcher = self._current, None, None
         assert loader is not None
         record = loader.record
         if call.label == "iter":
@@ -170,9 +175,8 @@ class Data(Observer):
         # A pass of one batch is a peek at the data, not an epoch.
         if loader.position == 2 and loader.sampler_epoch is not None:
             record.sampler_epochs.append(loader.sampler_epoch)
-        sizes = self._sizes.get(call.args[0])
         # Without a batch sampler, an index stands for a whole batch.
-        size = sizes.popleft() if sizes else None
+        size = self._drawn.popleft() if self._drawn else None
         if size is None or getattr(call.subject, "batch_sampler", None) is None:
             size = leading_size(call.result)
         self._pending.append((loader, size))
@@ -185,7 +189,7 @@ class Data(Observer):
             self._pending = [each for each in self._pending if each[0] is not loader]  # A peek.
         loader.position = 0
         if isinstance(call.result, private.LoaderIterator):
-            self._sizes[call.result] = self._first_sizes or deque()
+            self._sizes[call.result] = self._drawn or deque()
         # A knob, or the script, may have changed these since the loader was first seen.
         described = _describe(call.subject)
         for name in ("num_workers", "prefetch_factor", "persistent_workers", "pin_memory"):
@@ -201,7 +205,9 @@ class Data(Observer):
     def _drew(self, indices: object, args: tuple[Any, ...], kwargs: object) -> None:
         if self._current is None:
             return
-        sizes = self._sizes.get(args[0]) if self._first_sizes is None else self._first_sizes
+        # The dataset may draw from a loader of its own.
+        own = self._fetcher is None or args[0] is self._fetcher
+        sizes = self._drawn if own else self._sizes.get(args[0])
         if sizes is not None and (type(indices) is list or isinstance(indices, Sized)):
             sizes.append(len(indices))
         record = self._current.record

@@ -127,7 +127,8 @@ def _imbalance(summary: Summary) -> list[str]:
     if imbalance.pattern == "persistent":
         latest = [each for its_share, each in shares if its_share == share]
         verb = "is" if len(latest) == 1 else "are"
-        who = f"{format_ranks(latest)} {verb} late in {share:.0%} of the steps"
+        when = "the one step" if summary.steps == 1 else f"{share:.0%} of the steps"
+        who = f"{format_ranks(latest)} {verb} late in {when}"
     cause = f", because of {PALETTE[imbalance.cause].label}" if imbalance.cause else ""
     return [f"Imbalance: {cost}; {who}{cause}."]
 
@@ -214,14 +215,13 @@ def describe_link(summary: Summary) -> list[str]:
         return []
     text = (
         f"Link: an all-reduce takes {format_ms(link.points[0].ms)} for "
-        f"{format_bytes(link.points[0].bytes)}, and reaches {link.peak_bus_gb_per_s:.3g} GB/s."
+        f"{format_bytes(link.points[0].bytes)}, and large ones reach "
+        f"{link.peak_bus_gb_per_s:.3g} GB/s."
     )
     achieved, possible = link.achieved_bus_gb_per_s, link.possible_bus_gb_per_s
     if achieved and possible:
-        text += (
-            f" The job's own get {achieved:.3g} of the {possible:.3g} GB/s that their sizes allow "
-            f"({achieved / possible:.0%})."
-        )
+        share = "all that" if achieved >= possible else f"{achieved / possible:.0%} of what"
+        text += f" The job's own reach {achieved:.3g} GB/s: {share} their sizes allow on this link."
     if link.bucket_cap_mb is None:
         return [text]
     gain = format_ms(link.bucket_gain_ms)

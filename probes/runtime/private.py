@@ -11,6 +11,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
+from torch.compiler import is_dynamo_compiling
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import dataloader
 
@@ -41,6 +42,27 @@ def step_hooks_code() -> CodeType:
     """The code that runs the hooks around every optimizer's `step`."""
     wrapper = torch.optim.Optimizer.profile_hook_step(lambda: None)
     return wrapper.__code__
+
+
+def module_call(
+    runtime: Any, outermost: Callable[..., Any], original: Callable[..., Any]
+) -> Callable[..., Any]:
+    """A `Module.__call__` that goes to `outermost` while the runtime expects a forward pass.
+
+    Every inner module comes through here too, so for those it takes the place of torch's own.
+    """
+    stock = original is torch.nn.Module._wrapped_call_impl
+
+    def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return original(module, *args, **kwargs)
+        if runtime.expects_forward:
+            return outermost(original, (module, *args), kwargs)
+        if stock and module._compiled_call_impl is None:
+            return module._call_impl(*args, **kwargs)
+        return original(module, *args, **kwargs)
+
+    return call
 
 
 def running_ddp() -> DistributedDataParallel | None:

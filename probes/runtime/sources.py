@@ -4,13 +4,14 @@ import inspect
 import sys
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from threading import get_ident
 from types import FrameType, ModuleType
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.compiler import is_compiling
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
@@ -103,19 +104,14 @@ def _data(runtime: Runtime) -> None:
 
 def _forward(runtime: Runtime) -> None:
     # Module hooks would be copied and pickled with the model, and end up in its checkpoints.
-    def build(original: Function) -> Function:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            # Every inner module comes through here, so the cheapest tests are first.
-            if is_dynamo_compiling() or not runtime.expects_forward:
-                return original(*args, **kwargs)
-            if is_compiling() or get_ident() != runtime.thread:
-                return original(*args, **kwargs)
-            phase: Phase = "forward" if torch.is_grad_enabled() else "inference"
-            return runtime.run(Call(phase, "", args[0], args, kwargs), original)
+    def outermost(original: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if is_compiling() or get_ident() != runtime.thread:
+            return original(*args, **kwargs)
+        phase: Phase = "forward" if torch.is_grad_enabled() else "inference"
+        return runtime.run(Call(phase, "", args[0], args, kwargs), original)
 
-        return call
-
-    _wrap(runtime, torch.nn.Module, "__call__", build)
+    private.skip_frames(outermost.__code__)
+    _wrap(runtime, torch.nn.Module, "__call__", partial(private.module_call, runtime, outermost))
 
 
 def _backward(runtime: Runtime) -> None:

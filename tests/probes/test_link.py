@@ -32,7 +32,7 @@ def test_a_profile_times_the_link_and_keeps_it_out_of_all_else(jobs):
     gradient_bytes = sum(summary.setup.gradient_sizes_bytes)
     assert [(each.count, each.bytes) for each in rank.collectives] == [(1, gradient_bytes)]
     assert rank.memory.peak_bytes < 1 << 20
-    assert "that their sizes allow" in to_markdown(summary_outline(summary, 2))
+    assert "their sizes allow" in to_markdown(summary_outline(summary, 2))
     assert "the idle link" in repr(communication(summary))
     assert summary.compile_ms == 0
 

@@ -1,6 +1,7 @@
 """Each private name of torch that the probes rely on still exists, and still means the same."""
 
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -137,3 +138,21 @@ def test_a_dtensor_gives_up_its_local_tensor():
     (found,) = private.local_tensors(DTensor.from_local(local, init_device_mesh("cpu", (1,))))
     assert type(found) is torch.Tensor
     assert found.data_ptr() == local.data_ptr()
+
+
+def test_an_inner_module_is_called_as_torch_calls_it():
+    call = private.module_call(SimpleNamespace(expects_forward=False), None, nn.Module.__call__)
+    module, graphs = nn.Identity(), []
+    module.register_forward_hook(lambda module, inputs, output: output + 1)
+    assert call(module, torch.zeros(1)) == 1
+    model = type("Doubling", (nn.Module,), {"forward": lambda self, x: 2 * x})()
+    model.compile(backend=lambda graph, inputs: graphs.append(graph) or graph)
+    assert (call(model, torch.ones(1)), len(graphs)) == (2, 1)
+
+
+def test_a_hook_can_be_added_without_a_handle():
+    loss, seen = torch.ones(1, requires_grad=True).sum(), []
+    private.hooks_of(loss)["ours"] = seen.append
+    loss.register_hook(seen.append)
+    loss.backward()
+    assert seen == [1, 1]
