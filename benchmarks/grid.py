@@ -37,9 +37,9 @@ GRIDS = {
         Workload("examples/transformer.py"),
         "accumulation_steps,defer_gradient_sync,gradient_as_bucket_view,precision",
     ),
-    "language model": (
-        WORKLOADS["language model"],
-        "defer_gradient_sync,gradient_compression,bucket_cap_mb",
+    "image classifier": (
+        Workload("examples/image_classifier.py"),
+        "channels_last,fused_optimizer,gradient_as_bucket_view,precision",
     ),
 }
 SAMPLERS = {
