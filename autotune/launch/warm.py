@@ -64,8 +64,10 @@ def _serve(channel: socket.socket) -> None:
     import torch._dynamo
     import torch._inductor.config  # noqa: F401
 
+    from ..probes.runtime.private import drop_rpc_templates
     from . import forked  # noqa: F401
 
+    drop_rpc_templates()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     gc.collect()
     while descriptors := socket.recv_fds(channel, 1, 1)[1]:
