@@ -38,12 +38,12 @@ def storages(tensors: Iterable[torch.Tensor], device: torch.device) -> dict[int,
     found = {}
     for tensor in tensors:
         for local in private.local_tensors(tensor):
-            if local.device == device and local.layout == torch.strided:
-                try:
+            try:
+                if local.device == device and local.layout == torch.strided:
                     storage = local.untyped_storage()
                     found[storage.data_ptr()] = storage.nbytes()
-                except RuntimeError:
-                    continue  # Fake and functional tensors have no memory.
+            except RuntimeError:
+                continue  # Fake, functional and undefined tensors have no memory.
     return found
 
 
