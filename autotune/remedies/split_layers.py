@@ -83,6 +83,8 @@ class SplitLinear:
         self.parameters: dict[str, nn.Parameter] = dict(self._twin.named_parameters())
         for key, parameter in self.parameters.items():
             _average_gradients(parameter)
+            # Torch 2.9 makes every shard trainable.
+            parameter.requires_grad_(getattr(layer, key).requires_grad)
             setattr(layer, key, parameter)
 
     @staticmethod
@@ -140,9 +142,7 @@ def _average_gradients(parameter: Any) -> None:
         return DTensor.from_local(mean.contiguous(), mesh, placements, shape=shape, stride=stride)
 
     # A frozen parameter takes no hook, but keeps one for the day when it is trained.
-    trained = parameter.requires_grad
     parameter.requires_grad_().register_hook(average)
-    parameter.requires_grad_(trained)
 
 
 def _padded(rows: torch.Tensor, height: int) -> torch.Tensor:

@@ -93,9 +93,6 @@ class SplitModel(HeldModel):
 
 class Tensor(ParameterSharder[SplitModel]):
     def __init__(self, runtime: Runtime) -> None:
-        # On 2.9 some models train to other weights, and the releases between are untested.
-        if torch.torch_version.TorchVersion(torch.__version__) < "2.13.0a0":
-            decline(f"tensor needs torch 2.13 or newer, and this is {torch.__version__}")
         super().__init__(runtime)
         self._teams: dict[Any, Team] = {}
         self._owners: WeakValueDictionary[int, SplitModel] = WeakValueDictionary()
