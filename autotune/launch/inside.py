@@ -4,6 +4,7 @@ Launchers, loader workers and compile workers come through here too. They take n
 so nothing ever happens in them.
 """
 
+import atexit
 import contextlib
 import faulthandler
 import os
@@ -28,6 +29,10 @@ from .plan import APPLIED, CONFIRMATION, LOGGED_VARIABLE, REACHED, Plan, log_pat
 if TYPE_CHECKING:
     from ..probes.runtime.events import Runtime
     from ..probes.runtime.ranks import Peers
+
+# A gloo thread that is still freeing the last backward pass's all-reduce when Python shuts down
+# aborts the rank. That race is torch's, but a finished run must not look as if we had broken it.
+_EXIT_PAUSE_S = 0.2
 
 Save = Callable[[], object]
 # Told of a rank at its first update, with what `Heartbeat.training_began` takes.
@@ -90,6 +95,8 @@ def _confirm(folder: Path | None, runtime: "Runtime") -> None:
         if done:
             return
         done = True
+        if dist.is_available() and dist.is_initialized():
+            atexit.register(time.sleep, _EXIT_PAUSE_S)
         if folder and folder.is_dir():
             status.mark(folder, APPLIED)
         elif not (dist.is_available() and dist.is_initialized() and dist.get_rank()):
