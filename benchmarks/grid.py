@@ -9,9 +9,9 @@ so they are spared the values that fail. Prints Markdown tables.
 """
 
 import argparse
-import functools
 import itertools
 import json
+import math
 import statistics
 import subprocess
 import sys
@@ -20,7 +20,7 @@ import time
 from pathlib import Path
 
 import optuna
-from workloads import WORKLOADS, Workload, document, in_turn, own_clock_ms, print_header, print_row
+from workloads import WORKLOADS, Workload, document, own_clock_ms, print_header, print_row
 
 from autotune.launch.target import Target
 from autotune.probes.schedule import Window
@@ -48,6 +48,8 @@ SAMPLERS = {
     "Optuna, GP": lambda seed: optuna.samplers.GPSampler(seed=seed, n_startup_trials=4),
 }
 TRIALS, UPDATES, FINALISTS = 12, 12, 4
+# The finalists run in turn until their means are this precise.
+ROUNDS, STANDARD_ERROR = range(3, 31), 0.01
 
 
 def silent(*arguments):
@@ -67,7 +69,7 @@ class Grid:
         choices = itertools.product(*([None, *values] for values in names.values()))
         configs = (self.config(dict(zip(names, values, strict=True))) for values in choices)
         distinct = {identity(config): config for config in configs if config is not None}
-        self.ms = {key: self.measure(config, 1.0) for key, config in distinct.items()}
+        self.ms = {key: self.measure(config) for key, config in distinct.items()}
 
     def config(self, choice):
         return self.space.config({name: v for name, v in choice.items() if v is not None})
@@ -75,9 +77,21 @@ class Grid:
     def passes(self, config):
         return not config or self.verifier.check(config).passed
 
-    def measure(self, config, seconds=2.5):
-        window = Window(seconds=seconds, min_steps=4 if seconds == 1 else 10, traced_steps=0)
+    def measure(self, config, min_steps=4):
+        window = Window(seconds=1.0, min_steps=min_steps, traced_steps=0)
         return self.bench.measure("", config, window, self.folder).step_ms or float("inf")
+
+    def measure_again(self, keys):
+        """Each config's mean step time, and the typical standard error of one."""
+        runs = {key: [] for key in keys}
+        for number in range(1, ROUNDS.stop):
+            for key in list(runs)[:: 1 if number % 2 else -1]:
+                runs[key].append(self.measure(json.loads(key), min_steps=10))
+            if number in ROUNDS:
+                spreads = [statistics.variance(map(math.log, each)) for each in runs.values()]
+                if (error := math.sqrt(statistics.fmean(spreads) / number)) <= STANDARD_ERROR:
+                    break
+        return {key: statistics.geometric_mean(each) for key, each in runs.items()}, error
 
     def replay(self, sampler, launch_s):
         """The config that it ends with, and its wall time."""
@@ -121,13 +135,14 @@ def compare(name, seeds, folder):
     }
     fastest = (key for key in sorted(grid.ms, key=grid.ms.get) if grid.passes(json.loads(key)))
     again = {*itertools.islice(fastest, FINALISTS), *(key for key, _ in found["`autotune search`"])}
-    runs = {key: functools.partial(grid.measure, json.loads(key)) for key in again}
-    fresh = dict(zip(runs, in_turn(runs.values(), 3), strict=True))
+    fresh, error = grid.measure_again(again)
+    chosen = [key for key, _ in found["`autotune search`"]]
+    for key, ms in fresh.items():
+        print(f"{ms:.1f} ms, recommended {chosen.count(key)} times: {key}", file=sys.stderr)
     bench.go_cold()
     best = min(fresh, key=fresh.get)
-    print_row(
-        name, f"Grid: `{format_config(json.loads(best))}`", len(grid.ms), f"{grid_s:.0f} s", ""
-    )
+    title = f"Grid: `{format_config(json.loads(best))}`"
+    print_row(name, title, len(grid.ms), f"{grid_s:.0f} s", f"standard error {error:.1%}")
     for title, results in found.items():
         shares = [
             fresh[best] / fresh[key] if key in fresh else min(grid.ms.values()) / grid.ms[key]

@@ -27,6 +27,8 @@ Config = dict[str, Any]
 
 # Forking after CUDA's libraries are loaded is unproven, so a machine with a GPU starts cold.
 _GPU_DEVICES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+# A bound that suits forked trials has no room for the imports of a cold one.
+_COLD_START_S = 60.0
 
 
 @dataclass
@@ -100,12 +102,13 @@ class Bench:
     ) -> Measurement:
         """Its folder is a new one in `parent`, and keeps the logs."""
         folder, began = _next_folder(parent), time.monotonic()
+        timeout_s = self.timeout_s and self.timeout_s + (_COLD_START_S if cold else 0)
         self.target, outcome = run_or_relaunch(
             self.target,
             Plan(dict(config), str(folder.resolve()), window),
             self._on_relaunch,
             allow_write=self.allow_write,
-            timeout_s=min(filter(None, (limit_s, self.timeout_s)), default=None),
+            timeout_s=min(filter(None, (limit_s, timeout_s)), default=None),
             warm=None if cold else self.warm,
             on_progress=lambda progress: self._on_progress(title, progress),
         )

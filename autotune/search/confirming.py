@@ -1,15 +1,19 @@
 """Measures the finalists again. A search's best score flatters: it is the luckiest of many."""
 
 import contextlib
+import math
 import statistics
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from .. import knobs
 from ..reports.units import format_config, format_ms
 from .bench import Bench, Config, Measurement
+from .close_calls import CloseCalls
 from .history import History
 from .intervals import Ratio, speedup
+from .journal import Entry
 from .memory_model import least_bytes
 from .objective import trial_window
 from .options import Options
@@ -20,8 +24,10 @@ SURE_GAIN = 1.02
 # What a key must be worth to stay. One that rounds the arithmetic must be worth more.
 EARNS_ITS_PLACE, EARNS_ITS_LOSS = 1.03, 1.05
 _PLAINLY_EARNS = 1.25
-_PAIRS_PER_KEY = 2
-_ROUNDS = range(3, 9)
+_FEWEST_PAIRS, _MOST_PAIRS = 2, 6
+_ROUNDS = range(3, 17)
+# More than these are run only for a gain that they are likely to prove.
+_USUAL_ROUNDS = 8
 _ROUNDS_FOR_A_SMALL_GAIN = 5
 _COLD_WITHIN, _COLD_ATTEMPTS = 1.25, 2
 
@@ -56,6 +62,7 @@ class Confirmer:
         options: Options,
         folder: Path,
         limit: int | None,
+        has_time: Callable[[], bool] = lambda: True,
     ) -> None:
         assert history.anchor is not None
         self._bench, self._space, self._history = bench, space, history
@@ -67,6 +74,20 @@ class Confirmer:
         self._plainly_earned: set[str] = set()
         self.baseline_ms: float | None = None
         self.notes: list[str] = []
+        self._close_calls = CloseCalls(history, has_time)
+
+    def rank(self) -> None:
+        """Run the leading trials again, if noise may have put them in their order."""
+
+        def measure(entry: Entry) -> float | None:
+            try:
+                return self._ms("Running close calls again", entry.trial.config)
+            except Unusable as error:
+                if entry is not self._anchor:
+                    entry.trial.state, entry.trial.reason = "failed", str(error)
+                return None
+
+        self._close_calls.race(measure)
 
     def trim(self, config: Config, rival: Config | None = None) -> Finalist:
         """Take each change out in turn, the lossy ones first, and keep those that are missed.
@@ -156,7 +177,12 @@ class Confirmer:
             return True
         plain = ratio.estimate > _PLAINLY_EARNS and ratio.low**2 > ratio.estimate
         sure = ratio.low > SURE_GAIN and (plain or rounds >= _ROUNDS_FOR_A_SMALL_GAIN)
-        return sure or ratio.estimate < SURE_GAIN
+        if sure or ratio.estimate < SURE_GAIN:
+            return True
+        # Where the interval would begin after the last round, if the runs went on like these.
+        narrowing = math.sqrt(rounds / _ROUNDS[-1])
+        promising = ratio.estimate * (ratio.low / ratio.estimate) ** narrowing > SURE_GAIN
+        return rounds >= _USUAL_ROUNDS and not (promising and self._close_calls.has_time())
 
     def _worth(self, config: Config, without: Config) -> float | None:
         """None if it cannot do without."""
@@ -178,8 +204,11 @@ class Confirmer:
             return None
         if (rough := self._known_ms(without) / known_ms) >= _PLAINLY_EARNS:
             return rough
-        ratios = []
-        for _ in range(_PAIRS_PER_KEY):
+        ratios: list[float] = []
+        for done in range(_MOST_PAIRS):
+            margin = margin_over(without, config)
+            if done >= _FEWEST_PAIRS and not self._close_calls.is_open(ratios, margin):
+                break
             with_ms = self._ms(title, config)
             try:
                 ratios.append(self._ms(title, without) / with_ms)

@@ -32,10 +32,16 @@ class Decision:
 
 
 def decide(explorer: Explorer, folder: Path) -> Decision:
-    history = explorer.history
     confirmer = Confirmer(
-        explorer.bench, explorer.space, history, explorer.options, folder, explorer.limit
+        explorer.bench,
+        explorer.space,
+        explorer.history,
+        explorer.options,
+        folder,
+        explorer.limit,
+        explorer.has_time,
     )
+    confirmer.rank()
     for _ in range(_ATTEMPTS):
         sources: list[tuple[Entry, Finalist]] = []
         trying: Entry | None = None

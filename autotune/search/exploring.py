@@ -139,6 +139,10 @@ class Explorer:
             exploring_s = min(exploring_s, remaining_s)
         return exploring_s + self._closing_s()
 
+    def has_time(self) -> bool:
+        """Whether `--timeout` leaves any, beside what it takes to confirm the best."""
+        return self._remaining_s(self._closing_s()) != 0
+
     def _closing_s(self) -> float:
         anchor = self.history.anchor
         assert anchor is not None

@@ -60,7 +60,7 @@ def trial_window(
     config: Config | None = None,
 ) -> Window:
     """As many steps as a run as noisy as `like` needs, in whole periods of the baseline."""
-    series = _step_series(like)
+    series = step_series(like)
     noise = statistics.pstdev(series) / statistics.fmean(series) if series else 1.0
     steps = (noise / _STANDARD_ERROR) ** 2
     shortest, longest = _TRIAL_SECONDS
@@ -91,7 +91,7 @@ def period_of(summary: Summary) -> int:
     epoch = _steps_per_epoch(summary)
     if epoch and epoch <= _LONGEST_PERIOD:
         return math.ceil(epoch)
-    series = _step_series(summary)
+    series = step_series(summary)
     median = statistics.median(series) if series else 0.0
     spikes = [index for index, ms in enumerate(series) if ms > _SPIKE * median]
     gaps = {after - before for before, after in pairwise(spikes)}
@@ -101,7 +101,7 @@ def period_of(summary: Summary) -> int:
     return 1
 
 
-def _step_series(summary: Summary) -> list[float]:
+def step_series(summary: Summary) -> list[float]:
     return summary.ranks[0].series_ms.get("step", [])
 
 

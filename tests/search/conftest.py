@@ -22,7 +22,9 @@ class Machine:
     load_ms: float = 0.0
     transfer_ms: float = 1.0
     micro_batches: int = 1
+    # Between runs, and between the stretches of one run.
     noise: float = 0.0
+    drift: float = 0.0
     capacity_gib: float = 80.0
     steps: int = 20
     # Each takes a config.
@@ -66,6 +68,10 @@ class Machine:
         for record in records:
             record.model.autocast_dtype = "bfloat16" if config.get("precision") == "bf16" else None
         summary = summary_of(records, config)
+        if self.drift:
+            paces = [self.draw.lognormvariate(0, self.drift) for _ in range(4)]
+            series = summary.ranks[0].series_ms["step"]
+            series[:] = [ms * paces[4 * at // len(series)] for at, ms in enumerate(series)]
         summary.compile_ms = 30_000.0 if config.get("compile") else None
         return summary
 

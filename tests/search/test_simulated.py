@@ -127,9 +127,43 @@ def test_a_winner_that_crashes_when_run_again_gives_way_to_the_next(machine, sim
     assert "when it was run again" in result.trials[2].reason
 
 
+def test_a_gain_that_one_unlucky_trial_hid_is_found_on_a_noisy_machine(machine, simulate):
+    def compute(config):
+        unlucky = config == {"static_graph": True} and machine.runs.count(config) == 1
+        return 1.02 if unlucky else 0.88 if config else 1.0
+
+    machine.compute = compute
+    assert simulate(knobs=["static_graph"]).recommended.config == {}
+    assert len(machine.runs) == 2
+
+    machine.runs, machine.drift = [], 0.08
+    result = simulate(knobs=["static_graph"])
+    assert result.recommended.config == {"static_graph": True}
+    trial = result.trials[1]
+    assert trial.step_ms < 0.97 * result.trials[0].step_ms
+    assert trial.samples_per_s == pytest.approx(16e3 / trial.step_ms)
+
+
+def test_a_close_call_that_crashes_is_out_of_the_race(machine, simulate):
+    crash = JobFailure("error", "rank 1 failed: RuntimeError")
+    machine.drift, machine.fails = 0.08, lambda c: c and machine.runs.count(c) > 1 and crash
+    result = simulate(knobs=["static_graph"])
+    assert (result.trials[1].state, len(machine.runs)) == ("failed", 4)
+
+
 @pytest.mark.slow
-def test_noise_alone_is_rarely_called_a_gain(machine, simulate):
-    machine.noise = 0.06
+def test_a_gain_as_large_as_the_noise_is_mostly_found(machine, simulate):
+    machine.noise, machine.drift = 0.08, 0.07
+    machine.compute = lambda config: 0.87 if "static_graph" in config else 1.0
+    keys = ["static_graph", "gradient_as_bucket_view", "precision"]
+    results = [simulate(seed=seed, knobs=keys) for seed in range(30)]
+    assert sum("static_graph" in result.recommended.config for result in results) >= 23
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("drift", [0.0, 0.06])
+def test_noise_alone_is_rarely_called_a_gain(machine, simulate, drift):
+    machine.noise, machine.drift = 0.06, drift
     results = [simulate(seed=seed, trials=10) for seed in range(40)]
     assert sum(min(t.step_ms for t in r.trials) * 1.05 < r.trials[0].step_ms for r in results) > 10
     assert sum(bool(result.recommended.config) for result in results) <= 2
