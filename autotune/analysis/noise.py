@@ -5,8 +5,6 @@ import statistics
 from collections.abc import Sequence
 from itertools import pairwise
 
-from scipy.special import stdtrit
-
 # Slow steps come in bursts, so single steps are not independent. Stretches of them nearly are.
 _STRETCHES = 6
 MIN_STEPS = _STRETCHES
@@ -15,16 +13,22 @@ MIN_STEPS = _STRETCHES
 DRIFT = 0.03
 
 
+def stretches(series: Sequence[float], count: int) -> list[Sequence[float]]:
+    edges = [len(series) * index // count for index in range(count + 1)]
+    return [series[start:end] for start, end in pairwise(edges)]
+
+
 def standard_error(series: Sequence[float]) -> float | None:
     if len(series) < MIN_STEPS:
         return None
-    edges = [len(series) * index // _STRETCHES for index in range(_STRETCHES + 1)]
-    means = [statistics.fmean(series[start:end]) for start, end in pairwise(edges)]
+    means = [statistics.fmean(each) for each in stretches(series, _STRETCHES)]
     return statistics.stdev(means) / math.sqrt(_STRETCHES)
 
 
 def margin(first_error: float, second_error: float) -> float:
     """Half of Welch's 95% interval for the difference of two means with these standard errors."""
+    from scipy.special import stdtrit
+
     error = math.hypot(first_error, second_error)
     if not error:
         return 0.0

@@ -3,8 +3,8 @@
 import math
 import statistics
 from collections.abc import Callable, Sequence
-from itertools import pairwise
 
+from ..analysis.noise import stretches
 from .history import History
 from .journal import Entry
 from .objective import step_series
@@ -61,8 +61,7 @@ class CloseCalls:
 
 def _drift(series: Sequence[float]) -> float:
     """From medians, since a stall that recurs is the script's and not the machine's."""
-    edges = [len(series) * index // _STRETCHES for index in range(_STRETCHES + 1)]
-    paces = [statistics.median(series[start:end]) for start, end in pairwise(edges)]
+    paces = [statistics.median(each) for each in stretches(series, _STRETCHES)]
     return statistics.stdev(paces) / statistics.fmean(paces)
 
 

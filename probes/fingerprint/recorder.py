@@ -11,7 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from .. import status
 from ..records import write_json
 from ..runtime.events import Call, Runtime, has_closure
-from ..runtime.private import compilations, never_compiled, skip_frames
+from ..runtime.private import compilations, never_compiled
 from ..runtime.ranks import Peers
 from ..runtime.tensors import dtype_name, parameters_of, tensors_in
 from . import draws
@@ -45,9 +45,9 @@ class Recorder:
         self._peers: Peers | None = None
         utils = torch.nn.utils
         for name in ("clip_grad_norm_", "clip_grad_value_"):
-            self._wrap(utils.clip_grad, name, self._clip, utils)
-        self._wrap(torch.serialization, "save", self._save, torch)
-        self._wrap(torch.autocast, "__enter__", self._autocast)
+            self._runtime.wrap(utils.clip_grad, name, self._clip, utils)
+        self._runtime.wrap(torch.serialization, "save", self._save, torch)
+        self._runtime.wrap(torch.autocast, "__enter__", self._autocast)
         self._dropout = None if request.draws == "natural" else draws.pin(runtime)
 
     def attach(self, on_first_update: Callable[[Peers], object]) -> None:
@@ -70,10 +70,6 @@ class Recorder:
         if self._dropout is not None and not compilations()[0]:
             fingerprint.dropout = sorted(self._dropout)
         write_json(fingerprint_path(self._folder, fingerprint.rank), fingerprint)
-
-    def _wrap(self, owner: object, name: str, around: Callable[..., Any], *also: object) -> None:
-        skip_frames(around.__code__)
-        skip_frames(self._runtime.patcher.wrap(owner, name, around, also).__code__)
 
     def _forward(self, call: Call) -> None:
         new = self._parameters.meet(call.subject)

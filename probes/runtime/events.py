@@ -107,6 +107,11 @@ class Runtime:
         self._gradients_ready.append(callback)
         self.wants_gradients_ready = True
 
+    def wrap(self, owner: object, name: str, around: Callable[..., Any], *also: object) -> None:
+        """`Patcher.wrap`, for a function that compiled code may call: no graph starts in ours."""
+        private.skip_frames(around.__code__)
+        private.skip_frames(self.patcher.wrap(owner, name, around, also).__code__)
+
     def close(self) -> None:
         """Undo all patches and drop all subscribers."""
         self.patcher.undo()

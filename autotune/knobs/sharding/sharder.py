@@ -93,8 +93,7 @@ class Sharder(ABC):
         return {key: private.shard_of(value) for key, value in state.items()}
 
     def wrap(self, owner: object, name: str, around: Function, *also: object) -> None:
-        skip_frames(around.__code__)
-        skip_frames(self.runtime.patcher.wrap(owner, name, around, also).__code__)
+        self.runtime.wrap(owner, name, around, *also)
 
     def connect(self, ranks: list[int], device: torch.device) -> None:
         """These are the ranks over which DDP would replicate the model."""
