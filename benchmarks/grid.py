@@ -33,6 +33,10 @@ from autotune.verification import Verifier
 
 GRIDS = {
     "mixed": (WORKLOADS["mixed"], "num_workers,defer_gradient_sync,gradient_compression"),
+    "language model": (
+        WORKLOADS["language model"],
+        "bucket_cap_mb,defer_gradient_sync,gradient_compression",
+    ),
     "transformer": (
         Workload("examples/transformer.py"),
         "accumulation_steps,defer_gradient_sync,gradient_as_bucket_view,precision",
