@@ -105,12 +105,13 @@ def honesty(options):
     workload, claims, unconfirmed = WORKLOADS["healthy"], 0, 0
     for seed in range(options.searches):
         chosen = document(workload, "search", "--seed", seed)["recommended"]
+        gains = "no claim"
         if chosen["config"]:
             runs = [functools.partial(own_clock_ms, workload, c) for c in (None, chosen["config"])]
             plain_ms, tuned_ms = in_turn(runs, 3)
             claims, unconfirmed = claims + 1, unconfirmed + (plain_ms / tuned_ms < 1.01)
             gains = f"claimed {chosen['speedup']:.3f}x, gained {plain_ms / tuned_ms:.3f}x"
-            print(f"{format_config(chosen['config'])}: {gains}", flush=True)
+        print(f"Seed {seed}, {format_config(chosen['config'])}: {gains}", flush=True)
     print_header("Searches on healthy", "Claimed a gain", "Not confirmed by longer runs")
     print_row(options.searches, claims, unconfirmed)
 
