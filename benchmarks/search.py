@@ -103,15 +103,16 @@ def warm_start_s():
 
 def honesty(options):
     workload, claims, unconfirmed = WORKLOADS["healthy"], 0, 0
-    for seed in range(options.searches):
-        chosen = document(workload, "search", "--seed", seed)["recommended"]
-        gains = "no claim"
+    for seed in range(options.first_seed, options.first_seed + options.searches):
+        result = document(workload, "search", "--seed", seed)
+        chosen, gains = result["recommended"], "no claim"
         if chosen["config"]:
             runs = [functools.partial(own_clock_ms, workload, c) for c in (None, chosen["config"])]
             plain_ms, tuned_ms = in_turn(runs, 3)
             claims, unconfirmed = claims + 1, unconfirmed + (plain_ms / tuned_ms < 1.01)
             gains = f"claimed {chosen['speedup']:.3f}x, gained {plain_ms / tuned_ms:.3f}x"
-        print(f"Seed {seed}, {format_config(chosen['config'])}: {gains}", flush=True)
+        found = f"{result['wall_s']:.0f} s, {format_config(chosen['config'])}"
+        print(f"Seed {seed}, {found}: {gains}", flush=True)
     print_header("Searches on healthy", "Claimed a gain", "Not confirmed by longer runs")
     print_row(options.searches, claims, unconfirmed)
 
@@ -131,6 +132,7 @@ def main():
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, help="for quality")
     parser.add_argument("--repeats", type=int, default=1, help="for quality")
     parser.add_argument("--searches", type=int, default=20, help="for honesty")
+    parser.add_argument("--first-seed", type=int, default=0, help="for honesty, to run it in parts")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(parts):
         parser.error(f"no such part: {', '.join(unknown)}")
