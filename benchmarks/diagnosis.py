@@ -1,6 +1,6 @@
 """Profiles each planted workload, and compares the diagnosis with what was planted.
 
-    python benchmarks/diagnosis.py [--runs 5] [--only NAME...]
+    python benchmarks/diagnosis.py [--runs 5] [--repeats 3] [--only NAME...]
 
 Then applies each top finding's config, and compares the gain, by the script's own clock, with the
 prediction. The slow links need root. Prints Markdown tables.
@@ -74,7 +74,7 @@ def check_prediction(name, summaries, repeats):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--runs", type=int, default=5)
-    parser.add_argument("--repeats", type=int, default=1, help="of each run by the script's clock")
+    parser.add_argument("--repeats", type=int, default=3, help="of each run by the script's clock")
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     options = parser.parse_args()
     print_header(
