@@ -1,6 +1,8 @@
 """Runs warm trials that crash, hang and are killed, and looks for what each leaves behind.
 
 python benchmarks/leftovers.py --trials 100
+
+Run nothing beside it: every new file in /dev/shm counts as left behind.
 """
 
 import argparse
@@ -36,6 +38,7 @@ FAULTS = {
     "exit": "error",
     "freeze": "hang",
 }
+EVERY_TRIAL = ["--workers", "1", "--hold", "segments"]
 TAG = "LEFTOVERS_BENCHMARK"
 
 
@@ -89,7 +92,7 @@ def main() -> int:
                 # Over the rounds, faults strike both ranks in warm-up, timing and tracing.
                 round_ = number // len(FAULTS)
                 flags = f"--fault {fault} --rank {round_ % 2} --at {1 + 4 * (round_ % 3)}"
-                target = Target.parse([str(SCRIPT), *flags.split(), "--workers", "1"], 2)
+                target = Target.parse([str(SCRIPT), *flags.split(), *EVERY_TRIAL], 2)
                 plan = Plan({}, str(root / f"trial-{number}"), Window(warmup=3, steps=4))
                 outcome = run_job(target, plan, warm=warm, timeout_s=120)
                 ending = outcome.failure.kind if outcome.failure else "complete"

@@ -17,6 +17,8 @@ from .processes import Exit
 
 Kind = Literal["error", "out_of_memory", "declined", "timeout", "hang"]
 
+# What Python prints once a process has died, whatever the cause.
+_AFTERMATH = re.compile(r"^Extension modules:|resource_tracker: There appear to be")
 _LOG_LINES = 25
 _LOG_BYTES = 16_000
 _FULL_BELOW_BYTES = 64 * 1024
@@ -199,5 +201,5 @@ def _tail(log: Path) -> str:
             lines = file.read().decode(errors="replace").splitlines()
     except OSError:
         return ""
-    lines = [line for line in lines if not line.startswith("Extension modules:")]
+    lines = [line for line in lines if not _AFTERMATH.search(line)]
     return "\n".join(lines[-_LOG_LINES:])

@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import json
 import os
+import re
 import select
 import signal
 import socket
@@ -24,6 +25,9 @@ _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _POLL_S = 0.02
 # How long a launcher gets to withdraw its work from other nodes.
 _LAUNCHER_GRACE_S = 5.0
+# These free the shared memory of ranks that have died, and then end: torch's after 2 s.
+_CLEANER = re.compile(r"resource_tracker import main|^torch_shm_manager$")
+_CLEANER_GRACE_S = 5.0
 
 
 @dataclass
@@ -123,7 +127,7 @@ def _ask_to_stop(running: dict[int, int]) -> None:
     # The launcher would pass SIGTERM on to its ranks, so those on this node go first.
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
-            if "RANK" in process.environ() and "RANK" not in os.environ:
+            if "RANK" in process.environ() and "RANK" not in os.environ and not _cleans(process):
                 process.kill()
     for pid in running:
         os.kill(pid, signal.SIGTERM)
@@ -135,12 +139,21 @@ def _ask_to_stop(running: dict[int, int]) -> None:
 
 def _kill_descendants() -> None:
     """Not with SIGTERM: many scripts take that for pre-emption, and requeue their job."""
+    deadline = time.monotonic() + _CLEANER_GRACE_S
     while descendants := psutil.Process().children(recursive=True):
         for process in descendants:
             with contextlib.suppress(psutil.Error):
-                process.kill()
+                if time.monotonic() > deadline or not _cleans(process):
+                    process.kill()
         time.sleep(_POLL_S)
         _reap({})
+
+
+def _cleans(process: psutil.Process) -> bool:
+    try:
+        return any(map(_CLEANER.search, process.cmdline()))
+    except psutil.Error:
+        return False
 
 
 def when_parent_dies(number: signal.Signals) -> None:

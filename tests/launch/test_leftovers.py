@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from support.cluster import with_a_small_disk
 from support.processes import FAULTY, Background, says, wait_until
 
 BENCHMARK = Path(__file__).parents[2] / "benchmarks" / "leftovers.py"
@@ -52,10 +54,33 @@ def test_nothing_outlives_autotune(tmp_path, number, target):
             assert not list(Path(temp).glob(".autotune-*"))
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="looks into /dev/shm")
+@pytest.mark.parametrize(
+    ("launcher", "held"),
+    [
+        (OURS, "segments"),
+        pytest.param(OURS, "tensors", marks=pytest.mark.slow),
+        pytest.param(TORCHRUN, "segments", marks=pytest.mark.slow),
+    ],
+)
+def test_the_shared_memory_of_killed_ranks_is_freed(tmp_path, launcher, held):
+    script = [FAULTY, "--hold", held, "--fault", "kill"]
+    with Background("profile", "-o", "out", *launcher, *script, cwd=tmp_path) as command:
+        command.finish(expect=1)
+        assert not command.family()
+    logs = "".join(log.read_text() for log in (tmp_path / "out" / "logs").glob("rank-*.log"))
+    names = re.findall(r"^holds (.+)", logs, re.MULTILINE)
+    assert len(names) >= 2
+    assert not set(names) & set(os.listdir("/dev/shm"))
+    assert "resource_tracker" not in command.stdout + command.stderr
+
+
 @pytest.mark.slow
 def test_trials_that_crash_hang_and_are_killed_leave_nothing():
+    # The benchmark takes every new file in /dev/shm for its own, and other tests run beside it.
+    alone = with_a_small_disk("/dev/shm", "64m")
     result = subprocess.run(
-        [sys.executable, BENCHMARK, "--trials", "8"], capture_output=True, text=True
+        [*alone, sys.executable, BENCHMARK, "--trials", "8"], capture_output=True, text=True
     )
     assert result.returncode == 0, result.stdout + result.stderr
     assert "8 trials" in result.stdout

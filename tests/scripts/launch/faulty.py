@@ -2,11 +2,13 @@
 
 import argparse
 import ctypes
+import multiprocessing
 import os
 import signal
 import subprocess
 import sys
 import time
+from multiprocessing.shared_memory import SharedMemory
 from pathlib import Path
 
 import torch
@@ -25,6 +27,7 @@ parser.add_argument("--width", type=int, default=8)
 parser.add_argument("--backend", default="gloo")
 parser.add_argument("--no-barrier", action="store_true")
 parser.add_argument("--hub-token")
+parser.add_argument("--hold", choices=["segments", "tensors"], help="what to keep in /dev/shm")
 args = parser.parse_args()
 
 
@@ -65,6 +68,14 @@ rank = dist.get_rank()
 device = torch.device("cuda", 0) if args.backend == "nccl" else torch.device("cpu")
 Path(f"started-{rank}").touch()
 print(f"rank {rank} of {dist.get_world_size()}, on port {os.environ['MASTER_PORT']}", flush=True)
+if args.hold == "segments":
+    segment = SharedMemory(create=True, size=4096)
+    lock = multiprocessing.get_context("spawn").Lock()
+    print(f"holds {segment.name}\nholds sem.{lock._semlock.name[1:]}")
+if args.hold == "tensors":
+    torch.multiprocessing.set_sharing_strategy("file_system")
+    held = torch.ones(1024).share_memory_()
+    print(f"holds {held.untyped_storage()._share_filename_cpu_()[1].decode()[1:]}")
 torch.manual_seed(0)
 data = TensorDataset(torch.randn(4096, args.width))
 loader = DataLoader(data, 4, sampler=DistributedSampler(data), num_workers=args.workers)
