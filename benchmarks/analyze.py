@@ -7,6 +7,7 @@ Every figure is of a whole process. Prints Markdown tables.
 """
 
 import argparse
+import contextlib
 import json
 import os
 import statistics
@@ -17,11 +18,14 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
+
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT / "tests"))
 
 from support.traces import Plan, simulate, write_job  # noqa: E402
 
+ANALYZE = [Path(sys.executable).with_name("autotune"), "analyze", "--json"]
 # The two HTA results that `analyze` also gives: the time breakdown and the overlap.
 HTA = """
 import sys
@@ -64,7 +68,21 @@ def measure(command, folder):
 
 
 def analyze(path, folder):
-    return measure([Path(sys.executable).with_name("autotune"), "analyze", "--json", path], folder)
+    return measure([*ANALYZE, path], folder)
+
+
+def joint_peak_mb(path, folder):
+    """Of all its processes at once, counting a shared page once. Sampling slows the run."""
+    process = psutil.Popen([*ANALYZE, path], cwd=folder, stdout=subprocess.DEVNULL)
+    peak = 0
+    while process.poll() is None:
+        with contextlib.suppress(psutil.Error):
+            family = [process, *process.children(recursive=True)]
+            peak = max(peak, sum(each.memory_full_info().pss for each in family))
+        time.sleep(0.01)
+    if process.returncode:
+        sys.exit(f"analyze exited with {process.returncode}")
+    return peak / 1e6
 
 
 def median(costs):
@@ -118,8 +136,9 @@ def large_trace(options, folder):
     path = folder / "large.json"
     events = write_large(path, options.large_mb * 1e6)
     row = [f"{path.stat().st_size / 1e6:.0f}", f"{events:,}", *analyze(path, folder).cells()]
+    row.append(f"{joint_peak_mb(path, folder):.0f}")
     path.unlink()
-    table(["Trace (MB)", "Events", *COST_COLUMNS], [row])
+    table(["Trace (MB)", "Events", *COST_COLUMNS, "All processes (MB)"], [row])
 
 
 def growing_ranks(options, folder):
