@@ -3,7 +3,7 @@
 import sys
 import threading
 from collections import Counter
-from time import perf_counter
+from time import perf_counter, thread_time
 from types import FrameType
 
 from .frameworks import framework_of
@@ -14,24 +14,26 @@ _INTERVAL_S = 0.002
 _LINES_KEPT = 5
 
 
-class LineSampler:
+class LineSampler(threading.Thread):
     def __init__(self, runtime: Runtime) -> None:
+        super().__init__(name="autotune-lines", daemon=True)
+        # What this thread has used, which a watchdog must not take for the script's work.
+        self.cpu_s = 0.0
         self._runtime = runtime
         self._seconds: Counter[tuple[str, int]] = Counter()
         self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._sample, name="autotune-lines", daemon=True)
         self._computing_loss = False
 
     def start(self) -> None:
         self._runtime.subscribe(["data", "forward", "backward", "optimizer"], ended=self._ended)
-        self._thread.start()
+        super().start()
 
     def stop(self) -> None:
         self._stopped.set()
 
     def shares(self) -> dict[str, float]:
-        if self._thread.is_alive():
-            self._thread.join()
+        if self.is_alive():
+            self.join()
         total = self._seconds.total()
         return {
             place_and_code(file, line): spent / total
@@ -41,7 +43,7 @@ class LineSampler:
     def _ended(self, call: Call) -> None:
         self._computing_loss = call.phase == "forward"
 
-    def _sample(self) -> None:
+    def run(self) -> None:
         last = perf_counter()
         while not self._stopped.wait(_INTERVAL_S):
             now = perf_counter()
@@ -49,7 +51,7 @@ class LineSampler:
             # A frame that is kept would free its tensors on this thread, unseen by the profiler.
             if between_phases and (line := _line(sys._current_frames().get(self._runtime.thread))):
                 self._seconds[line] += now - last  # type: ignore[assignment]
-            last = now
+            last, self.cpu_s = now, thread_time()
 
 
 def _line(frame: FrameType | None) -> tuple[str, int] | None:

@@ -11,6 +11,7 @@ from typing import Any
 
 import psutil
 
+from ..probes.lines import LineSampler
 from ..probes.runtime import private
 from ..probes.runtime.frames import is_installed, place
 from ..probes.status import Pulse
@@ -42,7 +43,7 @@ class Effort:
     @classmethod
     def of(cls, children: list[psutil.Process]) -> "Effort":
         """Of this process and these others, such as compile workers and loader workers."""
-        cpu_s, moved = time.process_time(), 0
+        cpu_s, moved = time.process_time() - sum(each.cpu_s for each in _samplers()), 0
         for process in children:
             with contextlib.suppress(psutil.Error):
                 cpu_s += sum(process.cpu_times()[:4])
@@ -98,7 +99,10 @@ class Lookout:
         works = before is None or self._effort.shows_work_since(before)
         if before and works and not self.spins:
             return False
-        self._children = psutil.Process().children(recursive=True)
+        if not works:
+            # This reads a file for every process of the machine. Beside a thread that wants the
+            # GIL it takes seconds, in which the rank would seem to have stopped responding.
+            self._children = psutil.Process().children(recursive=True)
         if before is None or time.monotonic() - self._moved_at < self._closer_look_s:
             return True
         pending = _unfinished_collectives()
@@ -107,12 +111,18 @@ class Lookout:
         return bool(pending or not works) and seen in (None, self._pending)
 
 
+def _samplers() -> list[LineSampler]:
+    """While steps are traced, one of these wakes hundreds of times a second, hang or no hang."""
+    return [thread for thread in threading.enumerate() if isinstance(thread, LineSampler)]
+
+
 def _places() -> set[tuple[int, int, int]]:
-    """The instruction that each other thread is on."""
+    """The instruction that each of the script's threads is on."""
+    ours = {threading.get_ident(), *(each.ident for each in _samplers())}
     return {
         (thread, id(frame.f_code), frame.f_lasti)
         for thread, frame in sys._current_frames().items()
-        if thread != threading.get_ident()
+        if thread not in ours
     }
 
 

@@ -1,8 +1,13 @@
+import threading
+import time
+
+import psutil
 import pytest
 
 from autotune.errors import UsageError
 from autotune.launch.hangs import Watchdog
 from autotune.launch.results import read_records
+from autotune.launch.whereabouts import Lookout
 from autotune.probes.schedule import Window
 from autotune.probes.status import Pulse, report_pulse
 from support.processes import FAULTY
@@ -62,6 +67,21 @@ def test_a_rank_that_stops_outside_any_collective(impatient, fault, words):
     assert failure.headline.startswith(f"the job hung: {words}")
 
 
+@slow
+def test_the_work_of_our_own_sampler_hides_no_hang(impatient, tmp_path):
+    # It then takes several times the CPU that counts as work, as it can on a slow machine.
+    script = tmp_path / "eager.py"
+    script.write_text(
+        "import runpy\n"
+        "from autotune.probes import lines\n"
+        "lines._INTERVAL_S /= 20\n"
+        f"runpy.run_path({str(FAULTY)!r})\n"
+    )
+    words = ("--fault", "sleep", "--at", 12, "--seconds", 30)
+    failure = impatient.launch(script, *words, window=WINDOW).failure
+    assert failure.headline.startswith(f"the job hung: rank 1 is idle at {line_of('time.sleep')}")
+
+
 @pytest.mark.parametrize(
     ("fault", "at"),
     [
@@ -74,6 +94,23 @@ def test_work_is_no_hang(impatient, fault, at):
     # Longer than the 3 s for which a rank may be idle at this patience.
     words = ("--fault", fault, "--at", at, "--seconds", 5)
     assert impatient.launch(FAULTY, *words, window=WINDOW).failure is None
+
+
+@pytest.mark.parametrize("spins", [False, True], ids=["gloo", "nccl"])
+def test_a_busy_rank_does_not_list_the_machines_processes(monkeypatch, spins):
+    # Against a thread that wants the GIL that takes seconds, in which the rank seems frozen.
+    listed = []
+    monkeypatch.setattr(psutil.Process, "children", lambda *_, **__: listed.append(True) or [])
+    monkeypatch.setattr("autotune.launch.whereabouts._places", set)
+    lookout = Lookout(Pulse(0, 1, "node"), patience_s=30)
+    lookout.spins = spins
+    for _ in range(4):
+        lookout.look(9, threading.get_ident())
+        lookout.rest()
+        until = time.process_time() + 0.05
+        while time.process_time() < until:
+            pass
+    assert not listed
 
 
 @pytest.mark.gpu
