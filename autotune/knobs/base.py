@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from ..reports.summary import Summary
 
 Config = Mapping[str, Any]
-Effect = Literal["exact", "resampled", "lossy"]
+Effect = Literal["exact", "resampled", "reordered", "recounted", "lossy"]
 
 UNSHOWN = "a short trial cannot show that it is safe, or what it is worth"
 
