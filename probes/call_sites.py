@@ -24,7 +24,7 @@ from torch.utils.data import (
 from .data import loader_label
 from .records import SamplingRecord
 from .runtime.events import Call, Runtime
-from .runtime.frames import is_installed, place, place_and_code
+from .runtime.frames import is_installed, line_of, place, place_and_code
 
 _OURS = __name__.partition(".")[0] + "."
 _LOGGERS = ("torch.distributed.c10d_logger", "torch.utils._contextlib")
@@ -113,7 +113,7 @@ def _add_sampler(record: SamplingRecord, loader: DataLoader[Any]) -> None:
 
 
 def _building(frame: FrameType) -> SamplingRecord:
-    record = SamplingRecord(built_at=place(frame.f_code.co_filename, frame.f_lineno))
+    record = SamplingRecord(built_at=place(frame.f_code.co_filename, line_of(frame)))
     positions = itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None)
     first, last, start, end = next(positions)
     if first is None or last is None or start is None or end is None:
@@ -148,4 +148,4 @@ def _is_scripts(frame: FrameType) -> bool:
 
 
 def _described(frame: FrameType) -> str:
-    return place_and_code(frame.f_code.co_filename, frame.f_lineno)
+    return place_and_code(frame.f_code.co_filename, line_of(frame))

@@ -8,7 +8,7 @@ from types import FrameType
 
 from .frameworks import framework_of
 from .runtime.events import Call, Runtime
-from .runtime.frames import is_installed, place_and_code
+from .runtime.frames import is_installed, line_of, place_and_code
 
 _INTERVAL_S = 0.002
 _LINES_KEPT = 5
@@ -63,7 +63,7 @@ def _line(frame: FrameType | None) -> tuple[str, int] | None:
             return None
         own = not is_installed(file) and not module.startswith("autotune.")
         if own or framework_of(module):
-            return file, frame.f_lineno
-        innermost = innermost or (file, frame.f_lineno)
+            return file, line_of(frame)
+        innermost = innermost or (file, line_of(frame))
         frame = frame.f_back
     return innermost

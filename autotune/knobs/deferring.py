@@ -16,6 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..errors import Declined
 from ..probes.runtime.events import Call, Runtime
+from ..probes.runtime.frames import line_of
 from ..probes.runtime.private import has_comm_hook
 from . import late_sync, private
 from .defer import OWN_HOOK, DeferGradientSync
@@ -172,7 +173,7 @@ class Deferring:
         if not self._runtime.stack and _uses_values(reader):
             for model, state in list(self._models.items()):
                 if id(parameter) in state.parameters:
-                    self._used(model, state, f"{reader.f_code.co_filename}:{reader.f_lineno}")
+                    self._used(model, state, f"{reader.f_code.co_filename}:{line_of(reader)}")
         return private.GRAD.__get__(parameter)
 
 

@@ -13,7 +13,7 @@ import psutil
 
 from ..probes.lines import LineSampler
 from ..probes.runtime import private
-from ..probes.runtime.frames import is_installed, place
+from ..probes.runtime.frames import is_installed, line_of, place
 from ..probes.status import Pulse
 
 # An idle gloo rank takes 0.2% of a core, and moves no bytes.
@@ -136,7 +136,8 @@ def _unfinished_collectives() -> list[dict[str, Any]]:
 def _describe(pulse: Pulse, thread: int, pending: list[dict[str, Any]]) -> None:
     """Fill in where `thread` stands."""
     innermost = sys._current_frames().get(thread)
-    frames = list(traceback.walk_stack(innermost)) if innermost else []
+    stack = traceback.walk_stack(innermost) if innermost else ()
+    frames = [(frame, line_of(frame)) for frame, _ in stack]
     theirs = [(frame, line) for frame, line in frames if not _module(frame).startswith(_OURS)]
     own = [pair for pair in theirs if not is_installed(pair[0].f_code.co_filename)]
     shown = [pair for index, pair in enumerate(theirs) if index < _FRAMES_SHOWN or pair in own]
