@@ -9,8 +9,9 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from . import machine
-from .model import all_modules, trained_parameters
+from .model import all_modules
 from .observer import Observer, Training
+from .parameters import all_parameters, model_parameters
 from .records import MemoryRecord, RankRecord, Step
 from .runtime import private
 from .runtime.events import Call
@@ -24,7 +25,7 @@ def census(training: Training) -> int:
     tensors = [each for each in objects if type(each) in kinds]
     # Gradients and DDP's buckets are owned by C++, and may have no Python object.
     buckets = 0
-    gradients = [p.grad for p in trained_parameters(training) if p.grad is not None]
+    gradients = [p.grad for p in all_parameters(training) if p.grad is not None]
     found = storages([*tensors, *gradients], training.device)
     for model in all_modules(training):
         if isinstance(model, DistributedDataParallel):
@@ -63,10 +64,7 @@ class Memory(Observer):
 
     def stop(self) -> None:
         record, device = self._record, self.training.device
-        in_models = (p for root in self.training.modules.values() for p in root.parameters())
-        record.parameter_bytes = (
-            self._bytes([*in_models, *trained_parameters(self.training)]) or None
-        )
+        record.parameter_bytes = self._bytes(model_parameters(self.training)) or None
         # ZeRO keeps its state in the optimizer that it wraps.
         optimizers = [getattr(each, "optim", each) for each in self.training.optimizers.values()]
         states = [list(getattr(each, "state", {}).values()) for each in optimizers]
@@ -102,7 +100,7 @@ class Memory(Observer):
     def _stepped(self, call: Call) -> None:
         # Here, because the script may drop its gradients right after the update.
         if call.label == "step":
-            gradients = [p.grad for p in trained_parameters(self.training) if p.grad is not None]
+            gradients = [p.grad for p in all_parameters(self.training) if p.grad is not None]
             if gradients:
                 self._record.gradient_bytes = sum(storages(gradients, gradients[0].device).values())
 

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 from .call_sites import Samplings
 from .observer import Observer, Training
+from .parameters import trained_parameters
 from .records import ModelRecord, RankRecord
 from .runtime import private
 from .runtime.events import Call
@@ -29,12 +30,6 @@ def all_modules(training: Training) -> list[nn.Module]:
     return list(modules.values())
 
 
-def trained_parameters(training: Training) -> list[torch.Tensor]:
-    in_models = (p for root in training.modules.values() for p in root.parameters())
-    in_optimizers = (p for each in training.optimizers.values() for p in parameters_of(each))
-    return list({id(p): p for p in (*in_models, *in_optimizers) if p.requires_grad}.values())
-
-
 class Model(Observer):
     def attach(self) -> None:
         self._record = ModelRecord()
@@ -46,7 +41,7 @@ class Model(Observer):
         self.subscribe(["data"], self._samplings.fetching)
         self.after(DataLoader, "__init__", self._samplings.built)
         self.subscribe(["forward"], self._forward)
-        self.subscribe(["optimizer"], self._optimizer)
+        self.subscribe(["optimizer"], self._optimizer, self._optimizer)
         self.after(DistributedDataParallel, "__init__", self._wrapped)
         self.after(torch.autocast, "__enter__", self._autocasting)
 
@@ -93,6 +88,9 @@ class Model(Observer):
             record.parallelism = "tensor"
         elif models := self._ddp(modules):
             record.parallelism = "ddp"
+            # DDP sends these, whether or not an optimizer wants them.
+            sent = (p for model in models for p in model.parameters() if p.requires_grad)
+            record.gradient_sizes_bytes = [p.numel() * p.element_size() for p in sent]
             record.bucket_cap_mb = self._bucket_caps.get(id(models[0]))
             record.bucket_sizes_bytes = [size for m in models for size in private.bucket_sizes(m)]
             record.gradient_as_bucket_view = models[0].gradient_as_bucket_view
@@ -120,8 +118,16 @@ class Model(Observer):
             known[id(module)] = module
 
     def _optimizer(self, call: Call) -> None:
-        if call.label == "step":
-            self.training.optimizers[id(call.subject)] = call.subject
+        """At both ends of a step: a closure makes the gradients in it, and some steps drop them."""
+        if call.label != "step":
+            return
+        training, key = self.training, id(call.subject)
+        if key not in training.optimizers:
+            training.optimizers[key] = call.subject
+            held = parameters_of(call.subject)
+            training.without_gradient[key] = [p for p in held if p.requires_grad]
+        if idle := training.without_gradient[key]:
+            training.without_gradient[key] = [p for p in idle if p.grad is None]
 
     def _wrapped(self, result: None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if kwargs.get("bucket_cap_mb") is not None:

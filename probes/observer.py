@@ -22,6 +22,8 @@ class Training:
     # By id. The modules are the outermost ones that have run a forward pass with gradients.
     modules: dict[int, torch.nn.Module] = field(default_factory=dict)
     optimizers: dict[int, Any] = field(default_factory=dict)
+    # By the optimizer's id: its parameters that have had no gradient at any of its updates.
+    without_gradient: dict[int, list[torch.Tensor]] = field(default_factory=dict)
     # The process ids of the loader workers.
     workers: set[int] = field(default_factory=set)
 

@@ -142,8 +142,9 @@ class ModelRecord:
     tensor_parallel: bool = False
     # The ranks that hold copies of the same parameters under DDP, this one included.
     replicas: list[int] = field(default_factory=list)
+    # Those that an optimizer updates.
     parameters: int = 0
-    # Of each trained parameter, in the model's order.
+    # Of each of them or, under DDP, of each that it all-reduces, in the model's order.
     gradient_sizes_bytes: list[int] = field(default_factory=list)
     parameter_dtype: str | None = None
     autocast_dtype: str | None = None
