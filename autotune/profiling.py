@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from .probes.schedule import Window
 from .redaction import redacted
 from .reports import storage
 from .reports.summary import Environment, Summary
+from .short_scripts import trace_if_cut_short
 
 SUMMARY = "summary.json"
 _NO_TORCH = "the script ended without importing torch, so there was no optimizer step to measure"
@@ -35,12 +37,15 @@ def profile(
     window: Window,
     config: Mapping[str, Any],
     on_relaunch: Callable[[Target], object] = lambda target: None,
+    on_progress: Callable[[str, status.Progress], object] = lambda title, progress: None,
     **options: Any,
 ) -> tuple[Target, Summary]:
     """Return the target as it ran in the end, too. `options` are those of `run_job`."""
     plan = Plan(dict(config), str(folder.resolve()), window)
     try:
-        target, outcome = run_or_relaunch(target, plan, on_relaunch, **options)
+        target, outcome = run_or_relaunch(
+            target, plan, on_relaunch, on_progress=partial(on_progress, "Profiling"), **options
+        )
         reached = status.marked(folder, REACHED)
     finally:
         shutil.rmtree(status.folder_of(folder), ignore_errors=True)
@@ -53,7 +58,9 @@ def profile(
         raise AutotuneError(f"{failure.as_error()}\n\n{kept}{logs}")
     if not reached:
         raise AutotuneError(f"{_NOT_REACHED if target.kind == 'command' else _NO_TORCH}. {logs}")
+    tracing = partial(on_progress, "Starting the script again for a trace, since it is short")
     try:
+        trace_if_cut_short(target, plan, on_progress=tracing, **options)
         summary = summarize_folder(folder, environment, outcome.scratch.notes)
     except AutotuneError as error:
         raise AutotuneError(f"{error}. {logs}") from None

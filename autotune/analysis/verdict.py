@@ -3,32 +3,55 @@
 import statistics
 from collections.abc import Iterator, Sequence
 
-from ..reports.summary import RankSummary
+from ..reports.summary import Part, RankSummary
 from ..reports.units import format_count, format_ms
 from .findings.pauses import saves
 from .job import Job
 from .traced_comms import needs_trace
 
-_LARGE_OTHER = 0.2
+_LARGE = 0.2
+_WORTH_NAMING = 0.02
 _FEW_STEPS = 5
+_NOT_COMPUTE: dict[str, tuple[Part, ...]] = {
+    "exposed communication": ("comm_transfer", "comm_wait"),
+    "waiting for data": ("data",),
+    "saving checkpoints": ("checkpoint",),
+    "garbage collection": ("gc",),
+    "other code": ("other",),
+}
 
 
 def verdict_on(job: Job, ranks: Sequence[RankSummary]) -> str:
     step = f"each {format_ms(job.step_ms)} step"
     worst = max(ranks, key=lambda rank: rank.budget_ms["other"] or 0)
     other = job.share(worst.budget_ms["other"] or 0)
-    if other >= _LARGE_OTHER:
+    transfer, wait = _share(job, "comm_transfer"), _share(job, "comm_wait")
+    if other >= max(_LARGE, transfer + wait):
         line = max(worst.other_ms, key=worst.other_ms.__getitem__, default=None)
         where = f", mostly at {line}" if line else ""
         return f"{other:.0%} of {step} is spent outside the model, optimizer and loader{where}."
+    if transfer + wait >= _LARGE:
+        return (
+            f"{transfer + wait:.0%} of {step} is exposed communication: {transfer:.0%} is "
+            f"transfer, and {wait:.0%} is waiting for a later rank."
+        )
+    computing = _share(job, "forward", "backward", "optimizer")
+    if 1 - computing >= _LARGE:
+        shares = sorted((_share(job, *parts), name) for name, parts in _NOT_COMPUTE.items())
+        named = [f"{name} {share:.0%}" for share, name in shares[::-1] if share >= _WORTH_NAMING]
+        return f"{1 - computing:.0%} of {step} is not the model's compute: {', '.join(named)}."
     on_gpu = job.records[0].device.startswith("cuda")
     if on_gpu and not any(trace.device_use for trace in job.traces.values()):
         return f"Nothing stands out in {step}, but no kernel was traced, so the GPU may be idling."
-    computing = statistics.fmean(
-        budget["forward"] + budget["backward"] + budget["optimizer"]
-        for budget in job.budgets.values()
-    )
-    return f"No bottleneck found: {job.share(computing):.0%} of {step} is the model's own compute."
+    if needs_trace(job.records[0]) and not job.traces:
+        return f"Nothing stands out in {step}, but without a trace its communication is not known."
+    return f"No bottleneck found: {computing:.0%} of {step} is the model's own compute."
+
+
+def _share(job: Job, *parts: Part) -> float:
+    """On the average rank."""
+    budgets = job.budgets.values()
+    return job.share(statistics.fmean(sum(each[part] for part in parts) for each in budgets))
 
 
 def notes_on(job: Job) -> Iterator[str]:

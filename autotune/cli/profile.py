@@ -1,6 +1,5 @@
 """`autotune profile`"""
 
-import functools
 import shlex
 from pathlib import Path
 from typing import Annotated
@@ -47,7 +46,7 @@ def profile(
                 settings,
                 say_relaunching,
                 allow_write=allow_write or [],
-                on_progress=functools.partial(show, "Profiling"),
+                on_progress=show,
             )
     remembered = last_profile.remember(target, allow_write or [])
     if json:

@@ -228,3 +228,31 @@ def test_ranks_late_by_turns_are_dealt_even_work_if_samples_may_move(batch_norm,
     (finding,) = summary_of(records).findings
     assert finding.config == config
     assert finding.predicted_speedup == pytest.approx(191 / 141)
+
+
+def test_transfer_and_waiting_that_are_each_too_small_for_a_finding_are_not_called_healthy():
+    def times(rank, step):
+        return {"forward": 58.0} if step % 2 == rank else {}
+
+    summary = summary_of(job(times, transfer_ms=33, steps=4))
+    assert summary.findings == []
+    assert summary.verdict == (
+        "31% of each 150 ms step is exposed communication: 22% is transfer, and 9% is waiting for "
+        "a later rank."
+    )
+
+
+def test_small_losses_that_add_up_are_named():
+    summary = summary_of(job(lambda rank, step: {"data": 10.0, "other": 12.0}, transfer_ms=15))
+    assert summary.findings == []
+    assert summary.verdict == (
+        "30% of each 125 ms step is not the model's compute: exposed communication 12%, "
+        "other code 10%, waiting for data 8%."
+    )
+
+
+def test_tensor_parallelism_without_a_trace_is_not_called_healthy():
+    records = job()
+    for record in records:
+        record.model.parallelism = "tensor"
+    assert "its communication is not known" in summary_of(records).verdict

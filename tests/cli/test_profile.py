@@ -64,6 +64,10 @@ def test_one_process_that_ends_after_a_few_steps(tmp_path):
     summary = summary_in(folder)
     assert (summary["world_size"], summary["steps"]) == (1, 3)
     assert "ended after 5 updates" in " ".join(result.stdout.split())
+    (rank,) = summary["ranks"]
+    assert rank["memory"]["peak_bytes"] > 0
+    assert (folder / rank["trace"]["file"]).is_file()
+    assert not (folder / "tracing").exists()
     assert "autotune view" in result.stdout
     assert "script output" not in result.stdout
     assert "script output" in (folder / "logs" / "rank-0.log").read_text()
