@@ -1,4 +1,4 @@
-"""`recommended.yaml`: a config that explains itself."""
+"""`recommended.yaml` and `offered.yaml`: configs that explain themselves."""
 
 import shlex
 import textwrap
@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from .search import Recommendation, SearchResult
-from .search_outline import LOSSY_WARNING, describe_change, describe_outcome
+from .search_outline import consent_warnings, describe_change, describe_outcome
 from .units import format_count, printable
 
 WIDTH = 94
@@ -17,8 +17,8 @@ def recommended_yaml(result: SearchResult, recommendation: Recommendation) -> st
     ranks = format_count(result.world_size, "rank")
     lines = _comment(f"Found by autotune search, on {ranks}, for\n{shlex.join(result.command)}")
     lines.append("#")
-    if recommendation.effect == "lossy":
-        lines += [*_comment(LOSSY_WARNING), "#"]
+    for warning in consent_warnings(recommendation):
+        lines += [*_comment(warning), "#"]
     if recommendation.config:
         lines += _details(describe_outcome(result, recommendation))
     else:

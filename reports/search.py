@@ -56,11 +56,21 @@ class Recommendation(Struct, kw_only=True):
     effect: Effect = "exact"
     verification: Verification | None = None
     changes: list[Change] = []
+    # Of an offered config: the effects that the user has not consented to.
+    needs: list[Effect] = []
 
 
 class DeclinedValue(Struct, kw_only=True):
     key: str
     value: Any
+    reason: str
+
+
+class Family(Struct, kw_only=True):
+    """What became of one family of settings."""
+
+    name: str
+    status: Literal["tried", "declined", "skipped"]
     reason: str
 
 
@@ -73,8 +83,13 @@ class SearchResult(Struct, kw_only=True):
     recommended: Recommendation
     # When `recommended` is lossy, the best config that is not.
     best_exact: Recommendation | None = None
+    # A config that is faster still, and needs the user's consent.
+    offered: Recommendation | None = None
     trials: list[Trial]
     declined: list[DeclinedValue] = []
+    families: list[Family] = []
     wall_s: float = 0.0
+    # How often the script was started. Like `wall_s`, since the search was last resumed.
+    launches: int | None = None
     interrupted: bool = False
     notes: list[str] = []

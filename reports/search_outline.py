@@ -1,6 +1,8 @@
 """Puts a search result into words."""
 
+import shlex
 from collections import defaultdict
+from pathlib import Path
 
 from .outline import MISSING, Block, Grid, Item, Line, Section
 from .search import Change, Recommendation, SearchResult, Trial
@@ -12,36 +14,47 @@ from .units import (
     format_speedup,
     format_value,
 )
-from .verification import Effect
+from .verification import NEED_CONSENT, Effect
 
 EFFECTS: dict[Effect, str] = {
     "exact": "the same gradients, up to rounding",
     "resampled": "the same data distribution, with other random draws",
+    "reordered": "each epoch has the same samples in another order",
+    "recounted": "the script's batch and accumulation flags change, and so may whatever it counts "
+    "in batches, such as a schedule",
     "lossy": "less precise arithmetic, which can change the trained model",
 }
-LOSSY_WARNING = (
-    "The recommended config is lossy: its less precise arithmetic can change the trained model. "
-    "Check the final quality, or search again with --exact."
-)
 MAX_REASON_CHARACTERS = 240
 
 
 def search_outline(result: SearchResult, max_trials: int | None = None) -> list[Section]:
     recommended = result.recommended
     opening: list[Block] = [Line(result.verdict, "strong")]
-    if recommended.effect == "lossy":
-        opening.insert(0, Line(LOSSY_WARNING, "warning"))
+    opening[:0] = [Line(warning, "warning") for warning in consent_warnings(recommended)]
     if result.interrupted:
         opening.append(Line("The search was interrupted: this is what it had found.", "warning"))
     sections = [
         Section(None, opening),
         Section("Recommended", _recommendation(result, recommended)),
         Section("Best without loss of precision", _best_exact(result.best_exact)),
+        Section("Offered", _offer(result), "needs your consent"),
         _trials(result, max_trials),
         Section("Declined", _declined(result)),
         Section("Notes", [Line(note) for note in result.notes]),
+        Section("Families", [Line(f"{f.name}: {f.status}: {f.reason}") for f in result.families]),
     ]
     return [section for section in sections if section.blocks]
+
+
+def consent_warnings(chosen: Recommendation) -> list[str]:
+    effects = {chosen.effect, *(change.effect for change in chosen.changes)}
+    word = "offered" if chosen.needs else "recommended"
+    return [
+        f"The {word} config is {effect}: {EFFECTS[effect]}."
+        + " Check the final quality." * (effect == "lossy")
+        for effect in NEED_CONSENT
+        if effect in effects
+    ]
 
 
 def describe_speedup(recommendation: Recommendation) -> str:
@@ -90,6 +103,8 @@ def describe_trial(result: SearchResult, trial: Trial) -> str:
         return trial.state.replace("_", " ")
     if not trial.config:
         return "baseline"
+    if result.offered and trial.config == result.offered.config:
+        return "offered"
     return "recommended" if trial.config == result.recommended.config else "complete"
 
 
@@ -105,6 +120,19 @@ def _recommendation(result: SearchResult, chosen: Recommendation) -> list[Block]
     return [*changes, outcome]
 
 
+def _offer(result: SearchResult) -> list[Block]:
+    if result.offered is None:
+        return []
+    accept = ",".join(result.offered.needs)
+    ways = f"To take it, train with offered.yaml. With --accept {accept}, a search recommends it."
+    return [*_recommendation(result, result.offered), Line(ways)]
+
+
+def offer_command(result: SearchResult, folder: Path = Path()) -> str:
+    config = str(folder / "offered.yaml")
+    return shlex.join(["autotune", "run", "--config", config, *result.command])
+
+
 def _best_exact(best: Recommendation | None) -> list[Block]:
     if best is None:
         return []
@@ -117,7 +145,8 @@ def _trials(result: SearchResult, limit: int | None) -> Section:
         return trial.state != "complete", trial.step_ms or float("inf")
 
     def optional(trial: Trial) -> bool:
-        return bool(trial.config) and trial.config != result.recommended.config
+        chosen = describe_trial(result, trial) in ("recommended", "offered")
+        return bool(trial.config) and not chosen
 
     kept = sorted(result.trials, key=lambda trial: (optional(trial), by_speed(trial)))[:limit]
     shown = sorted(kept, key=by_speed)
@@ -143,7 +172,8 @@ def _trials(result: SearchResult, limit: int | None) -> Section:
         Line(f"{', '.join(numbers)} {outcome}: {_shorten(reason)}")
         for (outcome, reason), numbers in reasons.items()
     ]
-    subtitle = f"{len(result.trials)} in {format_ms(result.wall_s * 1000)}, best first"
+    launches = f" and {result.launches} launches" if (result.launches or 0) > 1 else ""
+    subtitle = f"{len(result.trials)} in {format_ms(result.wall_s * 1000)}{launches}, best first"
     if len(shown) < len(result.trials):
         subtitle += f"; {len(result.trials) - len(shown)} more in search.json"
     return Section("Trials", blocks, subtitle)

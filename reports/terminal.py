@@ -16,7 +16,7 @@ from .comparison import Comparison
 from .comparison_outline import comparison_outline
 from .outline import Bars, Block, Grid, Item, Line, Section, Tone
 from .search import SearchResult
-from .search_outline import search_outline
+from .search_outline import offer_command, search_outline
 from .summary import Summary
 from .summary_outline import summary_outline
 from .terminal_bars import draw_bars
@@ -46,6 +46,9 @@ def show_search(
     console: Console, result: SearchResult, folder: Path, next_command: str | None
 ) -> None:
     _show(console, search_outline(result, MAX_TRIALS), folder, next_command)
+    if result.offered:
+        command = printable(offer_command(result, folder))
+        console.print(Text.assemble("To take the offer: ", (command, "bold")), soft_wrap=True)
 
 
 def show_verification(

@@ -1,7 +1,7 @@
 """How figures, configs and foreign text are written, everywhere."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -75,7 +75,7 @@ def format_ranks(ranks: Iterable[int]) -> str:
     return f"{'rank' if len(ordered) == 1 else 'ranks'} {format_list(spans)}"
 
 
-def format_list(items: list[str]) -> str:
+def format_list(items: Sequence[str]) -> str:
     return f"{', '.join(items[:-1])} and {items[-1]}" if len(items) > 1 else "".join(items)
 
 

@@ -7,8 +7,9 @@ from msgspec import Struct
 SCHEMA = 1
 
 # From the mildest: the same gradients up to rounding; the same distribution with other random
-# draws; less precise arithmetic.
-Effect = Literal["exact", "resampled", "lossy"]
+# draws; each epoch's samples in another order; other batch flags; less precise arithmetic.
+Effect = Literal["exact", "resampled", "reordered", "recounted", "lossy"]
+NEED_CONSENT: tuple[Effect, ...] = ("lossy", "reordered", "recounted")
 
 # Only "same" passes. "inconclusive": the reference cannot be run, or does not agree with itself.
 # The last four say how the config's own run ended.
@@ -48,6 +49,8 @@ class Verification(Struct, kw_only=True):
     world_size: int | None = None
     # True if the runs went to the script's own end.
     to_the_end: bool = False
+    # True if a stream's workers differ so that its samples may come in another order.
+    reorders: bool = False
     checks: list[Check] = []
     # For a run that failed: the traceback, or the end of its log.
     detail: str | None = None

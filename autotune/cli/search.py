@@ -49,8 +49,13 @@ def search(
     ] = False,
     knobs: Annotated[str | None, _option("A,B", "Only these config keys.", _SPACE)] = None,
     exact: Annotated[
-        bool, typer.Option("--exact", help="No lossy value.", rich_help_panel=_SPACE)
+        bool,
+        typer.Option("--exact", help="Try nothing that needs consent.", rich_help_panel=_SPACE),
     ] = False,
+    accept: Annotated[
+        str | None,
+        _option("A,B", "Recommend values that are lossy, reordered or recounted too.", _SPACE),
+    ] = None,
     tune: Annotated[
         list[str] | None,
         _option("NAME=A,B,C", "These values for a config key, or for the script's flag.", _SPACE),
@@ -77,6 +82,8 @@ def search(
     from ..redaction import redacted
     from ..search import options as asked
 
+    if exact and accept is not None:
+        raise UsageError("--exact tries nothing that needs consent, so it cannot go with --accept")
     wanted = asked.Options(
         trials=trials,
         timeout_s=timeout,
@@ -87,6 +94,7 @@ def search(
         memory_limit_bytes=None if memory_limit is None else asked.parse_size(memory_limit),
         knobs=None if knobs is None else asked.parse_knobs(knobs),
         exact=exact,
+        accept=[] if accept is None else asked.parse_accept(accept),
         tune=asked.parse_tune(tune or []),
         allow_write=allow_write or [],
     )

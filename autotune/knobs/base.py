@@ -52,6 +52,10 @@ class Knob(ABC):
         """The most that this may do to the maths. `verify` holds it to that."""
         return "exact"
 
+    def effect_on(self, value: Any, config: Config, baseline: "Summary") -> Effect:
+        """The effect on this script, by which the search knows whether it needs consent."""
+        return self.effect(value, config)
+
     @abstractmethod
     def hand_edit(self, value: Any, config: Config) -> str:
         """The change to the script that does the same, on one line."""

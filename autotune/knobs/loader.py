@@ -14,8 +14,8 @@ if TYPE_CHECKING:
 
 KEYS = ("num_workers", "prefetch_factor", "persistent_workers", "pin_memory")
 ITERABLE = (
-    "it trains on an IterableDataset, whose samples and their order depend on the number and "
-    "the lifetime of its workers"
+    "it trains on an IterableDataset, whose samples and their order may depend on the lifetime "
+    "of its workers"
 )
 _UNSEEN_CHANGE = (
     "If the script's own workers persist, the run stops when it changes its dataset between "
@@ -89,6 +89,11 @@ class NumWorkers(_LoaderKnob):
     def effect(self, value: Any, config: Config) -> Effect:
         return "resampled"
 
+    def effect_on(self, value: Any, config: Config, baseline: "Summary") -> Effect:
+        streams = (each for each in training_loaders(baseline) if each.iterable)
+        reorders = any(max(each.num_workers, 1) != max(value, 1) for each in streams)
+        return "reordered" if reorders else self.effect(value, config)
+
     def warning(self, value: Any, config: Config) -> str | None:
         if not value:
             return _UNSEEN_CHANGE
@@ -100,12 +105,13 @@ class NumWorkers(_LoaderKnob):
 
     def candidates(self, baseline: "Summary") -> Sequence[Any]:
         loaders = self.training_loaders(baseline)
-        if any(loader.iterable for loader in loaders):
-            self.decline(ITERABLE)
         slowest = max(loaders, key=lambda loader: (loader.workers_needed or 0, loader.stall_ms))
         needed = max(slowest.workers_needed or 2 * slowest.num_workers or 2, 1)
         most = _most_workers(baseline, slowest)
-        counts = (needed, math.ceil(1.5 * needed), 2 * needed + 1, math.ceil(needed / 2))
+        counts = [needed, math.ceil(1.5 * needed), 2 * needed + 1, math.ceil(needed / 2)]
+        if any(loader.iterable and not loader.num_workers for loader in loaders):
+            # One worker keeps a stream's order, and needs no split.
+            counts.append(1)
         allowed = dict.fromkeys(min(count, most) for count in counts)
         return [count for count in allowed if count != slowest.num_workers]
 

@@ -60,6 +60,7 @@ class Bench:
         self.target, self.allow_write = target, allow_write
         self.timeout_s: float | None = None
         self.warm: WarmParent | None = None
+        self.launches = 0
         # What the scratch layer has had to say about any of the runs.
         self.notes: dict[str, None] = {}
         self._on_progress, self._on_relaunch = on_progress, on_relaunch
@@ -103,6 +104,7 @@ class Bench:
         """Its folder is a new one in `parent`, and keeps the logs."""
         folder, began = _next_folder(parent), time.monotonic()
         timeout_s = self.timeout_s and self.timeout_s + (_COLD_START_S if cold else 0)
+        before = self.target
         self.target, outcome = run_or_relaunch(
             self.target,
             Plan(dict(config), str(folder.resolve()), window),
@@ -112,6 +114,7 @@ class Bench:
             warm=None if cold else self.warm,
             on_progress=lambda progress: self._on_progress(title, progress),
         )
+        self.launches += 1 + (self.target != before)
         self.notes.update(dict.fromkeys(outcome.scratch.notes))
         measured = Measurement(folder, 0.0, failure=outcome.failure)
         if not outcome.failure:

@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Callable, Sequence
 
 from ..analysis.noise import stretches
+from .consent import Tier
 from .history import History
 from .journal import Entry
 from .objective import step_series
@@ -30,9 +31,10 @@ class CloseCalls:
         """Score each trial that may be the fastest by the mean of several runs."""
         runs = {entry.run: [entry.trial.step_ms or 0] for entry in self._history.ranked()}
         for number, size in enumerate(_FIELDS):
-            field = self._field(runs, lossy=True)
-            # The best exact config is recommended too, however far a lossy one leads.
-            field += [each for each in self._field(runs, lossy=False) if each not in field]
+            # Each tier has a winner, however far that of a higher one leads.
+            field: list[Entry] = []
+            for tier in reversed(Tier):
+                field += [each for each in self._field(runs, tier) if each not in field]
             for entry in field[:size][:: -1 if number % 2 else 1]:
                 if self.has_time() and (step_ms := measure(entry)):
                     runs[entry.run].append(step_ms)
@@ -44,8 +46,8 @@ class CloseCalls:
         distance = abs(math.log(statistics.geometric_mean(ratios) / margin))
         return self._noise > _NOISY and distance < error and self.has_time()
 
-    def _field(self, runs: dict[str, list[float]], lossy: bool) -> list[Entry]:
-        ranked = self._history.ranked(lossy)
+    def _field(self, runs: dict[str, list[float]], tier: Tier) -> list[Entry]:
+        ranked = self._history.ranked(tier)
         if self._noise <= _NOISY or not ranked:
             return []
 

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from .. import knobs
 from ..reports.units import format_config, format_ms
 from .bench import Bench, Config, Measurement
 from .close_calls import CloseCalls
@@ -90,13 +89,13 @@ class Confirmer:
         self._close_calls.race(measure)
 
     def trim(self, config: Config, rival: Config | None = None) -> Finalist:
-        """Take each change out in turn, the lossy ones first, and keep those that are missed.
+        """Take each change out in turn, those of a high tier first, and keep those that are missed.
 
         `rival` is another finalist. If it only lacks one change, the rounds will weigh that one.
         """
         finalist = Finalist(config, self._peak(config))
         choice = choice_of(config)
-        for name in sorted(choice, key=lambda each: not is_lossy(each, choice[each])):
+        for name in sorted(choice, key=lambda each: -self._space.tier(each, choice[each])):
             without = self._without(finalist.config, name)
             # The rounds against the baseline will say what the last change is worth.
             if not without or without == finalist.config:
@@ -236,7 +235,7 @@ class Confirmer:
     ) -> float:
         entry = self._history.find(config)
         if not (entry and entry.trial.state == "complete"):
-            entry = self._history.best(knobs.effect_of(config) == "lossy") or self._anchor
+            entry = self._history.best(self._history.consent.tier(config)) or self._anchor
         like = self._history.summary(entry)
         window = trial_window(self._options, self._baseline, like, to_beat_ms, traced, config)
         # What a change is worth is quoted, and one step is too few for that.

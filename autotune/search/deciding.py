@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from .. import knobs
 from ..errors import AutotuneError
 from ..reports.units import format_config, format_speedup
 from .confirming import (
@@ -15,6 +14,7 @@ from .confirming import (
     margin_over,
     wins,
 )
+from .consent import Tier
 from .exploring import Explorer
 from .journal import Entry
 
@@ -27,6 +27,8 @@ class Decision:
     winner: Finalist | None = None
     # Beside a lossy winner.
     exact: Finalist | None = None
+    # Faster than the winner, and in need of the user's consent.
+    offered: Finalist | None = None
     baseline_ms: float | None = None
     notes: list[str] = field(default_factory=list)
 
@@ -46,10 +48,10 @@ def decide(explorer: Explorer, folder: Path) -> Decision:
         sources: list[tuple[Entry, Finalist]] = []
         trying: Entry | None = None
         try:
-            for lossy in (True, False):
-                if sources and not _is_lossy(sources[0][1]):
-                    break
-                if trying := _contender(explorer, lossy):
+            for tier in reversed(Tier):
+                if sources and explorer.history.consent.tier(sources[-1][1].config) <= tier:
+                    continue
+                if trying := _contender(explorer, tier):
                     sources.append((trying, _finalist(explorer, confirmer, trying)))
             finalists = [finalist for _, finalist in sources]
             if finalists:
@@ -61,9 +63,9 @@ def decide(explorer: Explorer, folder: Path) -> Decision:
             assert entry is not None
             entry.trial.state, entry.trial.reason = "failed", str(error)
         else:
-            decision = _choose(finalists, confirmer, must_change=_baseline_is_out(explorer))
-            if decision.winner:
-                confirmer.weigh(decision.winner, finalists)
+            decision = _choose(explorer, finalists, confirmer)
+            for chosen in filter(None, (decision.winner, decision.offered)):
+                confirmer.weigh(chosen, finalists)
             return decision
     return Decision(notes=["The fastest configs failed when they were run again."])
 
@@ -72,19 +74,21 @@ def _baseline_is_out(explorer: Explorer) -> bool:
     return explorer.history.entries[0].trial.state != "complete"
 
 
-def _contender(explorer: Explorer, lossy: bool) -> Entry | None:
+def _contender(explorer: Explorer, tier: Tier) -> Entry | None:
     """The fastest trial that passes verification, if it is worth measuring again."""
     own_ms = explorer.history.entries[0].trial.step_ms or 0
-    best = explorer.history.best(lossy)
-    for entry in explorer.history.ranked(lossy):
+    best = explorer.history.best(tier)
+    for entry in explorer.history.ranked(tier):
         # So small a lead is luck, or comes from a change that would be taken out again.
         if best and entry is not best and _is_near(entry, best):
             continue
         if not _baseline_is_out(explorer) and EARNS_ITS_PLACE * (entry.trial.step_ms or 0) > own_ms:
             return None
-        if entry.verification or explorer.verify(entry):
+        if not (entry.verification or explorer.verify(entry)):
+            explorer.space.declined += entry.declined
+        # Verification may have shown that it needs consent.
+        elif explorer.history.consent.tier(entry.trial.config) <= tier:
             return entry
-        explorer.space.declined += entry.declined
     return None
 
 
@@ -94,36 +98,37 @@ def _is_near(entry: Entry, best: Entry) -> bool:
 
 
 def _finalist(explorer: Explorer, confirmer: Confirmer, entry: Entry) -> Finalist:
-    exact = explorer.history.best(lossy=False)
-    trimmed = confirmer.trim(entry.trial.config, exact.trial.config if exact else None)
+    below = max(explorer.history.consent.tier(entry.trial.config) - 1, Tier.LOSSLESS)
+    rival = explorer.history.best(Tier(below))
+    trimmed = confirmer.trim(entry.trial.config, rival.trial.config if rival else None)
     if explorer.prover.check(trimmed.config).passed:
         return trimmed
     return Finalist(entry.trial.config, entry.trial.peak_bytes)
 
 
-def _choose(finalists: list[Finalist], confirmer: Confirmer, must_change: bool) -> Decision:
+def _choose(explorer: Explorer, finalists: list[Finalist], confirmer: Confirmer) -> Decision:
     decision = Decision(baseline_ms=confirmer.baseline_ms, notes=confirmer.notes)
-    winners = [finalist for finalist in finalists if must_change or wins(finalist)]
-    exact = next((finalist for finalist in winners if not _is_lossy(finalist)), None)
-    lossy = next(filter(_is_lossy, winners), None)
-    if lossy and exact and EARNS_ITS_LOSS * (lossy.step_ms or 0) > (exact.step_ms or 0):
-        lossy = None
-    elif lossy and lossy.ratio and not must_change and lossy.ratio.estimate < EARNS_ITS_LOSS:
-        decision.notes.append(
-            f"{format_config(lossy.config)} is {format_speedup(lossy.ratio.estimate)} faster, "
-            "which is too little for less precise arithmetic."
-        )
-        lossy = None
-    decision.winner, decision.exact = lossy or exact, exact if lossy else None
-    for finalist in finalists:
-        if finalist.ratio and finalist not in winners:
-            low, high = map(format_speedup, (finalist.ratio.low, finalist.ratio.high))
+    must_change, tier_of = _baseline_is_out(explorer), explorer.history.consent.tier
+    winners: dict[Tier, Finalist] = {}
+    for finalist in sorted(finalists, key=lambda each: tier_of(each.config)):
+        tier, ratio, config = tier_of(finalist.config), finalist.ratio, finalist.config
+        if not (must_change or wins(finalist)):
+            if ratio:
+                decision.notes.append(
+                    f"Fresh runs did not confirm a gain from {format_config(config)}: its speed-up "
+                    f"lies between {format_speedup(ratio.low)} and {format_speedup(ratio.high)}."
+                )
+        elif winners:
+            if EARNS_ITS_LOSS * (finalist.step_ms or 0) <= (winners[max(winners)].step_ms or 0):
+                winners[tier] = finalist
+        elif tier > Tier.LOSSLESS and ratio and not must_change and ratio.estimate < EARNS_ITS_LOSS:
             decision.notes.append(
-                f"Fresh runs did not confirm a gain from {format_config(finalist.config)}: "
-                f"its speed-up lies between {low} and {high}."
+                f"{format_config(config)} is {format_speedup(ratio.estimate)} faster, "
+                "which is too little for a change that needs consent."
             )
+        else:
+            winners[tier] = finalist
+    decision.offered = winners.get(Tier.OFFERED)
+    decision.winner = winners.get(Tier.RECOMMENDED) or winners.get(Tier.LOSSLESS)
+    decision.exact = winners.get(Tier.LOSSLESS) if Tier.RECOMMENDED in winners else None
     return decision
-
-
-def _is_lossy(finalist: Finalist) -> bool:
-    return knobs.effect_of(finalist.config) == "lossy"

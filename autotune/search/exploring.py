@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from .. import knobs
 from ..errors import AutotuneError
 from ..knobs import KNOBS
 from ..launch.target import Target
@@ -17,6 +16,7 @@ from ..reports.search import SearchResult
 from ..reports.units import format_count
 from .bench import Bench, Config, Measurement
 from .confirming import margin_over
+from .consent import Tier
 from .history import History
 from .journal import Entry, Journal
 from .judging import judge
@@ -77,7 +77,7 @@ class Explorer:
         self, bench: Bench, journal: Journal, options: Options, folder: Path, listener: Listener
     ) -> None:
         self.bench, self.options = bench, options
-        self.history = History(journal.entries(), folder / "trials")
+        self.history = History(journal.entries(), folder / "trials", options)
         self.limit = options.memory_limit_bytes
         self.timed_out = False
         self._journal, self._folder, self._listener = journal, folder, listener
@@ -102,7 +102,7 @@ class Explorer:
             dimensions = dimensions_of(self.baseline, self.options)
             self._journal.set("dimensions", dimensions)
         self._values = dimensions.values
-        self.space = Space(dimensions, self.baseline, self.options)
+        self.space = Space(dimensions, self.baseline, self.options, self.history.consent)
         self.space.declined += [each for entry in self.history.entries for each in entry.declined]
         self.limit = self.limit or default_limit(self.baseline)
         self.prover = Prover(
@@ -128,6 +128,12 @@ class Explorer:
                 self.timed_out = True
                 return
             yield entry
+
+    def relevant(self) -> list[str]:
+        """The dimensions that the diagnosis of some tier's best config makes worth a trial."""
+        bests = filter(None, map(self.history.best, Tier))
+        summaries = [self.history.summary(best) for best in bests] or [self.baseline]
+        return [name for summary in summaries for name in self._proposer.relevant(summary)]
 
     def seconds_left(self) -> float:
         """At most: a search ends early when nothing worthwhile is left."""
@@ -208,7 +214,7 @@ class Explorer:
 
     def _try(self, config: Config, limit_s: float | None) -> Entry | None:
         """None if the search's own time ran out during the trial."""
-        best = self.history.best(lossy=knobs.effect_of(config) == "lossy")
+        best = self.history.best(self.history.consent.tier(config))
         best_ms = best.trial.step_ms if best else None
         like = self.history.summary(best) if best else self.baseline
         window = trial_window(

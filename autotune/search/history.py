@@ -1,22 +1,24 @@
 """The trials so far, and what follows from them."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 
-from .. import knobs
 from ..errors import UsageError
 from ..profiling import SUMMARY
 from ..reports import storage, summary
 from ..reports.search import Trial
 from ..reports.summary import Summary
 from .bench import Config
+from .consent import Consent, Tier
 from .journal import Entry
+from .options import Options
 from .space import identity
 
 
 class History:
-    def __init__(self, entries: list[Entry], folder: Path) -> None:
-        self.entries, self.folder = entries, folder
+    def __init__(self, entries: list[Entry], folder: Path, options: Options) -> None:
+        self.entries, self.folder, self._options = entries, folder, options
         self._summaries: dict[str, Summary] = {}
 
     def __iter__(self) -> Iterator[Trial]:
@@ -49,18 +51,25 @@ class History:
         """What all else is compared with: the baseline or, failing that, the first that ran."""
         return next((entry for entry in self.entries if entry.trial.step_ms is not None), None)
 
-    def ranked(self, lossy: bool = True) -> list[Entry]:
-        """Those that could be recommended, the fastest first."""
+    @cached_property
+    def consent(self) -> Consent:
+        assert self.anchor is not None
+        consent = Consent(self._options, self.summary(self.anchor))
+        for verification in filter(None, (entry.verification for entry in self.entries)):
+            consent.learn(verification)
+        return consent
+
+    def ranked(self, tier: Tier = Tier.OFFERED) -> list[Entry]:
+        """The complete trials up to this tier, the fastest first."""
         usable = (
             entry
             for entry in self.entries
-            if entry.trial.state == "complete"
-            and (lossy or knobs.effect_of(entry.trial.config) != "lossy")
+            if entry.trial.state == "complete" and self.consent.tier(entry.trial.config) <= tier
         )
         return sorted(usable, key=lambda entry: entry.trial.step_ms or 0)
 
-    def best(self, lossy: bool = True) -> Entry | None:
+    def best(self, tier: Tier = Tier.OFFERED) -> Entry | None:
         """The fastest that is known to train the same model."""
         anchor = self.anchor
-        proven = (e for e in self.ranked(lossy) if e is anchor or e.verification is not None)
+        proven = (e for e in self.ranked(tier) if e is anchor or e.verification is not None)
         return next(proven, None)

@@ -37,8 +37,6 @@ def judge(
     if own and summary.global_batch and summary.global_batch != own:
         trial.state = "rejected"
         trial.reason = f"it changes the global batch from {own} to {summary.global_batch}"
-    elif baseline and _was_fed_from_a_queue(summary, baseline, window):
-        trial.state, trial.reason = "rejected", "the script ends before its workers' pace shows"
     elif limit and trial.peak_bytes and trial.peak_bytes > limit:
         trial.state = "out_of_memory"
         trial.reason = f"it needs {format_bytes(trial.peak_bytes)}, over {format_bytes(limit)}"
@@ -47,6 +45,9 @@ def judge(
     elif baseline and summary.steps < min(window.steps or window.min_steps, baseline.steps):
         # It was cut short, and so few steps prove nothing.
         trial.state, trial.reason = "pruned", "its first steps were slow, or the script ended"
+    elif baseline and _was_fed_from_a_queue(summary, baseline, window):
+        trial.state = "rejected"
+        trial.reason = "the script ends before it empties the workers' prefetch queue"
     elif limit and baseline and trial.peak_bytes is None and (peak_bytes(baseline) or 0) > limit:
         trial.state, trial.reason = "failed", "its memory was not measured, so it may not fit"
     return entry

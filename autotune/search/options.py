@@ -9,6 +9,7 @@ from ..config import check_config, check_key, parse_value, spelled_right
 from ..errors import UsageError
 from ..knobs import KNOBS
 from ..knobs.script_flags import is_flag_name
+from ..reports.verification import NEED_CONSENT, Effect
 from ..sizes import bytes_in
 
 
@@ -24,6 +25,7 @@ class Options:
     # None for every key that applies.
     knobs: list[str] | None = None
     exact: bool = False
+    accept: list[Effect] = field(default_factory=list)
     # The values to try, by config key or by the name of the script's own flag.
     tune: dict[str, list[Any]] = field(default_factory=dict)
     accumulation_args: list[str] | None = None
@@ -46,6 +48,13 @@ def parse_knobs(text: str) -> list[str]:
         except UsageError as error:
             raise UsageError(f"--knobs: {error}") from None
     return keys
+
+
+def parse_accept(text: str) -> list[Effect]:
+    named = _items(text.lower())
+    if not named or not {*named} <= {*NEED_CONSENT}:
+        raise UsageError(f"--accept must name some of {','.join(NEED_CONSENT)}, not {text!r}")
+    return [effect for effect in NEED_CONSENT if effect in named]
 
 
 def parse_tune(entries: Sequence[str]) -> dict[str, list[Any]]:

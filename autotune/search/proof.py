@@ -32,9 +32,14 @@ class Prover:
             if entry.verification
         }
 
+    @property
+    def launches(self) -> int:
+        return sum(verifier.launches for verifier in self._verifiers.values())
+
     def check(self, config: Config) -> Verification:
         if identity(config) not in self._results:
-            self._results[identity(config)] = self._verifier_for(config).check(config)
+            result = self._results[identity(config)] = self._verifier_for(config).check(config)
+            self._history.consent.learn(result)
         return self._results[identity(config)]
 
     def blame(self, config: Config) -> list[DeclinedValue]:

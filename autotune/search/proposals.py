@@ -10,10 +10,11 @@ import optuna
 from ..knobs import KNOBS
 from ..reports.summary import Summary
 from .bench import Config
+from .consent import Tier
 from .history import History
 from .journal import Entry, distributions
 from .memory_model import least_bytes
-from .space import WORTHWHILE, Choice, Space, choice_of, identity, is_lossy
+from .space import WORTHWHILE, Choice, Space, choice_of, identity
 
 # Each value of a key that did not help makes its next value this much less promising.
 _AFTER_A_TIE, _AFTER_A_LOSS = 0.4, 0.1
@@ -36,10 +37,8 @@ class Proposer:
         best = self._history.best()
         if best is None:
             return next(self._usable(self._savings()), None)
-        exact = self._history.best(lossy=False) or best
-        choices = itertools.chain(
-            self._diagnosed(exact, best), self._changes(exact, best), self._sampled(best)
-        )
+        bests = {tier: self._history.best(tier) or best for tier in Tier}
+        choices = itertools.chain(self._diagnosed(bests), self._changes(bests), self._sampled(best))
         return next(self._usable(choices), None)
 
     def gain(self, name: str, value: Any, summary: Summary) -> float:
@@ -74,31 +73,39 @@ class Proposer:
             for values in itertools.product(*([None, *self._space.allowed(n)] for n in names))
         )
         floor = choice_of(self._baseline.environment.config)
-        ordered = sorted(mixes, key=lambda mix: (bool(_lossy_part(mix)), len(mix)))
+        ordered = sorted(mixes, key=lambda mix: (self._lossless(mix) != mix, len(mix)))
         # A change that saved too little stays, and the next is added to it.
         measured = [t for t in self._history if t.state == "out_of_memory" and t.peak_bytes]
         smallest = min(measured, key=lambda trial: trial.peak_bytes or 0, default=None)
-        kept = _exact_part(choice_of(smallest.config)) if smallest else {}
+        kept = self._lossless(choice_of(smallest.config)) if smallest else {}
         return ({**floor, **base, **mix} for mix in ordered for base in (kept, {}))
 
-    def _diagnosed(self, exact: Entry, best: Entry) -> Iterator[Choice]:
-        """Every remedy of the best trial's findings at once, the lossy ones last."""
+    def _lossless(self, choice: Choice) -> Choice:
+        return {k: v for k, v in choice.items() if self._space.tier(k, v) is Tier.LOSSLESS}
+
+    def _diagnosed(self, bests: dict[Tier, Entry]) -> Iterator[Choice]:
+        """Every remedy of the best trial's findings at once, those of higher tiers last."""
+        exact = bests[Tier.LOSSLESS]
         base = choice_of(exact.trial.config)
         remedies: Choice = {}
         for finding in reversed(self._history.summary(exact).findings):
             for name, wanted in finding.config.items():
                 if (value := self._space.nearest(name, wanted)) is not None:
                     remedies[name] = value
-        yield {**base, **_exact_part(remedies)}
-        if best is not exact:
-            yield {**base, **_lossy_part(choice_of(best.trial.config))}
+        yield {**base, **self._lossless(remedies)}
+        for best in bests.values():
+            choice = choice_of(best.trial.config)
+            lossless = self._lossless(choice)
+            yield {**base, **{name: choice[name] for name in choice if name not in lossless}}
 
-    def _changes(self, exact: Entry, best: Entry) -> Iterator[Choice]:
+    def _changes(self, bests: dict[Tier, Entry]) -> Iterator[Choice]:
+        exact = bests[Tier.LOSSLESS]
         ranked: list[tuple[float, Choice]] = []
         # A key that has helped may have lost its meaning since, and get it back from a change.
         helped: Choice = {}
         for entry in self._history.entries:
-            helped.update(_exact_part(choice_of(entry.trial.config)) if entry.verification else {})
+            if entry.verification:
+                helped.update(self._lossless(choice_of(entry.trial.config)))
         in_use = choice_of(exact.trial.config)
         dormant = {
             name: value
@@ -107,7 +114,7 @@ class Proposer:
         }
         for name in self._space.values:
             for order, value in enumerate(self._space.allowed(name)):
-                base = best if is_lossy(name, value) else exact
+                base = bests[self._space.tier(name, value)]
                 choice = choice_of(base.trial.config)
                 promise = self._promise(name, value, choice, base)
                 if promise >= WORTHWHILE:
@@ -123,9 +130,11 @@ class Proposer:
         if name in self._space.named and not tried:
             promise = max(promise, WORTHWHILE)
         promise *= 2.0 if any(f.config.get(name) == value for f in summary.findings) else 1.0
+        tier = self._space.tier(name, value)
         for trial in tried:
             own = choice_of(trial.config)[name]
-            if own == choice.get(name):
+            # A value of another tier was in another race.
+            if own == choice.get(name) or self._space.tier(name, own) != tier:
                 continue
             before = self._history.find(self._without(name, trial.config))
             before_ms = (before or base).trial.step_ms or 0
@@ -189,11 +198,3 @@ class Proposer:
 
 def make_sampler(seed: int) -> optuna.samplers.BaseSampler:
     return optuna.samplers.TPESampler(seed=seed, n_startup_trials=0, multivariate=True)
-
-
-def _lossy_part(choice: Choice) -> Choice:
-    return {name: value for name, value in choice.items() if is_lossy(name, value)}
-
-
-def _exact_part(choice: Choice) -> Choice:
-    return {name: value for name, value in choice.items() if not is_lossy(name, value)}

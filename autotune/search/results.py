@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from pathlib import Path
+from typing import get_args
 
 from .. import knobs
 from ..knobs.by_hand import by_hand
@@ -14,17 +15,27 @@ from ..reports.recommended import recommended_yaml
 from ..reports.search import Baseline, Change, Recommendation, SearchResult
 from ..reports.summary import Summary
 from ..reports.tensorboard import write_search_events
-from ..reports.units import format_bytes, format_config, format_count, format_ms, format_speedup
+from ..reports.units import (
+    format_bytes,
+    format_config,
+    format_count,
+    format_list,
+    format_ms,
+    format_speedup,
+)
+from ..reports.verification import NEED_CONSENT, Effect
 from .confirming import Finalist
 from .deciding import Decision
 from .exploring import Explorer
+from .families import families
 from .objective import baseline_window
 from .space import choice_of
 
 RESULT = "search.json"
 RECOMMENDED = "recommended.yaml"
 RECOMMENDED_EXACT = "recommended-exact.yaml"
-BY_HAND = "by_hand.py"
+OFFERED = "offered.yaml"
+BY_HAND, BY_HAND_OFFERED = "by_hand.py", "by_hand_offered.py"
 
 
 def so_far(explorer: Explorer, wall_s: float) -> SearchResult:
@@ -38,7 +49,7 @@ def so_far(explorer: Explorer, wall_s: float) -> SearchResult:
         )
     errors = (each.message for each in explorer.baseline.findings if each.severity == "error")
     declined = explorer.space.declined
-    return SearchResult(
+    result = SearchResult(
         verdict=verdict,
         command=redacted(explorer.bench.target.arguments()),
         world_size=explorer.baseline.world_size,
@@ -49,8 +60,11 @@ def so_far(explorer: Explorer, wall_s: float) -> SearchResult:
         trials=list(explorer.history),
         declined=[each for index, each in enumerate(declined) if each not in declined[:index]],
         wall_s=wall_s,
+        launches=explorer.bench.launches + explorer.prover.launches,
         notes=[*(f"No setting mends this: {error}" for error in errors), *explorer.bench.notes],
     )
+    result.families = families(explorer, result, finished=False)
+    return result
 
 
 def final(explorer: Explorer, decision: Decision, wall_s: float) -> SearchResult:
@@ -72,7 +86,10 @@ def final(explorer: Explorer, decision: Decision, wall_s: float) -> SearchResult
             result.best_exact = _recommendation(explorer, decision.exact)
         elif result.trials[0].state == "complete":
             result.best_exact = keep
-    result.verdict = _verdict(result, explorer.limit)
+    if decision.offered:
+        result.offered = _recommendation(explorer, decision.offered)
+    result.verdict = _verdict_with_offer(result) or _verdict(result, explorer.limit)
+    result.families = families(explorer, result, finished=True)
     result.notes += [*_payback(explorer), *_caveats(explorer, result)]
     return result
 
@@ -106,7 +123,7 @@ def _payback(explorer: Explorer) -> Iterator[str]:
 
 
 def has_answer(result: SearchResult) -> bool:
-    """False if neither the script's own settings nor any other fit in memory."""
+    """False if neither the script's own settings nor any that may be recommended fit in memory."""
     return bool(result.recommended.config) or result.trials[0].state == "complete"
 
 
@@ -123,18 +140,22 @@ def save_result(folder: Path, result: SearchResult) -> None:
 def save_final(folder: Path, result: SearchResult, baseline: Summary) -> None:
     save_result(folder, result)
     # What an earlier run of this search recommended no longer holds.
-    for name in (RECOMMENDED, RECOMMENDED_EXACT, BY_HAND):
+    for name in (RECOMMENDED, RECOMMENDED_EXACT, OFFERED, BY_HAND, BY_HAND_OFFERED):
         (folder / name).unlink(missing_ok=True)
-    if not has_answer(result):
-        return
     tuned_on = TunedOn(baseline.world_size, baseline.environment.device_name or "cpu")
-    for name, chosen in ((RECOMMENDED, result.recommended), (RECOMMENDED_EXACT, result.best_exact)):
+    configs = {
+        RECOMMENDED: result.recommended if has_answer(result) else None,
+        RECOMMENDED_EXACT: result.best_exact,
+        OFFERED: result.offered,
+    }
+    for name, chosen in configs.items():
         if chosen:
             text = f"{recommended_yaml(result, chosen)}\n{tuned_on.as_comment()}\n"
             (folder / name).write_text(text, encoding="utf-8")
-    if result.recommended.config:
-        code = by_hand(result.recommended.config, baseline.environment.frameworks)
-        (folder / BY_HAND).write_text(code, encoding="utf-8")
+    for name, chosen in ((BY_HAND, result.recommended), (BY_HAND_OFFERED, result.offered)):
+        if chosen and chosen.config:
+            code = by_hand(chosen.config, baseline.environment.frameworks)
+            (folder / name).write_text(code, encoding="utf-8")
 
 
 def _recommendation(explorer: Explorer, finalist: Finalist) -> Recommendation:
@@ -146,14 +167,19 @@ def _recommendation(explorer: Explorer, finalist: Finalist) -> Recommendation:
     flags = [value for name, value in worth.items() if name not in config]
     if len(flags) == len(config.get("script_args", ())) == 1:
         worth["script_args"] = flags[0]
+    effects = explorer.history.consent.effects(config)
+    if verification.reorders and "num_workers" not in config and "script_args" in config:
+        effects["script_args"] = "reordered"
+    for key, effect in effects.items():
+        # A value that could have changed the random draws may be shown not to have.
+        if effect == "resampled" and verification.effect == "exact":
+            effects[key] = "exact"
+    unproven = [effect for effect in effects.values() if effect in NEED_CONSENT]
     changes = [
         Change(
             key=knob.key,
             value=config[knob.key],
-            # A value that could have changed the random draws may be shown not to have.
-            effect="exact"
-            if verification.effect == "exact"
-            else knob.effect(config[knob.key], config),
+            effect=effects[knob.key],
             hand_edit=knob.hand_edit(config[knob.key], config),
             worth=worth.get(knob.key),
             warning=knob.warning(config[knob.key], config),
@@ -166,9 +192,26 @@ def _recommendation(explorer: Explorer, finalist: Finalist) -> Recommendation:
         peak_bytes=finalist.peak_bytes,
         speedup=ratio.estimate if ratio else None,
         speedup_interval=(ratio.low, ratio.high) if ratio else None,
-        effect="lossy" if knobs.effect_of(config) == "lossy" else verification.effect,
+        effect=max([verification.effect, *unproven], key=get_args(Effect).index),
         verification=verification,
         changes=changes,
+        needs=explorer.history.consent.missing(config),
+    )
+
+
+def _verdict_with_offer(result: SearchResult) -> str | None:
+    offered = result.offered
+    if offered is None:
+        return None
+    config, step = format_config(offered.config), format_ms(offered.step_ms)
+    terms = f"if you accept that it is {format_list(offered.needs)}"
+    if not has_answer(result):
+        return f"It fits only with {config}, at {step} a step, {terms}."
+    if result.recommended.config:
+        return f"{_verdict(result, None)} A step takes {step} with {config}, {terms}."
+    return (
+        f"{format_speedup(offered.speedup)} faster with {config}, {terms}: a step goes from "
+        f"{format_ms(result.baseline.step_ms)} to {step}. Without consent, no gain was confirmed."
     )
 
 

@@ -13,6 +13,7 @@ from ..knobs import KNOBS
 from ..reports.search import DeclinedValue
 from ..reports.summary import Summary
 from .bench import Config
+from .consent import Consent, Tier
 from .options import Options
 
 # The value of some dimensions. A dimension is a config key, or one of the script's own flags.
@@ -53,16 +54,23 @@ def dimensions_of(baseline: Summary, options: Options) -> Dimensions:
             elif value in proposed or knob.gain(value, baseline) >= WORTHWHILE:
                 reason = f"{why}. `--knobs {key}` tries it anyway"
                 found.declined.append(DeclinedValue(key=key, value=value, reason=reason))
+    consent = Consent(options, baseline)
+    space = Space(found, baseline, options, consent)
     for key, values in found.values.items():
-        for value in [v for v in values if options.exact and is_lossy(key, v)]:
-            values.remove(value)
-            found.declined.append(DeclinedValue(key=key, value=value, reason="lossy, and --exact"))
+        for value in list(values):
+            if effect := consent.ruled_out(space.alone(key, value)):
+                values.remove(value)
+                reason = f"{effect}, and --exact"
+                found.declined.append(DeclinedValue(key=key, value=value, reason=reason))
     found.values = {key: values for key, values in found.values.items() if values}
     return found
 
 
 class Space:
-    def __init__(self, dimensions: Dimensions, baseline: Summary, options: Options) -> None:
+    def __init__(
+        self, dimensions: Dimensions, baseline: Summary, options: Options, consent: Consent
+    ) -> None:
+        self._consent = consent
         self.values = dimensions.values
         self.declined = list(dimensions.declined)
         self.tuned = {name if name in KNOBS else _FLAG + name for name in options.tune}
@@ -101,6 +109,13 @@ class Space:
         except UsageError:
             return None
         return {key: config[key] for key in KNOBS if key in config}
+
+    def alone(self, name: str, value: Any) -> Config:
+        """The config that changes nothing else."""
+        return self.config({name: value}) or ({name: value} if name in KNOBS else {})
+
+    def tier(self, name: str, value: Any) -> Tier:
+        return self._consent.tier(self.alone(name, value))
 
     def nearest(self, name: str, wanted: Any) -> Any:
         """Our value for one that a finding asks for: no less than that, if there is one."""

@@ -31,10 +31,12 @@ class Runner:
     timeout_s: float | None
     on_progress: Callable[[str, status.Progress], object]
     on_relaunch: Callable[[Target], object]
+    launches: int = 0
 
     def run(self, title: str, config: Config, request: Request) -> Run:
         """Raise `RunFailed` unless every rank has left its fingerprint."""
         plan = Plan(dict(config), str(self._new_folder(title)), fingerprint=request)
+        before = self.target
         self.target, outcome = run_or_relaunch(
             self.target,
             plan,
@@ -44,6 +46,7 @@ class Runner:
             warm=self.warm,
             on_progress=lambda progress: self.on_progress(title, progress),
         )
+        self.launches += 1 + (self.target != before)
         if self.warm and status.marked(outcome.folder, NEEDS_COLD_START):
             self.warm = None
             return self.run(title, config, request)

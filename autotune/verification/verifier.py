@@ -61,6 +61,10 @@ class Verifier:
         """With the ranks that a bare script turned out to want."""
         return self._runner.target
 
+    @property
+    def launches(self) -> int:
+        return self._runner.launches
+
     def check(self, config: Config) -> Verification:
         whole = self._check(config)
         # Under a lossy key's bound, another key could reweight the loss by a few percent unseen.

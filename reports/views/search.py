@@ -6,13 +6,13 @@ from typing import Any
 
 from ..outline import Grid, Item, Line
 from ..recommended import config_yaml
-from ..search import SearchResult, Trial
-from ..search_outline import describe_trial, search_outline
+from ..search import Recommendation, SearchResult, Trial
+from ..search_outline import describe_trial, offer_command, search_outline
 from ..units import format_config, format_speedup
 from . import charts
 from .blocks import Card, Chart, Empty, PageBlock, Panel, Snippet, View
 
-_AFTER_THE_CHARTS = ("Trials", "Declined", "Notes")
+_AFTER_THE_CHARTS = ("Trials", "Declined", "Notes", "Families")
 # By `describe_trial`. Shapes tell them apart where colours do not.
 _MARKERS: dict[str, dict[str, Any]] = {
     "complete": {"symbol": "circle", "color": charts.ACCENT, "size": 9, "opacity": 0.7},
@@ -20,6 +20,7 @@ _MARKERS: dict[str, dict[str, Any]] = {
     "rejected": {"symbol": "x", "color": charts.NEUTRAL, "size": 10},
     "baseline": {"symbol": "square", "size": 12},
     "recommended": {"symbol": "star", "color": charts.ACCENT, "size": 19},
+    "offered": {"symbol": "star-open", "color": charts.ACCENT, "size": 19},
 }
 
 
@@ -29,7 +30,11 @@ def search(result: SearchResult) -> View:
         panels[0].blocks.append(Line(f"Target: {shlex.join(result.command)}", "quiet"))
     for panel in panels:
         if panel.title == "Recommended":
-            panel.blocks = _recommended(result, panel.blocks)
+            panel.blocks = _chosen(result.recommended, "recommended.yaml", panel.blocks)
+        elif panel.title == "Offered" and result.offered:
+            *blocks, ways = panel.blocks
+            command = Snippet(offer_command(result), "offered.yaml is in this search's folder.")
+            panel.blocks = [*_chosen(result.offered, "offered.yaml", blocks), ways, command]
         elif panel.title == "Declined":
             items = [block for block in panel.blocks if isinstance(block, Item)]
             rows = [[item.head.text, *(text for _, text in item.details)] for item in items]
@@ -40,11 +45,11 @@ def search(result: SearchResult) -> View:
     return View("Search", panels)
 
 
-def _recommended(result: SearchResult, blocks: list[PageBlock]) -> list[PageBlock]:
+def _chosen(chosen: Recommendation, file: str, blocks: list[PageBlock]) -> list[PageBlock]:
     """The outcome comes last in a terminal, where the eye is. On a page it comes first."""
     *changes, outcome = blocks
-    caption = "This is recommended.yaml. To train with it, give it to autotune run --config."
-    first = Card([outcome, Snippet(config_yaml(result.recommended.config), caption)])
+    caption = f"This is {file}. To train with it, give it to autotune run --config."
+    first = Card([outcome, Snippet(config_yaml(chosen.config), caption)])
     return [first, *(Card([each]) if isinstance(each, Item) else each for each in changes)]
 
 

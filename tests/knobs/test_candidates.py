@@ -61,7 +61,7 @@ def test_a_bad_value_is_refused_by_name(key, value):
 @pytest.mark.parametrize(
     ("key", "summary", "reason"),
     [
-        ("num_workers", baseline(loader={"iterable": True}), "IterableDataset"),
+        ("persistent_workers", baseline(loader={"iterable": True}), "IterableDataset"),
         ("pin_memory", baseline(), "GPU"),
         ("bucket_cap_mb", baseline(gradient_sizes_bytes=[64]), "same number of buckets"),
         ("static_graph", baseline(parallelism="fsdp"), "DistributedDataParallel"),

@@ -27,11 +27,13 @@ class Machine:
     drift: float = 0.0
     capacity_gib: float = 80.0
     steps: int = 20
+    streams: bool = False
     # Each takes a config.
     is_traced: object = lambda config: True
     compute: object = lambda config: 1.0
     fails: object = lambda config: None
     is_wrong: object = lambda config: False
+    reorders: object = lambda config: False
     on_run: object = lambda count: None
     runs: list = field(default_factory=list)
     verified: list = field(default_factory=list)
@@ -66,6 +68,7 @@ class Machine:
             memory=memory if self.is_traced(config) else None,
         )
         for record in records:
+            record.loaders[0].iterable = self.streams
             record.model.autocast_dtype = "bfloat16" if config.get("precision") == "bf16" else None
         summary = summary_of(records, config)
         if self.drift:
@@ -87,15 +90,23 @@ def machine():
 
 
 @pytest.fixture
+def two_faults(machine):
+    machine.load_ms, machine.transfer_ms, machine.micro_batches = 250.0, 40.0, 4
+    return machine
+
+
+@pytest.fixture
 def simulate(machine, tmp_path, monkeypatch):
     class Bench:
         def __init__(self, target, allow_write, *callbacks):
             self.target, self.allow_write, self.notes = target, allow_write, {}
             self.warm = self.timeout_s = None
+            self.launches = 0
 
         def measure(self, title, config, window, parent, limit_s=None, cold=False):
             machine.on_run(len(machine.runs))
             machine.runs.append(config)
+            self.launches += 1
             result = machine.measure(config)
             folder = parent / f"{len(machine.runs):03}"
             folder.mkdir(parents=True)
@@ -109,17 +120,20 @@ def simulate(machine, tmp_path, monkeypatch):
 
     class Verifier:
         def __init__(self, target, folder, reference, **options):
-            self.reference = reference
+            self.reference, self.launches = reference, 0
 
         def check(self, config):
+            self.launches += 1
             machine.verified.append((config, self.reference))
             runs = not isinstance(machine.measure(self.reference), JobFailure)
             passed = runs and not machine.is_wrong(config)
             verdict = "The same." if passed else "The gradients differ."
             effect = knobs.effect_of(config)
-            return Verification(
+            result = Verification(
                 passed=passed, updates=5, verdict=verdict, config=config, effect=effect
             )
+            result.reorders = passed and machine.reorders(config)
+            return result
 
     monkeypatch.setattr(running, "Bench", Bench)
     monkeypatch.setattr(proof, "Verifier", Verifier)

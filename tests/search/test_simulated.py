@@ -14,12 +14,6 @@ BOTH = {"num_workers", "defer_gradient_sync"}
 OUT_OF_MEMORY = JobFailure("out_of_memory", "rank 0 failed: CUDA out of memory")
 
 
-@pytest.fixture
-def two_faults(machine):
-    machine.load_ms, machine.transfer_ms, machine.micro_batches = 250.0, 40.0, 4
-    return machine
-
-
 def lucky_once(machine, key, usually):
     def compute(config):
         runs = sum(key in run for run in machine.runs)
@@ -47,8 +41,8 @@ def test_it_stops_when_nothing_worthwhile_is_left(machine, simulate):
 
 
 def test_a_lossy_winner_has_the_best_exact_config_beside_it(two_faults, simulate, tmp_path):
-    result = simulate("out")
-    assert result.recommended.effect == "lossy"
+    result = simulate("out", accept=["lossy"])
+    assert (result.recommended.effect, result.offered) == ("lossy", None)
     assert set(result.best_exact.config) == BOTH
     assert result.recommended.speedup > result.best_exact.speedup > 3
     assert load_config(tmp_path / "out/recommended.yaml") == result.recommended.config
@@ -56,7 +50,7 @@ def test_a_lossy_winner_has_the_best_exact_config_beside_it(two_faults, simulate
 
 
 def test_each_change_of_a_lossy_winner_is_weighed_and_none_twice(two_faults, simulate):
-    result = simulate()
+    result = simulate(accept=["lossy"])
     worth = {change.key: change.worth for change in result.recommended.changes}
     exact = result.best_exact.step_ms / result.recommended.step_ms
     assert worth["gradient_compression"] == pytest.approx(exact)
@@ -282,7 +276,7 @@ class TestStandIn:
     def test_its_precision_is_not_taken_for_the_scripts_own(self, machine, simulate):
         machine.load_ms = 250.0
         machine.fails = lambda config: config.get("precision") != "bf16" and OUT_OF_MEMORY
-        chosen = simulate(knobs=["precision", "num_workers"]).recommended
+        chosen = simulate(knobs=["precision", "num_workers"]).offered
         assert set(chosen.config) == {"precision", "num_workers"}
 
     def test_a_declined_key_leaves_the_rest_of_a_mix(self, machine, simulate, declining):
@@ -292,7 +286,7 @@ class TestStandIn:
             return not {"accumulation_steps", "precision"} <= set(config) and OUT_OF_MEMORY
 
         machine.fails = fails
-        assert {"accumulation_steps", "precision"} <= set(simulate().recommended.config)
+        assert {"accumulation_steps", "precision"} <= set(simulate().offered.config)
 
     def test_checkpointing_is_tried_where_nothing_else_fits(self, machine, simulate):
         machine.fails = lambda config: "activation_checkpointing" not in config and OUT_OF_MEMORY
