@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, get_args
 
+from . import fallback
 from .accumulation import AccumulationArgs, AccumulationSteps
 from .activation_checkpointing import ActivationCheckpointing
 from .align_gc import AlignGc
@@ -63,7 +64,8 @@ def prepare(config: Config, patcher: "Patcher") -> None:
         knob.prepare(config[knob.key], config, patcher)
 
 
-def install(config: Config, runtime: "Runtime") -> None:
+def install(config: Config, runtime: "Runtime", measured: bool = False) -> None:
+    fallback.install(runtime, measured)
     for knob in used_by(config):
         knob.install(config[knob.key], config, runtime)
 

@@ -71,7 +71,7 @@ def start() -> None:
         if folder and began and plan.fingerprint:
             attach_recorder = _record(plan, folder, runtime, began)
         if plan.config:
-            knobs.install(plan.config, runtime)
+            knobs.install(plan.config, runtime, measured=bool(plan.window or plan.fingerprint))
         if plan.config and real_run:
             _confirm(folder, runtime)
         if plan.tuned_on:

@@ -30,8 +30,18 @@ def toy_script(jobs, *parts):
 
 def reports(jobs, *words, **options):
     """What each rank passed to `toy.report`."""
+    return [_report_in(log) for log in jobs.train(*words, **options)]
+
+
+def fallen_back(jobs, *words, **options):
+    """Each rank's report, and the one line with which the job said that a key fell back."""
     logs = jobs.train(*words, **options)
-    return [json.loads(log.partition("REPORT ")[2].splitlines()[0]) for log in logs]
+    (said,) = (line for log in logs for line in log.splitlines() if "falls back" in line)
+    return [_report_in(log) for log in logs], said
+
+
+def _report_in(log):
+    return json.loads(log.partition("REPORT ")[2].splitlines()[0])
 
 
 def declined(jobs, *words, **options):
