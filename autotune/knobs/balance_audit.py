@@ -1,9 +1,10 @@
 """Tries whether a sample's output and loss depend on the rest of its batch, or on its padding."""
 
 import contextlib
+import copy
 import random
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +16,15 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from ..probes.runtime.generators import draws_aside
 from ..probes.runtime.tensors import tensors_in
 from ..remedies.lengths import extent_of, load
-from ..remedies.loss_terms import Term, Unbalanceable, graph_from, kind_of, operands
+from ..remedies.loss_terms import (
+    Edge,
+    Term,
+    Unbalanceable,
+    copied_from,
+    graph_from,
+    kind_of,
+    operands,
+)
 from ..remedies.private import blank_gradient, shape_of
 from ..remedies.splits import fewest_rows
 from . import private
@@ -116,7 +125,7 @@ def _on(value: Any, device: torch.device) -> Any:
     return private.unflatten(copies, shape)
 
 
-def check_model(call: ModelCall, part: Part, loss: torch.Tensor) -> None:
+def check_model(call: ModelCall, part: Part, terms: Sequence[Term]) -> None:
     """Run it without gradients on the whole batch and on the part, and compare."""
     module = call.module
     if any(isinstance(each, private.BatchNorm) and each.training for each in module.modules()):
@@ -148,9 +157,10 @@ def check_model(call: ModelCall, part: Part, loss: torch.Tensor) -> None:
                 "the model's output for a sample depends on the rest of its batch, on how far it "
                 "is padded, or on chance"
             )
-    if part.padding:
-        edges = list(call.outputs.values())
-        gradients = torch.autograd.grad(loss, edges, retain_graph=True, allow_unused=True)
+    for term in (each for each in terms if each.of_samples and part.padding):
+        edges = _as_used_by(term, call.outputs.values())
+        root, seed = GradientEdge(term.node, 0), blank_gradient(term.node, 0) + 1
+        gradients = torch.autograd.grad([root], edges, seed, retain_graph=True, allow_unused=True)
         for gradient, short in zip(gradients, found, strict=True):
             if gradient is not None:
                 padded = gradient[part.rows]
@@ -184,14 +194,27 @@ def _leaving_no_trace(
 
 def check_terms(terms: Sequence[Term], outputs: Sequence[GradientEdge], rows: int) -> None:
     """Each row of what a term adds up must come from the same row of the model's output alone."""
-    stops = {edge.node for edge in outputs}
     for term in (each for each in terms if each.of_samples):
-        for node in graph_from(term.node, stops):
+        used = _as_used_by(term, outputs)
+        for node in graph_from(term.node, {edge.node for edge in used}):
             # No gradient shows a comparison with keys that are detached.
             if kind_of(node) in ("Mm", "Cdist") and shape_of(node) == (rows, rows):
                 raise Unbalanceable(_MIXES)
         for edge in operands(term.node):
-            _check_rows(GradientEdge(*edge), outputs, rows)
+            _check_rows(GradientEdge(*edge), used, rows)
+
+
+def _as_used_by(term: Term, outputs: Iterable[GradientEdge]) -> list[GradientEdge]:
+    """A loss from inside the model reads its outputs before DDP or Accelerate has copied them."""
+    graph = set(graph_from(term.node))
+
+    def used(output: GradientEdge) -> GradientEdge:
+        edge: Edge | None = output.node, output.output_nr
+        while edge and edge[0] not in graph:
+            edge = copied_from(edge)
+        return GradientEdge(*edge) if edge and edge[0] is not output.node else output
+
+    return list(map(used, outputs))
 
 
 def _check_rows(summed: GradientEdge, outputs: Sequence[GradientEdge], rows: int) -> None:
@@ -209,6 +232,33 @@ def _check_rows(summed: GradientEdge, outputs: Sequence[GradientEdge], rows: int
             raise Unbalanceable("a term of the loss does not come from what the model returns")
         if any(each[rest].nan_to_num(0, 0, 0).any() for each in gradients):
             raise Unbalanceable(f"{_MIXES}, or does not keep their rows in order")
+
+
+def check_mixing(dataset: Any, indices: Sequence[int], collate: Collate) -> None:
+    """A batch sampler may group samples by their shape or task, and the collate rely on that."""
+    try:
+        samples = load(dataset, indices)
+        found = set()
+        for first in range(len(samples)):
+            with draws_aside():
+                batch = collate(copy.deepcopy([*samples[first:], *samples[:first]]))
+            found.add(tuple(_of_the_whole_batch(batch, len(samples))))
+    except Exception as error:
+        reason = f"samples of different batches cannot be collated together: {error}"
+        raise Unbalanceable(reason) from error
+    if len(found) > 1:
+        raise Unbalanceable("a batch takes a value, such as its task, from one of its samples")
+
+
+def _of_the_whole_batch(value: Any, rows: int) -> Iterator[object]:
+    """The single values in a collated batch. Not fractions, whose sum depends on its order."""
+    if isinstance(value, Mapping) or (isinstance(value, list | tuple) and len(value) != rows):
+        for each in value.values() if isinstance(value, Mapping) else value:
+            yield from _of_the_whole_batch(each, rows)
+    elif torch.is_tensor(value) and value.numel() == 1 and not value.is_floating_point():
+        yield value.item()
+    elif isinstance(value, int | str):
+        yield value
 
 
 def digest_of(dataset: Any, indices: Sequence[int], collate: Collate) -> int | None:

@@ -1,20 +1,34 @@
 """Puts a `Pass` behind every loader that could be balanced, and tells which batch is trained on."""
 
+import contextlib
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
+import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset
 
 from ..probes.runtime.events import Call, Runtime
 from ..probes.runtime.private import LoaderIterator
+from ..probes.runtime.ranks import distributed
 from ..probes.runtime.tensors import tensors_in
-from ..remedies.balance import Deal, Pass, Stopwatch, Unbalanceable, unfit
+from ..remedies.balance import (
+    ONE_RANK,
+    Deal,
+    DistributedPass,
+    Pass,
+    Stopwatch,
+    Unbalanceable,
+    unfit,
+)
+from ..remedies.exchange import Exchange
 from . import private
 from .balance import ITERABLE
+from .balance_gather import GatheredPass
 
 _MOST_WAITING = 4096
 _ELEMENTS_KEPT = 1024
@@ -36,11 +50,11 @@ class Batch:
 
 
 class _Passes:
-    def __init__(self, batches: Any, dataset: Any) -> None:
-        self._batches, self._dataset = batches, dataset
+    def __init__(self, batches: Any, new_pass: Callable[[Iterator[Any]], Pass]) -> None:
+        self._batches, self._new_pass = batches, new_pass
 
     def __iter__(self) -> Pass:
-        return Pass(self._batches, self._dataset)
+        return self._new_pass(iter(self._batches))
 
     def __len__(self) -> int:
         return len(self._batches)
@@ -62,15 +76,37 @@ class Batches:
         self, original: Callable[..., None], iterator: Any, loader: DataLoader[Any]
     ) -> None:
         original(iterator, loader)
-        batches = private.batch_sampler_of(iterator)
-        refusal = ITERABLE if isinstance(loader.dataset, IterableDataset) else unfit(batches)
-        if loader.num_workers and not loader.in_order:
-            refusal = "with `in_order=False` the ranks' batches do not line up"
-        if not refusal and loader.batch_sampler is None:
-            refusal = "the dataset makes its own batches"
-        if not refusal:
-            private.draw_from(iterator, _Passes(batches, loader.dataset))
+        refusal = _refusal(loader, iterator)
         self._loaders[iterator] = refusal, loader.collate_fn, bool(loader.num_workers)
+        if refusal:
+            return
+        batches = private.batch_sampler_of(iterator)
+        new_pass = partial(self._new_pass, batches, loader.dataset)
+        # It goes on from torch's iterator: asking for another may shuffle a sampler again.
+        current = new_pass(private.current_pass(iterator))
+        private.draw_from(iterator, _Passes(batches, new_pass), current)
+
+    def _new_pass(self, batches: Any, dataset: Any, own: Iterator[Any]) -> Pass:
+        if unfit(batches):
+            return GatheredPass(batches, dataset, own, self.gather, self._off_the_clock)
+        return DistributedPass(batches, dataset, own)
+
+    def gather(self, message: object) -> list[Any]:
+        """Every rank's message, once all have sent theirs."""
+        self._exchange.post(message)
+        return self._exchange.collect()
+
+    @cached_property
+    def _exchange(self) -> Exchange:
+        return Exchange("balance/batches")
+
+    @contextlib.contextmanager
+    def _off_the_clock(self) -> Iterator[None]:
+        """A rank that waits for a slower one must not look slow itself."""
+        running = self._watch.stop()
+        yield
+        if running:
+            self._watch.start()
 
     def _fetching(self, call: Call) -> None:
         self._watch = Stopwatch(self.device)
@@ -123,6 +159,19 @@ class Batches:
             while self._waiting.popleft() is not found:
                 pass
         return found
+
+
+def _refusal(loader: DataLoader[Any], iterator: object) -> str | None:
+    if isinstance(loader.dataset, IterableDataset):
+        return ITERABLE
+    if loader.num_workers and not loader.in_order:
+        return "with `in_order=False` the ranks' batches do not line up"
+    if loader.batch_sampler is None:
+        return "the dataset makes its own batches"
+    if not private.is_stock(iterator) and unfit(loader.batch_sampler):
+        # It may save its sampler's state, which ours would hide.
+        return f"its loader has an iterator of its own, {type(iterator).__name__}"
+    return None if distributed() and dist.get_world_size() > 1 else ONE_RANK
 
 
 def _trains(batch: Batch) -> bool:

@@ -19,12 +19,13 @@ from ..probes.runtime.events import Call, Runtime
 from ..probes.runtime.tensors import tensors_in
 from ..remedies.balance import FIRST_STEPS, Balancer, By, Deal, Stopwatch, Unbalanceable
 from ..remedies.lengths import load
-from ..remedies.loss_terms import Term, graph_from
+from ..remedies.loss_terms import Term, graph_from, terms_of
 from ..remedies.splits import MOST_GROWTH, BySpeed, fewest_rows
 from . import balance_audit, private
 from .balance import Balance
-from .balance_audit import ModelCall, Part
+from .balance_audit import Collate, ModelCall, Part
 from .balance_batches import Batch, Batches
+from .balance_gather import GatheredPass
 from .balance_tape import Tape
 from .models import Replicas, require_by_first_update
 from .values import NO_DDP, NO_LOADER
@@ -124,9 +125,13 @@ class Balancing:
         # Only just after a batch was trained on, since an evaluation may gather what it likes.
         if not (deal := self._deal) or (self._batches.fresh and not self._calls):
             return
+        rows = len(deal.indices)
+        # One row may be a logged loss. If it is a sample's, a rank with more samples sees that.
+        if rows == 1:
+            return
         if "gather" in call.label or "all_to_all" in call.label:
-            rows = len(deal.indices)
-            if any(t.shape[:1] == (rows,) for t in tensors_in((call.args[1:], call.kwargs))):
+            shapes = [each.shape[:1] for each in tensors_in((call.args[1:], call.kwargs))]
+            if (rows,) in shapes:
                 raise Unbalanceable(
                     f"the script calls `{call.label}` on a tensor with a row for each sample, "
                     "which needs batches of one size"
@@ -137,6 +142,8 @@ class Balancing:
             self._watch.start()
 
     def _backward(self, call: Call) -> None:
+        if self._called and not self._balancer:
+            self._check_all_ranks_load()
         if not (self._calls and self._batch and (deal := self._deal)):
             return
         losses = list(tensors_in(call.subject))
@@ -144,14 +151,15 @@ class Balancing:
             raise Unbalanceable("the backward pass does not start from a single loss")
         self._watch.stop()
         balancer, note = self._balancer_of(deal), None
+        if not deal.everyones:
+            raise Unbalanceable(deal.refusal)
         if self._abandoned and any(_ABANDONED in n.metadata for n in graph_from(losses[0].grad_fn)):
             raise Unbalanceable("one backward pass covers several batches")
         if balancer.steps < FIRST_STEPS:
             self._check_one_loader(self._batch)
         self._audit_models(balancer, self._batch, deal, losses[0])
         if not balancer.steps:
-            shared = deal.everyones[:_SAMPLES_COMPARED]
-            note = balance_audit.digest_of(balancer.on_the_side, shared, self._batch.collate)
+            note = _dataset_digest(balancer, deal, self._batch.collate)
         if self._looks_at_memory(balancer):
             balancer.limit = self._rows_that_fit(balancer, deal)
         terms = balancer.before_backward(deal, losses[0], self._watch, note)
@@ -184,8 +192,13 @@ class Balancing:
             known = Balancer(self._by, source, _stated_lengths(source.dataset))
             if self._by == "speed" and self._runtime in RECORDED:
                 known.policy = _Rehearsal(source.batch_size, dist.get_world_size())
-        self._balancer = known
+        self._balancer = source.balancer = known
         return known
+
+    def _check_all_ranks_load(self) -> None:
+        """Before any rank waits for another's indices, which one without a loader never sends."""
+        if len(set(self._batches.gather(bool(self._calls and self._deal)))) > 1:
+            raise Unbalanceable("only some ranks load batches, and the others are sent theirs")
 
     def _check_one_loader(self, batch: Batch) -> None:
         others = {each.iterator_id for each in self._batches.fresh if not each.evaluated}
@@ -209,8 +222,9 @@ class Balancing:
         except Exception as error:
             reason = f"the training process cannot load a part of a batch: {error}"
             raise Unbalanceable(reason) from error
+        terms = terms_of(loss, len(deal.indices))
         for each in calls:
-            balance_audit.check_model(each, part, loss)
+            balance_audit.check_model(each, part, terms)
             self._audited.add(each.module)
         self._audits += 1
         self._padding_tried |= part.padding > 0
@@ -251,6 +265,23 @@ def rows_that_fit(batch: int, rows: int, needed_bytes: float, spare_bytes: float
     """Given what `rows` samples have needed, and what was left then."""
     more = int(_SHARE_OF_FREE_MEMORY * spare_bytes * rows / max(needed_bytes, 1))
     return max(batch, min(rows + more, MOST_GROWTH * batch))
+
+
+def _dataset_digest(balancer: Balancer, deal: Deal, collate: Collate) -> int | None:
+    dataset, source = balancer.on_the_side, deal.source
+    if not isinstance(source, GatheredPass):
+        return balance_audit.digest_of(dataset, deal.everyones[:_SAMPLES_COMPARED], collate)
+    # Unlike a DistributedSampler, any other is no sign that ranks share one dataset, and it may
+    # have a reason to keep some samples apart.
+    indices = [*deal.everyones[: _SAMPLES_COMPARED * dist.get_world_size()], *source.spread()]
+    balance_audit.check_mixing(dataset, indices, collate)
+    digest = balance_audit.digest_of(dataset, indices, collate)
+    if digest is None:
+        raise Unbalanceable(
+            "samples differ from load to load whatever the random seed, so the ranks' datasets "
+            "cannot be compared"
+        )
+    return digest
 
 
 def _check_replicas(models: list[DistributedDataParallel]) -> None:

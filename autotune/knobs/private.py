@@ -137,8 +137,8 @@ def batch_sampler_of(iterator: Any) -> Any:
     return iterator._index_sampler
 
 
-def draw_from(iterator: Any, batches: Any) -> None:
-    iterator._index_sampler, iterator._sampler_iter = batches, iter(batches)
+def draw_from(iterator: Any, batches: Any, current: Any) -> None:
+    iterator._index_sampler, iterator._sampler_iter = batches, current
 
 
 def current_pass(iterator: Any) -> Any:

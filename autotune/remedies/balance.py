@@ -3,6 +3,7 @@
 import copy
 import itertools
 import zlib
+from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -27,6 +28,8 @@ By = Literal["speed", "tokens"]
 
 # The loss is read in the first steps although nothing has moved, so that a refusal comes early.
 FIRST_STEPS = 3
+ONE_RANK = "a single rank has nobody to share its batch with"
+ONE_SAMPLE = "a batch of one sample cannot be split otherwise"
 _numbers = itertools.count()
 
 
@@ -38,10 +41,10 @@ def unfit(batches: Any) -> str | None:
     if type(sampler).__iter__ is not DistributedSampler.__iter__:
         return f"the samples come from a {type(sampler).__name__}, not torch's DistributedSampler"
     if not dist.is_initialized() or dist.get_world_size() == 1:
-        return "a single rank has nobody to share its batch with"
+        return ONE_RANK
     if (sampler.rank, sampler.num_replicas) != (dist.get_rank(), dist.get_world_size()):
         return "the DistributedSampler does not span all the ranks"
-    return "a batch of one sample cannot be split otherwise" if batches.batch_size < 2 else None
+    return ONE_SAMPLE if batches.batch_size < 2 else None
 
 
 @dataclass
@@ -54,50 +57,91 @@ class Deal:
     indices: list[int]
     # None if every rank has its own.
     moved: Split | None = None
+    # Whether all ranks' own batches have the usual size, where a sampler does not promise that.
+    even: bool = True
+    # Why it must not be trained on.
+    refusal: str | None = None
 
     @cached_property
     def everyones(self) -> list[int]:
-        return self.source.global_batch(self.position)
+        return self.source.global_batch(self)
 
     @cached_property
     def split(self) -> Split:
-        return self.moved or splits.plain(len(self.everyones), self.source.sampler.num_replicas)
+        return self.moved or splits.plain(len(self.everyones), dist.get_world_size())
 
 
 class Pass(Iterator[list[int]]):
     """One pass over a batch sampler. It is left as it is until one of its batches is trained on."""
 
-    def __init__(self, batches: Any, dataset: Any) -> None:
+    batch_size: int
+
+    def __init__(self, batches: Any, dataset: Any, own: Iterator[Any]) -> None:
         self.dataset = dataset
-        self.batch_size: int = batches.batch_size
         self.balancer: Balancer | None = None
         # Workers are sent their batches long before the script gets them, in the same order.
         self.dealt: deque[Deal] = deque()
         self.drawn = 0
-        self._batches, self._own = batches, iter(batches)
-
-    @cached_property
-    def sampler(self) -> Any:
-        """As it was at the first batch, whatever epoch the script has set since."""
-        return copy.copy(self._batches.sampler)
+        self._batches, self._own = batches, own
 
     def __next__(self) -> list[int]:
-        rank = self.sampler.rank
-        deal = Deal(self, self.drawn, next(self._own))
-        if self.balancer and (split := self.balancer.split(deal)):
-            deal.moved, deal.indices = split, [deal.everyones[place] for place in split[rank]]
+        deal = Deal(self, self.drawn, self.draw())
+        if self.balancer and (split := self.split(deal)):
+            places = split[dist.get_rank()]
+            deal.moved, deal.indices = split, [deal.everyones[place] for place in places]
         self.drawn += 1
         self.dealt.append(deal)
         return deal.indices
 
-    def global_batch(self, position: int) -> list[int]:
-        size: int = self.batch_size * self.sampler.num_replicas
+    def split(self, deal: Deal) -> Split | None:
+        assert self.balancer is not None
+        return self.balancer.split(deal)
+
+    @abstractmethod
+    def draw(self) -> list[int]:
+        """This rank's own next batch."""
+
+    @abstractmethod
+    def global_batch(self, deal: Deal) -> list[int]:
+        """All ranks' own samples, by turns."""
+
+    @abstractmethod
+    def to_measure(self, deal: Deal) -> list[int]:
+        """The samples whose lengths this rank should share as it trains on that batch."""
+
+
+class DistributedPass(Pass):
+    """Over torch's DistributedSampler, whose order every rank can work out by itself."""
+
+    def __init__(self, batches: Any, dataset: Any, own: Iterator[Any]) -> None:
+        super().__init__(batches, dataset, own)
+        self.batch_size = batches.batch_size
+
+    def draw(self) -> list[int]:
+        if not self.drawn:
+            # As it is now, whatever epoch the script sets later.
+            self._sampler = copy.copy(self._batches.sampler)
+        indices: list[int] = next(self._own)
+        return indices
+
+    def global_batch(self, deal: Deal) -> list[int]:
+        return self._batch_at(deal.position)
+
+    def to_measure(self, deal: Deal) -> list[int]:
+        """Its own share of the batches that are about to be dealt."""
+        coming = range(self.drawn, 2 * self.drawn - deal.position)
+        rank, ranks = self._sampler.rank, self._sampler.num_replicas
+        batches = map(self._batch_at, (deal.position, *coming))
+        return [index for batch in batches for index in batch[rank::ranks]]
+
+    def _batch_at(self, position: int) -> list[int]:
+        size: int = self.batch_size * self._sampler.num_replicas
         return self._order[position * size : (position + 1) * size].tolist()
 
     @cached_property
     def _order(self) -> torch.Tensor:
         # Ranks take turns at one list, which has the padding. A lone rank would get all of it.
-        whole = copy.copy(self.sampler)
+        whole = copy.copy(self._sampler)
         whole.rank, whole.num_replicas, whole.num_samples = 0, 1, whole.total_size
         return torch.tensor(list(whole), device="cpu")
 
@@ -177,7 +221,7 @@ class Balancer:
                 # Of the batch before, which a device has had time to finish.
                 "ms": self._timed and self._timed[1].ms(),
                 "limit": self.limit,
-                "extents": self._measure_ahead(deal),
+                "extents": self.measure(deal.source.to_measure(deal)),
                 "note": note,
             }
         )
@@ -205,10 +249,11 @@ class Balancer:
         self._limits = [message["limit"] for message in self._heard]
         for message in self._heard:
             self.extents.update((index, Extent(*rest)) for index, *rest in message["extents"])
-        if self._timed:
+        if self._timed and self._timed[0].even:
             self._observe(self._timed[0], [message["ms"] for message in self._heard])
         self._timed = deal, watch
-        self.most_rows = max(self.most_rows, len(deal.indices))
+        if deal.moved:
+            self.most_rows = max(self.most_rows, len(deal.indices))
         self.steps += 1
         return [message["note"] for message in self._heard]
 
@@ -241,15 +286,11 @@ class Balancer:
         known = [self.extents[index] for index in indices if index in self.extents]
         return known if len(known) == len(indices) else None
 
-    def _measure_ahead(self, deal: Deal) -> list[tuple[int, int, int]]:
-        """Each rank measures its own share of the batches that are about to be dealt."""
+    def measure(self, indices: list[int]) -> list[tuple[int, int, int]]:
+        """Each index whose length is needed and not yet known, with its `Extent`."""
         if isinstance(self.policy, BySpeed) or self._lengths is not None:
             return []
-        source = deal.source
-        coming = range(source.drawn, 2 * source.drawn - deal.position)
-        batches = map(source.global_batch, (deal.position, *coming))
-        own = (index for batch in batches for index in batch[self._rank :: self._ranks])
-        new = [index for index in own if index not in self.extents]
+        new = [index for index in indices if index not in self.extents]
         samples = load(self.on_the_side, new) if new else []
         return [(index, *extent_of(sample)) for index, sample in zip(new, samples, strict=True)]
 
@@ -286,7 +327,7 @@ class BalancedBatchSampler:
             raise ValueError("`max_batch` must be at least `batch_size`")
         if reason := unfit(self._batches):
             raise Unbalanceable(reason)
-        self._pass = Pass(self._batches, sampler.dataset)
+        self._pass = DistributedPass(self._batches, sampler.dataset, iter(()))
         self._balancer = Balancer(by, self._pass, lengths)
         self._balancer.limit = max_batch or batch_size * 3 // 2
 
@@ -294,7 +335,7 @@ class BalancedBatchSampler:
         return len(self._batches)
 
     def __iter__(self) -> Iterator[list[int]]:
-        self._pass = Pass(self._batches, self.sampler.dataset)
+        self._pass = DistributedPass(self._batches, self.sampler.dataset, iter(self._batches))
         return self._pass
 
     def begin(self, device: torch.device | str = "cpu") -> Callable[[torch.Tensor], None]:

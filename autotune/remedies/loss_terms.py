@@ -17,6 +17,8 @@ from .splits import Split
 
 _MEAN = 1
 _UNCHANGED = ("ToCopy", "Clone", "View", "UnsafeView", "Squeeze", "Unsqueeze", "Alias")
+# With `find_unused_parameters` or a static graph, DDP sends all outputs through one such node.
+_DDP_SINK = "_DDPSink"
 _COUNTED = ("NllLoss", "NllLoss2D")
 _OF_A_PENALTY = (
     *_UNCHANGED,
@@ -59,16 +61,22 @@ class Term:
 
 # One number, or one for each sample.
 Weight = float | list[float]
+# A node of the autograd graph, and which of its results is meant.
+Edge = tuple[Any, int]
 
 
 def terms_of(loss: torch.Tensor, rows: int) -> list[Term]:
     if loss.numel() != 1:
         raise Unbalanceable("the backward pass starts from a tensor that is not a single loss")
     found: dict[Any, Term] = {}
-    pending = [(loss.grad_fn, 1.0)]
+    pending: list[tuple[Edge, float]] = [((loss.grad_fn, loss.output_nr), 1.0)]
     while pending:
-        node, factor = pending.pop()
+        edge, factor = pending.pop()
+        node = edge[0]
         if node is None:
+            continue
+        if original := copied_from(edge):
+            pending.append((original, factor))
             continue
         if (parts := _linear(node)) is not None:
             pending += [(part, factor * each) for part, each in parts]
@@ -84,26 +92,35 @@ def kind_of(node: Any) -> str:
     return str(node.name()).rstrip("0123456789").removesuffix("Backward")
 
 
-def operands(node: Any) -> Iterator[tuple[Any, int]]:
+def operands(node: Any) -> Iterator[Edge]:
     return (edge for edge in node.next_functions if edge[0] is not None)
 
 
-def _linear(node: Any) -> list[tuple[Any, float]] | None:
+def copied_from(edge: Edge) -> Edge | None:
+    """The tensor of which this one is a copy, perhaps in another type."""
+    node, place = edge
+    if kind_of(node) == _DDP_SINK:
+        # Its first argument is no result, and only arguments with a gradient are operands.
+        return list(operands(node))[sum(node.needs_input_grad[1 : place + 1])]
+    return next(operands(node)) if kind_of(node) in ("ToCopy", "Clone") else None
+
+
+def _linear(node: Any) -> list[tuple[Edge, float]] | None:
     """The single numbers that this one is a weighted sum of, if it is one."""
-    kind, inputs = kind_of(node), [each for each, _ in node.next_functions]
+    kind, inputs = kind_of(node), node.next_functions
     if kind in _UNCHANGED or kind == "Neg":
         return [(inputs[0], -1.0 if kind == "Neg" else 1.0)]
     if kind in ("Add", "Sub"):
         second = float(saved(node, "alpha") or 1) * (1 if kind == "Add" else -1)
         return list(zip(inputs, (1.0, second), strict=False))
     if (constant := _constant(node)) is not None:
-        return [(next(operands(node))[0], _applied(kind, constant))]
+        return [(next(operands(node)), _applied(kind, constant))]
     if kind in ("Sum", "Mean"):
         count = shape_of(*node.next_functions[0]).numel()
-        stacked = [each for each, _ in inputs[0].next_functions]
+        stacked = inputs[0][0].next_functions
         if count == 1:
             return [(inputs[0], 1.0)]
-        if kind_of(inputs[0]) == "Stack" and len(stacked) == count:
+        if kind_of(inputs[0][0]) == "Stack" and len(stacked) == count:
             return [(each, 1 / count if kind == "Mean" else 1.0) for each in stacked]
     return None
 

@@ -1,10 +1,13 @@
 """`balance` on real ranks. Planted times are long sleeps, so that a busy machine hides none."""
 
+import importlib.util
+
 import pytest
 
 from autotune.config import check_config
 from autotune.errors import UsageError
 from autotune.verification import verify
+from support.jobs import SCRIPTS
 from support.knobs import CLASSIFIER, FOLDER, declined, reports, same_weights, toy_script
 
 UNEVEN = FOLDER / "uneven.py"
@@ -46,6 +49,9 @@ def test_it_follows_a_straggler_that_moves_through_prefetching_workers(jobs):
         # The sampler pads, each epoch's last batch is short, and updates straddle epochs.
         ("--loss tokens --samples 100 --accumulate 2 --habit evaluates", 3),
         ("--loss sum --samples 120 --ahead 2 --workers 1", 2),
+        # Each epoch's last batch is short on one rank only.
+        ("--loss tokens --samples 93 --accumulate 2 --habit own-batches,evaluates", 3),
+        ("--loss sum --samples 96 --ahead 2 --workers 1 --habit own-batches", 2),
     ],
 )
 def test_tokens_keeps_each_global_batch_and_the_weights(jobs, flags, ranks):
@@ -71,6 +77,8 @@ def test_tokens_removes_the_waiting(jobs, habit, left):
         ("--loss contrastive", "relates samples"),
         ("--habit sees-padding", "how far it is padded"),
         ("--habit own-data", "different samples"),
+        ("--habit own-data,own-batches", "different samples"),
+        ("--habit own-size,own-batches", "different sizes"),
         *(
             pytest.param(*case, marks=pytest.mark.slow)
             for case in (
@@ -90,6 +98,40 @@ def test_what_would_change_is_declined_by_the_first_update(jobs, flags, reason):
     said = declined(jobs, UNEVEN, "--steps=1", *flags.split(), config=SPEED)
     assert "`balance`" in said
     assert reason in said
+
+
+def test_speed_works_with_a_batch_sampler_of_the_scripts_own(jobs):
+    flags = "--loss tokens --habit own-batches"
+    found = run(jobs, f"{flags} --slow-ms 25", SPEED)
+    assert_same_training(found, run(jobs, flags))
+    assert found[1]["sizes"][-1] < 8
+
+
+GROUPED = """
+    model = DDP(nn.Linear(4, 4))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    samples = [torch.full((4,), index / 64) for index in range(64)]
+    batches = [list(range(start, start + 4)) for start in range(4 * rank, 64, 8)]
+    collate = lambda rows: (torch.stack(rows), 0)
+    {}
+    loader = DataLoader(samples, batch_sampler=batches, collate_fn=lambda rows: collate(rows))
+    for inputs, task in loader if batches else [collate(samples[:4])]:
+        model(inputs).square().mean().backward()
+        optimizer.step()
+"""
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ("samples[32:] = torch.ones(32, 2, 4)", "collated together"),
+        ("collate = lambda rows: (torch.stack(rows), int(rows[0][0] > 0.5))", "its task"),
+        ("batches = batches[rank:]", "different numbers of batches"),
+        ("batches = batches * (rank == 0)", "only some ranks load"),
+    ],
+)
+def test_batches_that_must_not_be_mixed_are_declined(jobs, change, reason):
+    assert reason in declined(jobs, toy_script(jobs, GROUPED.format(change)), config=SPEED)
 
 
 def test_batch_norm_and_samples_of_one_length_are_declined(jobs):
@@ -194,3 +236,17 @@ def test_on_cuda(jobs, monkeypatch):
     found = run(jobs, "--loss tokens --slow-ms 25", SPEED)
     assert_same_training(found, run(jobs, "--loss tokens"))
     assert found[1]["sizes"][-1] < 8
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="needs transformers")
+def test_under_trainer(jobs):
+    # Two epochs, of which each ends in a short batch.
+    words = (SCRIPTS / "frameworks" / "uneven_trainer.py", "--max_steps=9", "--eval_steps=4")
+    words += ("--eval_strategy=steps",)
+    found, plain = (reports(jobs, *words, config=config) for config in (TOKENS, None))
+    assert global_batches(found) == global_batches(plain)
+    assert found[0]["samples"] != plain[0]["samples"]
+    assert found[0]["weights"] == same_weights(plain[0])
+    said = declined(jobs, *words, "--average_tokens_across_devices=False", config=TOKENS)
+    assert "which samples share a batch" in said

@@ -104,7 +104,10 @@ def test_each_family_is_accounted_for(two_faults, simulate):
     assert list(families) == ["buckets", "workers", "precision", "sharding", "accumulation"]
     assert families["workers"][0] == families["accumulation"][0] == "tried"
     assert "defer_gradient_sync: true is recommended" in families["accumulation"][1]
-    assert families["precision"] == ("tried", "precision: bf16, tf32, fp16; it brought no reliable gain")
+    assert families["precision"] == (
+        "tried",
+        "precision: bf16, tf32, fp16; it brought no reliable gain",
+    )
     assert families["sharding"] == ("skipped", "by the diagnosis, it could save under 3% of a step")
 
 

@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import json
+import random
 import time
 from pathlib import Path
 
@@ -100,6 +101,12 @@ def read_ahead(batches):
         yield held.pop(0)
 
 
+def epochs():
+    for epoch in itertools.count():
+        sampler.set_epoch(epoch)
+        yield from loader
+
+
 def evaluate():
     with torch.no_grad():
         for words, _ in loader:
@@ -107,17 +114,34 @@ def evaluate():
             seen["evaluated"].append(int(words.sum()))
 
 
+class OwnBatches:
+    """Shuffles anew whenever it is asked for an iterator, and has no `batch_size` to read."""
+
+    def __init__(self):
+        self.random = random.Random(0)
+
+    def __iter__(self):
+        order = self.random.sample(range(args.samples), args.samples)
+        size = args.batch + rank * ("own-size" in HABITS)
+        batches = [order[start : start + size] for start in range(0, len(order), size)]
+        ranks = dist.get_world_size()
+        return iter(batches[rank::ranks][: len(batches) // ranks])
+
+
 lines = sequences()
 sampler = DistributedSampler(lines, seed=rank if "own-seed" in HABITS else 0)
 workers = {"num_workers": args.workers, "persistent_workers": args.workers > 0}
-loader = DataLoader(lines, args.batch, sampler=sampler, collate_fn=collate, **workers)
+sampling = {"batch_size": args.batch, "sampler": sampler}
+if "own-batches" in HABITS:
+    sampling = {"batch_sampler": OwnBatches()}
+loader = DataLoader(lines, collate_fn=collate, **sampling, **workers)
 network = Tagger().to(toy.DEVICE)
 model = DistributedDataParallel(network)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.3, momentum=0.5)
 seen = {"sizes": [], "samples": [], "planted_ms": [], "forward_ms": [], "evaluated": [], "ends": []}
 if "evaluates" in HABITS and rank == 0:
     evaluate()
-batches = read_ahead(toy.epochs(loader))
+batches = read_ahead(epochs())
 before = toy.collectives()
 for step in range(args.steps):  # noqa: B007
     for _ in range(args.accumulate):
