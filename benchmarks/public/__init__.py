@@ -1,0 +1,1 @@
+"""The jobs of `public_scripts.py`, with their data and their clocks."""
