@@ -1,7 +1,7 @@
 """Takes chance out of a run, so that a config that only changes random draws can be held to exact.
 
 Dropout is turned off, and a sample's augmentation depends on its index alone: not on the worker
-that loads it, nor on its batch.
+that loads it, nor on its batch. Without a loader, `sampling` does the like for the loop's draws.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from ..runtime.events import Call, Runtime
 from ..runtime.generators import draws_aside
-from . import private
+from . import private, sampling
 from .samples import index_digest
 from .seeding import seed_for
 
@@ -57,6 +57,7 @@ def pin(runtime: Runtime) -> set[float]:
         runtime.patcher.wrap(functional, name, dropout)
     runtime.patcher.wrap(functional, "scaled_dot_product_attention", attention)
     runtime.patcher.wrap(private.MapFetcher, "fetch", _fetch)
+    sampling.pin(runtime)
     return rates
 
 
