@@ -160,8 +160,9 @@ class ModelRecord:
     batch_norm: bool = False
     convolutions: bool = False
     compiled: bool = False
-    # The script's whole-number argparse values, by `dest`.
+    # The script's whole-number flags, and what precedes a batch flag's value on a command line.
     flags: dict[str, int] = field(default_factory=dict)
+    flag_prefixes: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import json
 import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -13,6 +13,7 @@ import torch
 
 from . import machine, status
 from .data import Data
+from .flags import ScriptFlags
 from .frameworks import Frameworks
 from .link import Link
 from .memory import Memory
@@ -40,7 +41,7 @@ class Session:
         runtime: Runtime,
         window: Window,
         folder: Path,
-        flags: Mapping[str, int] | None = None,
+        flags: ScriptFlags | None = None,
         on_first_update: Callable[[Peers], object] = lambda peers: None,
         on_complete: Callable[[Peers], object] = lambda peers: None,
     ) -> None:
@@ -156,7 +157,8 @@ class Session:
     def _write(self, record: RankRecord) -> None:
         self._each("report", record)
         if record.model and self._flags:
-            record.model.flags = dict(self._flags)
+            record.model.flags = self._flags.values()
+            record.model.flag_prefixes = self._flags.prefixes()
         failures = [each.failure for each in self._observers.values() if each.failure]
         record.notes += dict.fromkeys(failures)
         write_json(record_path(self._folder, record.rank), record)

@@ -78,8 +78,9 @@ class Setup(Struct, kw_only=True):
     batch_norm: bool = False
     convolutions: bool = False
     compiled: bool = False
-    # The script's whole-number argparse values, by `dest`.
+    # The script's whole-number flags, and what precedes a batch flag's value on a command line.
     flags: dict[str, int] = {}
+    flag_prefixes: dict[str, str] = {}
 
 
 class Memory(Struct, kw_only=True):

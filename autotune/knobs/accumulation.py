@@ -1,13 +1,22 @@
 """The number of micro-batches in an update, at the same global batch."""
 
-import re
+import shlex
 from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from ..probes.flags.names import canonical
 from .base import Config, Effect, Footprint, Knob
 from .bystanders import takes_flags
-from .script_flags import canonical, is_flag_name, rewrite_flags
+from .script_flags import is_flag_name, rewrite_flags, rewrite_variables
+from .traded_flags import (
+    TradedFlag,
+    micro_batch_size,
+    recognised_flags,
+    recorded_name,
+    traded_values,
+    with_ranks,
+)
 from .values import COMPUTE, check_count, setup_of, share_of
 
 if TYPE_CHECKING:
@@ -15,18 +24,12 @@ if TYPE_CHECKING:
     from ..probes.runtime.patching import Patcher
     from ..reports.summary import Summary
 
-_BATCH_FLAG = re.compile(r"(^|_)((micro|mini)?batch(size)?|bs|bsz|mbs)($|_)|^b$")
-_ACCUMULATION_FLAG = re.compile(
-    r"accum|(^|_)(grad_acc|acc_steps|gas|update_freq|iter_size|(num|n)_micro_?(batches|steps))($|_)"
-)
-_NOT_FOR_TRAINING = re.compile(r"(^|_)(eval|val|valid|validation|test|global|total)($|_)")
 BATCH_NORM = "BatchNorm takes its statistics over a micro-batch, so their size changes the model"
 
 _TRADE = '''
 def micro_batches(batch, accumulate):
-    """From the script's `{batch}` and `{many}`, the values to use instead."""
-    assert batch * accumulate % {steps} == 0
-    return batch * accumulate // {steps}, {steps}
+    """From the script's `{batch}` and `{accumulate}`, the values for its command line."""
+    {body}
 '''
 _SPLIT = '''
 import torch
@@ -55,23 +58,50 @@ class AccumulationSteps(Knob):
 
     def effect(self, value: Any, config: Config) -> Effect:
         # Dropout draws its masks for other shapes, and workers take turns at other samples.
-        return "resampled"
+        return "recounted" if config.get("accumulation_args") else "resampled"
+
+    def effect_on(self, value: Any, config: Config, baseline: "Summary") -> Effect:
+        # Trainer's schedule, evaluations, saves and end all count updates, and never batches.
+        if "transformers" in baseline.environment.frameworks:
+            return "resampled"
+        return self.effect(value, config)
 
     def hand_edit(self, value: Any, config: Config) -> str:
-        if flags := config.get("accumulation_args"):
+        if flags := traded_flags(config):
             batch, accumulate = flags
+            count = value * (accumulate.ranks or 1)
             return (
-                f"# set {accumulate} to {value}, and {batch} so that their product stays the same"
+                f"# set {accumulate.name} to {count}, and {batch.name} so that their product "
+                "stays the same"
             )
         return (
             "output = torch.cat([checkpoint(network, chunk, use_reentrant=False) "
             f"for chunk in inputs.tensor_split({value} // micro_batches)])  # inside forward"
         )
 
+    def hand_edit_on(self, value: Any, config: Config, baseline: "Summary") -> str | None:
+        values = _new_values(traded_flags(config), value, baseline)
+        if not values:
+            return None
+        prefixes = setup_of(baseline, self.key).flag_prefixes
+        if values.keys() <= prefixes.keys():
+            words = " ".join(f"{prefixes[name]}{new}" for name, new in values.items()).split()
+            return f"# on the script's command line: {shlex.join(words)}"
+        settings = " and ".join(f"{name} to {new}" for name, new in values.items())
+        return f"# where the script gets its settings, set {settings}"
+
     def hand_code(self, value: Any, config: Config) -> str | None:
-        if flags := config.get("accumulation_args"):
-            return _TRADE.format(steps=value, batch=canonical(flags[0]), many=canonical(flags[1]))
-        return _SPLIT.format(steps=value)
+        if not (flags := traded_flags(config)):
+            return _SPLIT.format(steps=value)
+        batch, accumulate = (canonical(flag.name) for flag in flags)
+        count = value * (flags[1].ranks or 1)
+        body = "return batch * accumulate, 1"
+        if count > 1:
+            body = (
+                f'assert batch * accumulate % {count} == 0, "the global batch would change"\n'
+                f"    return batch * accumulate // {count}, {count}"
+            )
+        return _TRADE.format(batch=batch, accumulate=accumulate, body=body)
 
     def in_framework(self, value: Any, config: Config, framework: str) -> str | None:
         setting = {
@@ -97,7 +127,7 @@ class AccumulationSteps(Knob):
         setup = setup_of(baseline, self.key)
         if setup.batch_norm:
             self.decline(BATCH_NORM)
-        own, batch = setup.micro_batches, _micro_batch(baseline)
+        own, batch = setup.micro_batches, micro_batch_size(baseline)
         finer = [own * parts for parts in (2, 4) if batch is None or batch >= parts]
         if batch is None or not recognised_flags(baseline):
             return finer
@@ -118,18 +148,21 @@ class AccumulationSteps(Knob):
         if config.get(self.key, own) == own:
             config.pop(self.key, None)
             config.pop("accumulation_args", None)
-        elif "accumulation_args" not in config and (flags := recognised_flags(baseline)):
-            assert baseline.setup is not None
-            batch, accumulate = (baseline.setup.flags[name] for name in flags)
-            if batch * accumulate % config[self.key] == 0:
-                config["accumulation_args"] = flags
+        elif written := config.get("accumulation_args"):
+            config["accumulation_args"] = with_ranks(written, baseline)
+        elif written is None:
+            found = recognised_flags(baseline) or []
+            if _new_values(list(map(TradedFlag.parse, found)), config[self.key], baseline):
+                config["accumulation_args"] = found
 
     def prepare(self, value: Any, config: Config, patcher: "Patcher") -> None:
-        if flags := config.get("accumulation_args"):
-            rewrite_flags(patcher, self.key, flags, partial(self._traded, value))
+        if flags := [flag.in_this_job() for flag in traded_flags(config)]:
+            names, change = [flag.name for flag in flags], partial(self._traded, flags, value)
+            rewrite_flags(patcher, self.key, names, change)
+            rewrite_variables(patcher, self.key, names, change)
 
     def install(self, value: Any, config: Config, runtime: "Runtime") -> None:
-        if flags := config.get("accumulation_args"):
+        if flags := traded_flags(config):
             from .trading import Trading
 
             if takes_flags(self.key, runtime):
@@ -139,13 +172,17 @@ class AccumulationSteps(Knob):
 
             Splitting(value, runtime)
 
-    def _traded(self, steps: int, batch: object, accumulate: object) -> tuple[int, int]:
+    def _traded(
+        self, flags: list[TradedFlag], steps: int, batch: object, accumulate: object
+    ) -> tuple[int, int] | None:
+        if batch is None or accumulate is None:
+            return None  # The script may yet fill it in from a config file.
         if not (str(batch).isdecimal() and str(accumulate).isdecimal()):
             self.decline(f"the script's flags are {batch!r} and {accumulate!r}, not whole numbers")
-        samples = int(str(batch)) * int(str(accumulate))
-        if samples % steps:
-            self.decline(f"a rank's {samples} samples do not divide into {steps} micro-batches")
-        return samples // steps, steps
+        try:
+            return traded_values(flags, int(str(batch)), int(str(accumulate)), steps)
+        except ValueError as error:
+            self.decline(str(error))
 
 
 class AccumulationArgs(Knob):
@@ -154,8 +191,10 @@ class AccumulationArgs(Knob):
     key = "accumulation_args"
 
     def check(self, value: Any) -> None:
-        names = isinstance(value, list | tuple) and all(map(is_flag_name, value))
-        if not names or len(value) not in (0, 2) or len({*map(canonical, value)}) != len(value):
+        named = isinstance(value, list | tuple) and all(map(is_flag_name, value))
+        flags = traded_flags({self.key: value}) if named else []
+        distinct = {canonical(flag.name) for flag in flags if flag.ranks != 0}
+        if not named or len(value) not in (0, 2) or len(distinct) != len(value):
             raise ValueError("must be the script's batch flag and its accumulation flag, as a list")
 
     def conflict(self, value: Any, config: Config) -> str | None:
@@ -164,7 +203,11 @@ class AccumulationArgs(Knob):
         return None
 
     def hand_edit(self, value: Any, config: Config) -> str:
-        return "# see accumulation_steps"
+        steps = config.get(AccumulationSteps.key)
+        return AccumulationSteps().hand_edit(steps, config) if steps else "# nothing to change"
+
+    def hand_edit_on(self, value: Any, config: Config, baseline: "Summary") -> str | None:
+        return AccumulationSteps().hand_edit_on(config.get(AccumulationSteps.key), config, baseline)
 
     def hand_code(self, value: Any, config: Config) -> str | None:
         steps = config.get(AccumulationSteps.key)
@@ -174,30 +217,17 @@ class AccumulationArgs(Knob):
         return
 
 
-def recognised_flags(baseline: "Summary") -> list[str] | None:
-    """The batch and accumulation flags: named as usual, and with the values that were measured."""
-    if baseline.setup is None:
-        return None
-    flags, found = baseline.setup.flags, []
-    for pattern, measured in (
-        (_BATCH_FLAG, _micro_batch(baseline)),
-        (_ACCUMULATION_FLAG, baseline.setup.micro_batches),
-    ):
-        names = [
-            name
-            for name, value in flags.items()
-            if value == measured
-            and pattern.search(name.lower())
-            and not _NOT_FOR_TRAINING.search(name.lower())
-            and (pattern is _ACCUMULATION_FLAG or not _ACCUMULATION_FLAG.search(name.lower()))
-        ]
-        if not names:
-            return None
-        found.append(min(names, key=lambda name: ("train" not in name, len(name))))
-    return found
+def traded_flags(config: Config) -> list[TradedFlag]:
+    return [TradedFlag.parse(text) for text in config.get(AccumulationArgs.key, ())]
 
 
-def _micro_batch(baseline: "Summary") -> int | None:
-    if not baseline.global_batch or baseline.setup is None:
-        return None
-    return baseline.global_batch // (baseline.world_size * max(baseline.setup.micro_batches, 1))
+def _new_values(flags: list[TradedFlag], steps: int, baseline: "Summary") -> dict[str, int]:
+    """By the baseline's names for the flags. Empty if it lacks one, or they do not divide."""
+    names = [name for flag in flags if (name := recorded_name(flag.name, baseline))]
+    if len(names) < 2 or baseline.setup is None:
+        return {}
+    batch, accumulate = (baseline.setup.flags[name] for name in names)
+    try:
+        return dict(zip(names, traded_values(flags, batch, accumulate, steps), strict=True))
+    except ValueError:
+        return {}

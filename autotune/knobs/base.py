@@ -60,6 +60,10 @@ class Knob(ABC):
     def hand_edit(self, value: Any, config: Config) -> str:
         """The change to the script that does the same, on one line."""
 
+    def hand_edit_on(self, value: Any, config: Config, baseline: "Summary") -> str | None:
+        """A comment that gives the whole edit in this script's own terms, where those are known."""
+        return None
+
     def hand_code(self, value: Any, config: Config) -> str | None:
         """Plain PyTorch that does the same: imports, each on one line, and then definitions.
 

@@ -3,9 +3,13 @@
 import json
 import textwrap
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from . import used_by
 from .base import Config, Knob
+
+if TYPE_CHECKING:
+    from ..reports.summary import Summary
 
 _HEADER = '''"""The changes of this config in plain PyTorch. Nothing here needs autotune.
 
@@ -14,13 +18,16 @@ Import from this file, or copy the lines. They leave out the checks that `autotu
 _WIDTH = 98
 
 
-def by_hand(config: Config, frameworks: Iterable[str] = ()) -> str:
+def by_hand(
+    config: Config, frameworks: Iterable[str] = (), baseline: "Summary | None" = None
+) -> str:
     """The text of a Python module. Where one of `frameworks` owns a setting, a comment says how."""
     # Keys that are arguments of one call have the same code, and share a section.
     sections: dict[str, list[Knob]] = {}
     for knob in used_by(config):
         value = config[knob.key]
-        code = knob.hand_code(value, config)
+        edit = knob.hand_edit_on(value, config, baseline) if baseline else None
+        code = edit or knob.hand_code(value, config)
         if code is None:
             code = "\n".join(_comment(knob.hand_edit(value, config).removeprefix("# ")))
         sections.setdefault(textwrap.dedent(code).strip(), []).append(knob)

@@ -5,9 +5,11 @@ from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from ..probes.flags.names import canonical
 from .base import Config, Effect, Knob
 from .bystanders import takes_flags
-from .script_flags import canonical, is_flag_name, rewrite_flags, was_rewritten
+from .script_flags import is_flag_name, rewrite_flags, was_rewritten
+from .traded_flags import TradedFlag
 
 if TYPE_CHECKING:
     from ..probes.runtime.events import Runtime
@@ -26,7 +28,7 @@ class ScriptArgs(Knob):
             )
 
     def conflict(self, value: Any, config: Config) -> str | None:
-        traded = map(canonical, config.get("accumulation_args", ()))
+        traded = (canonical(TradedFlag.parse(n).name) for n in config.get("accumulation_args", ()))
         if shared := sorted(set(traded) & set(map(canonical, value))):
             return f"`{shared[0]}` is set by `accumulation_steps` too"
         return None
@@ -58,7 +60,10 @@ class ScriptArgs(Knob):
         if not takes_flags(self.key, runtime):
             return
         for name in value:
-            reason = f"the script has no argparse flag `{name}`, nor is it on its command line"
+            reason = (
+                f"the script has no argparse flag `{name}`, no other parser has one of that type, "
+                "nor is it on its command line"
+            )
             require_by_first_update(
                 runtime, self.key, partial(was_rewritten, self.key, name), reason
             )

@@ -1,20 +1,26 @@
-"""Changes the values of the script's own flags: as argparse returns them, or else in `sys.argv`."""
+"""Changes the script's own flags: in `sys.argv`, in a parser's result, or in its variables."""
 
 import argparse
 import json
 import os
-import sys
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
 from ..errors import Declined
+from ..probes.flags.command_line import command_line_flags
+from ..probes.flags.flag import Flag
+from ..probes.flags.names import canonical
+from ..probes.flags.parsers import on_parsed
+from ..probes.flags.variables import on_variables
+from ..probes.runtime.patching import Patcher
 from .bystanders import is_bystander
-
-if TYPE_CHECKING:
-    from ..probes.runtime.patching import Patcher
 
 # In the environment, since a script may parse its flags and then spawn the processes that train.
 _REWRITTEN = "AUTOTUNE_REWRITTEN_FLAGS"
+
+Source = Literal["command line", "parser", "variable"]
+Rewrite = Callable[..., Sequence[Any] | None]
 
 
 class Change(NamedTuple):
@@ -22,36 +28,38 @@ class Change(NamedTuple):
 
     own: str
     new: str
-
-
-def canonical(name: str) -> str:
-    return name.lstrip("-").replace("-", "_")
+    source: Source
 
 
 def is_flag_name(name: object) -> bool:
     return isinstance(name, str) and bool(canonical(name)) and not {" ", "=", ","} & set(name)
 
 
-def rewrite_flags(
-    patcher: "Patcher", key: str, names: Sequence[str], change: Callable[..., Sequence[Any]]
-) -> None:
+def rewrite_flags(patcher: Patcher, key: str, names: Sequence[str], change: Rewrite) -> None:
     """Give these flags the values `change(*theirs)`, which may be applied more than once."""
     if is_bystander():
         return
+    on_parsed(patcher, partial(_rewrite, key, names, change, "parser"))
+    try:
+        # Only those that are there: adding a flag could break any process that we run in.
+        _rewrite(key, names, change, "command line", command_line_flags())
+    except Declined:
+        return  # Raised while Python starts, it would be printed and then ignored.
 
-    def parsing(original: Callable[..., Any], parser: Any, /, *args: Any, **kwargs: Any) -> Any:
-        namespace, rest = original(parser, *args, **kwargs)
-        actions = [found for name in names if (found := _action(parser, name))]
-        if len(actions) == len(names) and not _is_launcher(parser):
-            own = [getattr(namespace, action.dest, None) for action in actions]
-            values = change(*own)
-            for action, value in zip(actions, values, strict=True):
-                setattr(namespace, action.dest, _converted(key, action, value))
-            _note(key, names, own, values)
-        return namespace, rest
 
-    patcher.wrap(argparse.ArgumentParser, "parse_known_args", parsing)
-    _rewrite_command_line(key, names, change)
+def rewrite_variables(patcher: Patcher, key: str, names: Sequence[str], change: Rewrite) -> None:
+    """For flags that `rewrite_flags` does not reach. The caller must check that it took effect."""
+    done = is_bystander()
+
+    def found(flags: list[Flag]) -> None:
+        nonlocal done
+        earlier = rewritten(key, names[0])
+        # Once only, since the script may go on to divide a variable among the ranks.
+        if not done and (earlier is None or earlier.source == "variable"):
+            done = _rewrite(key, names, change, "variable", flags)
+
+    wanted = set(map(canonical, names))
+    on_variables(patcher, lambda name: canonical(name) in wanted, found)
 
 
 def rewritten(key: str, name: str) -> Change | None:
@@ -63,27 +71,33 @@ def was_rewritten(key: str, name: str) -> bool:
     return rewritten(key, name) is not None
 
 
+def _rewrite(
+    key: str, names: Sequence[str], change: Rewrite, source: Source, among: list[Flag]
+) -> bool:
+    named = (next((flag for flag in among if flag.answers_to(name)), None) for name in names)
+    flags = [flag for flag in named if flag]
+    values = change(*(flag.value for flag in flags)) if len(flags) == len(names) else None
+    if values is None or not all(map(partial(_takes, source), flags, values)):
+        return False
+    noted = _noted()
+    for name, flag, value in zip(names, flags, values, strict=True):
+        flag.assign(_converted(key, flag.action, value) if flag.action else value)
+        # Only the first to rewrite a flag has seen the script's own value.
+        own = earlier.own if (earlier := rewritten(key, name)) else str(flag.value)
+        noted[f"{key}={canonical(name)}"] = Change(own, str(value), source)
+    os.environ[_REWRITTEN] = json.dumps(noted)
+    return True
+
+
+def _takes(source: Source, flag: Flag, value: Any) -> bool:
+    """Only argparse tells us how it would convert a value."""
+    if source == "command line":
+        return not isinstance(value, list | bool)
+    return bool(flag.action) or type(value) is type(flag.value)
+
+
 def _noted() -> Any:
     return json.loads(os.environ.get(_REWRITTEN, "{}"))
-
-
-def _note(key: str, names: Sequence[str], own: Sequence[Any], new: Sequence[Any]) -> None:
-    changes = zip(names, own, new, strict=True)
-    noted = {f"{key}={canonical(name)}": [str(old), str(now)] for name, old, now in changes}
-    # Only the first to rewrite a flag has seen the script's own value.
-    os.environ[_REWRITTEN] = json.dumps(noted | _noted())
-
-
-def _action(parser: argparse.ArgumentParser, name: str) -> argparse.Action | None:
-    for action in parser._actions:
-        if canonical(name) in map(canonical, (action.dest, *action.option_strings)):
-            return action
-    return None
-
-
-def _is_launcher(parser: argparse.ArgumentParser) -> bool:
-    """A launcher's flags may have the same names as those of the script that it starts."""
-    return any(action.dest in ("training_script", "user_script") for action in parser._actions)
 
 
 def _converted(key: str, action: argparse.Action, value: Any) -> Any:
@@ -110,36 +124,3 @@ def _typed(key: str, action: argparse.Action, value: Any) -> Any:
         reason = f"the script's `{action.dest}` does not take {value!r}: {error}"
         raise Declined(key, reason) from None
     return typed
-
-
-def _rewrite_command_line(
-    key: str, names: Sequence[str], change: Callable[..., Sequence[Any]]
-) -> None:
-    """For click, Hydra and the like. Adding a flag could break any process that we run in."""
-    places = [place for name in names if (place := _place(name))]
-    if len(places) < len(names):
-        return
-    own = [sys.argv[index].removeprefix(prefix) for index, prefix in places]
-    try:
-        values = change(*own)
-    except Declined:
-        return  # Raised while Python starts, it would be printed and then ignored.
-    if not any(isinstance(value, list | bool) for value in values):
-        for (index, prefix), value in zip(places, values, strict=True):
-            sys.argv[index] = f"{prefix}{value}"
-        _note(key, names, own, values)
-
-
-def _place(name: str) -> tuple[int, str] | None:
-    """The index of the last word that holds this flag's value, and what precedes it in the word."""
-    words = getattr(sys, "argv", [])
-    for index in range(len(words) - 1, 0, -1):
-        flag, equals, _ = words[index].partition("=")
-        if canonical(flag) != canonical(name):
-            continue
-        if equals:
-            return index, flag + equals
-        following = words[index + 1 : index + 2]
-        if flag.startswith("-") and following and not following[0].startswith("--"):
-            return index + 1, ""
-    return None

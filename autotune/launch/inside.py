@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING
 from ..errors import Declined
 from ..probes import status
 from ..probes.fingerprint.seeding import seed_by_default
-from ..probes.flags import watch_flags
+from ..probes.flags import ScriptFlags
 from ..probes.runtime.patching import Patcher, when_imported
 from ..provenance import warn_if_elsewhere
 from . import scratch
@@ -60,7 +60,7 @@ def start() -> None:
 
         knobs.prepare(plan.config, patcher)
     # After the knobs, to see the flags as the script gets them.
-    flags = watch_flags(patcher) if plan.window else {}
+    flags = ScriptFlags(patcher) if plan.window else None
 
     def torch_imported(torch: ModuleType) -> None:
         from ..probes.runtime.events import Runtime
@@ -120,7 +120,7 @@ def _watch(folder: Path, runtime: "Runtime") -> Began:
 
 
 def _measure(
-    plan: Plan, folder: Path, runtime: "Runtime", flags: dict[str, int], began: Began
+    plan: Plan, folder: Path, runtime: "Runtime", flags: ScriptFlags | None, began: Began
 ) -> None:
     from ..probes.link import add_link_timings
     from ..probes.session import Session

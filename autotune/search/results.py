@@ -154,7 +154,7 @@ def save_final(folder: Path, result: SearchResult, baseline: Summary) -> None:
             (folder / name).write_text(text, encoding="utf-8")
     for name, chosen in ((BY_HAND, result.recommended), (BY_HAND_OFFERED, result.offered)):
         if chosen and chosen.config:
-            code = by_hand(chosen.config, baseline.environment.frameworks)
+            code = by_hand(chosen.config, baseline.environment.frameworks, baseline)
             (folder / name).write_text(code, encoding="utf-8")
 
 
@@ -174,13 +174,16 @@ def _recommendation(explorer: Explorer, finalist: Finalist) -> Recommendation:
         # A value that could have changed the random draws may be shown not to have.
         if effect == "resampled" and verification.effect == "exact":
             effects[key] = "exact"
+    if config.get("accumulation_args"):
+        effects["accumulation_args"] = effects["accumulation_steps"]
     unproven = [effect for effect in effects.values() if effect in NEED_CONSENT]
     changes = [
         Change(
             key=knob.key,
             value=config[knob.key],
             effect=effects[knob.key],
-            hand_edit=knob.hand_edit(config[knob.key], config),
+            hand_edit=knob.hand_edit_on(config[knob.key], config, explorer.baseline)
+            or knob.hand_edit(config[knob.key], config),
             worth=worth.get(knob.key),
             warning=knob.warning(config[knob.key], config),
         )

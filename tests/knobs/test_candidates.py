@@ -8,7 +8,7 @@ import pytest
 from autotune.config import check_config
 from autotune.errors import Declined, UsageError
 from autotune.knobs import KNOBS
-from autotune.knobs.accumulation import recognised_flags
+from autotune.knobs.traded_flags import recognised_flags
 from autotune.reports.summary import PARTS, Environment, Loader, RankSummary, Setup, Summary
 
 FLAGS = {"batch_size": 8, "eval_batch_size": 8, "gradient_accumulation_steps": 4, "epochs": 4}
@@ -89,6 +89,39 @@ def test_flags_are_recognised_by_name_and_by_what_was_measured():
     assert recognised_flags(baseline(flags=FLAGS | {"batch_size": 32})) is None
     assert KNOBS["accumulation_steps"].candidates(baseline()) == [1, 2, 8, 16]
     assert KNOBS["accumulation_steps"].candidates(baseline(flags={})) == [8, 16]
+
+
+@pytest.mark.parametrize(
+    ("flags", "found"),
+    [
+        ({"batch_size": 8, "accum": 8}, ["batch_size", "accum/2"]),
+        ({"global_batch": 16, "optim.accum": 4}, ["global_batch/2", "optim.accum"]),
+        ({"b": 16, "train.batch": 8, "val.batch": 8, "accum": 4}, ["train.batch", "accum"]),
+        ({"global_batch": 64, "accum": 4}, None),
+    ],
+)
+def test_a_flag_may_count_over_all_ranks(flags, found):
+    assert recognised_flags(baseline(flags=flags)) == found
+
+
+def test_flags_that_the_user_names_get_their_ranks_from_the_baseline():
+    config = {"accumulation_steps": 1, "accumulation_args": ["rows", "per-update"]}
+    summary = baseline(flags={"rows": 8, "per_update": 8})
+    for _ in range(2):
+        assert normalised(config, summary)["accumulation_args"] == ["rows", "per-update/2"]
+    edit = KNOBS["accumulation_steps"].hand_edit_on(1, config, summary)
+    assert edit.endswith("set rows to 32 and per_update to 2")
+
+
+def test_a_trade_needs_consent_unless_the_loop_counts_only_updates():
+    knob, summary = KNOBS["accumulation_steps"], baseline()
+    trade = normalised({"accumulation_steps": 1}, summary)
+    effects = {}
+    for framework in ("accelerate", "lightning", "transformers"):
+        summary.environment.frameworks = [framework]
+        effects[framework] = knob.effect_on(1, trade, summary)
+    assert list(effects.values()) == ["recounted", "recounted", "resampled"]
+    assert knob.effect(8, {"accumulation_steps": 8}) == "resampled"
 
 
 def test_configs_that_come_to_the_same_are_equal():
