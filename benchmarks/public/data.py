@@ -1,30 +1,17 @@
 """Small synthetic data. Each function fills the folder that it is given, always alike."""
 
+import io
 import json
 import pickle
 import random
 import string
 import struct
+import tarfile
 
 import numpy as np
 from PIL import Image
 
 WORDS = [f"w{number}" for number in range(1022)]
-
-# What `evaluate.load("accuracy")` finds in the working folder, in place of the hub's module.
-ACCURACY = """\
-import datasets
-import evaluate
-
-
-class Accuracy(evaluate.Metric):
-    def _info(self):
-        columns = dict.fromkeys(["predictions", "references"], datasets.Value("int32"))
-        return evaluate.MetricInfo("", "", datasets.Features(columns))
-
-    def _compute(self, predictions, references):
-        return {"accuracy": sum(a == b for a, b in zip(predictions, references)) / len(references)}
-"""
 
 
 def nothing(folder):
@@ -58,19 +45,43 @@ def mnist_files(folder):
         (raw / f"{split}-labels-idx1-ubyte").write_bytes(header + labels.tobytes())
 
 
+def _photo(rng):
+    """A smooth JPEG file's bytes, of the size of a typical ImageNet photo."""
+    coarse = Image.fromarray(rng.integers(256, size=(24, 32, 3), dtype=np.uint8))
+    content = io.BytesIO()
+    coarse.resize((500, 375), Image.Resampling.BILINEAR).save(content, "JPEG")
+    return content.getvalue()
+
+
 def image_folders(folder, count):
-    """Smooth JPEG files in ten classes, of the size of a typical ImageNet photo."""
     rng = np.random.default_rng(0)
     for split, images in (("train", count), ("val", 20)):
         for number in range(images):
             path = folder / split / f"class{number % 10}" / f"{number}.jpg"
             path.parent.mkdir(parents=True, exist_ok=True)
-            coarse = Image.fromarray(rng.integers(256, size=(24, 32, 3), dtype=np.uint8))
-            coarse.resize((500, 375), Image.Resampling.BILINEAR).save(path)
+            path.write_bytes(_photo(rng))
 
 
-def language_model(folder):
-    """A tiny Llama with its tokenizer, and texts of uneven length."""
+def captioned_shards(folder):
+    """Eight webdataset shards, and the config of a tiny CLIP."""
+    rng = np.random.default_rng(0)
+    for shard in range(8):
+        with tarfile.open(folder / f"{shard}.tar", "w") as archive:
+            for number in range(80):
+                caption = " ".join(rng.choice(WORDS, 4)).encode()
+                for suffix, content in (("jpg", _photo(rng)), ("txt", caption)):
+                    member = tarfile.TarInfo(f"{shard}-{number}.{suffix}")
+                    member.size = len(content)
+                    archive.addfile(member, io.BytesIO(content))
+    vision = {"image_size": 64, "patch_size": 16, "layers": 2, "width": 64}
+    text = {"context_length": 16, "vocab_size": 49408, "layers": 2, "width": 16, "heads": 2}
+    config = {"model_cfg": {"embed_dim": 32, "vision_cfg": vision, "text_cfg": text}}
+    (folder / "model").mkdir()
+    (folder / "model/open_clip_config.json").write_text(json.dumps(config))
+
+
+def _save_model(folder, model_class, config_class):
+    """A tiny transformer with its tokenizer. The classes are given by their names."""
     import tokenizers
     import transformers
 
@@ -80,11 +91,11 @@ def language_model(folder):
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=core, pad_token="<pad>", eos_token="<eos>"
     )
-    tokenizer.save_pretrained(folder / "model")
-    config = transformers.LlamaConfig(
+    tokenizer.save_pretrained(folder)
+    config = getattr(transformers, config_class)(
         vocab_size=len(vocabulary),
-        hidden_size=96,
-        intermediate_size=256,
+        hidden_size=64,
+        intermediate_size=192,
         num_hidden_layers=2,
         num_attention_heads=4,
         pad_token_id=0,
@@ -92,12 +103,24 @@ def language_model(folder):
         eos_token_id=1,
     )
     transformers.set_seed(0)
-    transformers.LlamaForCausalLM(config).save_pretrained(folder / "model")
+    getattr(transformers, model_class)(config).save_pretrained(folder)
 
+
+def _save_texts(folder, column, held_out):
+    """Labelled texts of uneven length, in the split `train` and a held-out one."""
     rng = random.Random(0)
-    (folder / "texts").mkdir()
-    for split, count in (("train", 2400), ("test", 16)):
+    folder.mkdir()
+    for split, count in (("train", 1600), (held_out, 16)):
         lengths = [min(128, 8 + int(rng.expovariate(1 / 40))) for _ in range(count)]
-        rows = [json.dumps({"text": " ".join(rng.choices(WORDS, k=n))}) for n in lengths]
-        (folder / "texts" / f"{split}.json").write_text("\n".join(rows))
-    (folder / "accuracy.py").write_text(ACCURACY)
+        rows = [{column: " ".join(rng.choices(WORDS, k=n)), "label": n % 2} for n in lengths]
+        (folder / f"{split}.json").write_text("\n".join(map(json.dumps, rows)))
+
+
+def language_model(folder):
+    _save_model(folder / "model", "LlamaForCausalLM", "LlamaConfig")
+    _save_texts(folder / "texts", "text", held_out="test")
+
+
+def text_classifier(folder):
+    _save_model(folder / "model", "BertForSequenceClassification", "BertConfig")
+    _save_texts(folder / "texts", "sentence", held_out="validation")

@@ -10,6 +10,13 @@ from . import clocks, data
 SHIMS = Path(__file__).parent / "shims"
 
 
+class SavedModel(NamedTuple):
+    """Where a Trainer saves its model, and the class of `transformers` that loads it."""
+
+    folder: str
+    auto_class: str
+
+
 class Job(NamedTuple):
     """A script and its flags. Paths may hold `{checkout}`, `{data}` and `{shims}`."""
 
@@ -26,8 +33,8 @@ class Job(NamedTuple):
     python_path: str | None = None
     # What differs from the way its authors run it. The table prints this.
     remark: str | None = None
-    # Where a Trainer saves its model. Its profile must also hold evaluations and saves.
-    saved_model: str | None = None
+    # The measured steps of such a job must also hold evaluations and saves.
+    saved_model: SavedModel | None = None
 
     @property
     def folder(self):
@@ -39,8 +46,8 @@ EXAMPLES = "pytorch/examples", "77f55b912142e11fcfdf5b530231fb9c52f181e8"
 TRAINER_FLAGS = """
     --model_name_or_path {data}/model --output_dir out --use_cpu --ddp_backend gloo --bf16 False
     --report_to none --disable_tqdm True --per_device_train_batch_size 4
-    --gradient_accumulation_steps 2 --learning_rate 1e-3 --max_steps 100
-    --eval_strategy steps --eval_steps 15 --save_steps 10 --save_total_limit 2
+    --gradient_accumulation_steps 2 --learning_rate 1e-3 --max_steps 60
+    --eval_strategy steps --eval_steps 5 --save_steps 5 --save_total_limit 2
 """
 
 JOBS = {
@@ -80,6 +87,7 @@ JOBS = {
         partial(data.image_folders, count=240),
         clocks.printed_steps(r"^Epoch: .*?Time +([\d.]+)", unit_ms=1000),
     ),
+    # It leaves its layers uninitialised, so its weights are often NaN and no config can be proven.
     "fsdp2": Job(
         *EXAMPLES,
         "{shims}/fsdp2.py",
@@ -101,18 +109,16 @@ JOBS = {
         python_path="{checkout}",
         remark="CPU shim",
     ),
-    "run_clm": Job(
-        "huggingface/transformers",
-        "d6a6c82680cba9c51decdacac6dd6315ea4a766a",
-        """{checkout}/examples/pytorch/language-modeling/run_clm.py --do_train --do_eval
-        --train_file {data}/texts/train.json --validation_file {data}/texts/test.json
-        --block_size 64"""
+    "trainer": Job(
+        "huggingface/peft",
+        "5d602fdbff04c33c1c4de55cda9d4ae1d7cb7e40",
+        """{checkout}/examples/frod_finetuning/frod_text_classification.py
+        --dataset_name {data}/texts --task_name default"""
         + TRAINER_FLAGS,
-        data.language_model,
+        data.text_classifier,
         clocks.trainer_runtime,
         ranks=2,
-        links={"accuracy/accuracy.py": "{data}/accuracy.py"},
-        saved_model="out",
+        saved_model=SavedModel("out", "AutoModelForSequenceClassification"),
     ),
     "trl_sft": Job(
         "huggingface/trl",
@@ -122,6 +128,29 @@ JOBS = {
         data.language_model,
         clocks.trainer_runtime,
         ranks=2,
-        saved_model="out",
+        saved_model=SavedModel("out", "AutoModelForCausalLM"),
+    ),
+    "lightning": Job(
+        "ashleve/lightning-hydra-template",
+        "bddbc24b82ab6ccfa6243e815a49dc5bfe8d4144",
+        """{checkout}/src/train.py seed=0 test=False paths.data_dir={data} paths.log_dir=logs
+        data.train_val_test_split=[6400,128,128] trainer.max_epochs=2 trainer.devices=2
+        +trainer.strategy=ddp +trainer.profiler=simple""",
+        data.mnist_files,
+        clocks.printed_steps(r"run_training_epoch\s*\|\s*([\d.]+)", unit_ms=1000),
+        remark="starts 2 ranks itself",
+    ),
+    "open_clip": Job(
+        "mlfoundations/open_clip",
+        "89fb801f1e6087880e951fc8354b8a2077b79c6d",
+        """{shims}/open_clip_main.py --model local-dir:{data}/model --device cpu --precision fp32
+        --dataset-type webdataset --train-data {data}/{{0..7}}.tar --train-num-samples 640
+        --batch-size 8 --epochs 2 --workers 1 --warmup 1 --log-every-n-steps 1
+        --log-metric-every-n-steps 1""",
+        data.captioned_shards,
+        clocks.printed_steps(r"Batch \(t\): ([\d.]+)", unit_ms=1000),
+        ranks=2,
+        python_path="{checkout}/src",
+        remark="CPU shim",
     ),
 }

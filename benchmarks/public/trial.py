@@ -70,15 +70,15 @@ def changed_files(before, after):
     return sorted((before.keys() ^ after.keys()) | {p for p in both if before[p] != after[p]})
 
 
-def largest_difference(first, second):
+def largest_difference(first, second, auto_class):
     """Between the weights of two saved models. Loading a LoRA adapter loads its base as well."""
     import torch
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    import transformers
 
     weights = []
     for folder in (first, second):
-        AutoTokenizer.from_pretrained(folder, local_files_only=True)
-        model = AutoModelForCausalLM.from_pretrained(folder, local_files_only=True)
+        transformers.AutoTokenizer.from_pretrained(folder, local_files_only=True)
+        model = getattr(transformers, auto_class).from_pretrained(folder, local_files_only=True)
         weights.append(model.state_dict())
     if weights[0].keys() != weights[1].keys():
         raise ValueError("the models have different parameters")
@@ -174,9 +174,10 @@ class Trial:
         return json.loads((output / document).read_text())
 
     def _compare_model(self, name):
-        plain, tuned = (self.folder / run / self.job.saved_model for run in ("plain", name))
+        saved = self.job.saved_model
+        plain, tuned = (self.folder / run / saved.folder for run in ("plain", name))
         try:
-            difference = largest_difference(plain, tuned)
+            difference = largest_difference(plain, tuned, saved.auto_class)
         except Exception as error:
             raise StageFailed(f"the {name} run's model does not load: {error!r}") from error
         self.result.weight_difference[name] = difference
