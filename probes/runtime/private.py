@@ -7,7 +7,7 @@ import json
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, TypeVar, cast
 
 import torch
@@ -43,6 +43,18 @@ def step_hooks_code() -> CodeType:
     """The code that runs the hooks around every optimizer's `step`."""
     wrapper = torch.optim.Optimizer.profile_hook_step(lambda: None)
     return wrapper.__code__
+
+
+def only_creates_state(optimizer: object, frame: FrameType | None) -> bool:
+    """Whether this `step` is the one with which torch.distributed.checkpoint fills an empty state.
+
+    It has zero gradients and a learning rate of 0, and comes before a load or a save.
+    """
+    if getattr(optimizer, "state", None):
+        return False
+    while frame is not None and frame.f_code.co_name != "_init_optim_state":
+        frame = frame.f_back
+    return frame is not None
 
 
 def module_call(

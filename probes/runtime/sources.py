@@ -161,7 +161,8 @@ def _optimizer(runtime: Runtime) -> None:
             if failed := open_steps.pop()[1]:
                 runtime.end(failed)
         call = None
-        if not (runtime.stack and any(outer.label == "step" for outer in runtime.stack)):
+        nested = runtime.stack and any(outer.label == "step" for outer in runtime.stack)
+        if not nested and not private.only_creates_state(optimizer, frame):
             runtime.thread = get_ident()
             call = Call("optimizer", "step", optimizer, args, kwargs)
         open_steps.append((frame, call))

@@ -7,10 +7,12 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 from autotune.probes.runtime import private
+from autotune.probes.runtime.events import Runtime
 from autotune.probes.runtime.patching import Patcher
 
 
@@ -97,6 +99,23 @@ def test_one_piece_of_code_runs_every_optimizer_s_hooks():
     optimizer.register_step_pre_hook(lambda *_: callers.append(sys._getframe(1).f_code))
     optimizer.step()
     assert callers == [private.step_hooks_code()]
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.SGD])
+def test_the_step_that_creates_the_state_for_a_checkpoint_is_no_update(kind):
+    model, steps, updates = nn.Linear(2, 2), [], []
+    optimizer = kind(model.parameters())
+    optimizer.register_step_post_hook(lambda *_: steps.append("step"))
+    runtime = Runtime()
+    runtime.on_update(updates.append)
+    try:
+        get_optimizer_state_dict(model, optimizer)
+        assert (steps, updates) == (["step"], [])
+        model(torch.ones(2)).sum().backward()
+        optimizer.step()
+        assert updates == [optimizer]
+    finally:
+        runtime.close()
 
 
 @pytest.mark.usefixtures("group")
