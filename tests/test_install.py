@@ -14,7 +14,7 @@ import pytest
 from support.jobs import SCRIPTS
 
 ROOT = Path(__file__).parents[1]
-SHIPPED = ("pyproject.toml", "README.md", "autotune", "probes", "reports")
+SHIPPED = ("pyproject.toml", "setup.py", "README.md", "autotune", "probes", "reports")
 
 
 def run(*words, **options):

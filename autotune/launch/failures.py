@@ -14,12 +14,14 @@ from ..redaction import without_secrets
 from ..reports.units import format_bytes, format_count, format_ms, format_ranks
 from .plan import log_path
 from .processes import Exit
+from .scratch import Scratch
 
 Kind = Literal["error", "out_of_memory", "declined", "timeout", "hang"]
 
 # What Python prints once a process has died, whatever the cause.
 _AFTERMATH = re.compile(r"^Extension modules:|resource_tracker: There appear to be")
 _LOG_LINES = 25
+_LAST_WORDS_LINES = 3
 _LOG_BYTES = 16_000
 _FULL_BELOW_BYTES = 64 * 1024
 _OUT_OF_MEMORY = re.compile(
@@ -43,6 +45,7 @@ _CONSEQUENCE = re.compile(
     r"|CalledProcessError|SignalException|Failed to recv, got 0 bytes|Socket closed"
     r"|ProcessExitedException|ProcessRaisedException|cannot go on with `sharding`"
 )
+_RAN_A_PROGRAM = re.compile(r"subprocess|os\.system|returncode")
 # How torchrun and mp.spawn name a rank that died without a word.
 _TORCHRUN_EXIT = re.compile(r"rank\s*: (\d+) \(local_rank: \d+\)\s*exitcode\s*: (-?\d+)")
 _SPAWN_EXIT = re.compile(r"process (\d+) terminated with (?:signal (SIG\w+)|exit code (\d+))")
@@ -97,6 +100,24 @@ def explain(folder: Path, ending: Exit | JobFailure) -> JobFailure:
     return dataclasses.replace(
         failure, headline=without_secrets(failure.headline), detail=without_secrets(failure.detail)
     )
+
+
+def blame_on_layer(folder: Path, scratch: Scratch) -> str | None:
+    """What to tell the user, if this node's first error is likely the scratch layer's doing."""
+    raised = status.read_failures(folder)
+    cause = next((each for each in raised if not _CONSEQUENCE.search(each.error)), None)
+    for failure in [cause] if cause else raised:
+        if advice := scratch.explain(failure.error, failure.traceback):
+            return advice
+    if cause and not _RAN_A_PROGRAM.search(cause.traceback):
+        return None
+    # A program that the script has started leaves its error only in the log.
+    for log in sorted(log_path(folder, None).parent.glob("*.log")):
+        output = _tail(log, _LOG_LINES * 4)
+        last_words = output.partition("Traceback (most recent call last)")[0].splitlines()
+        if advice := scratch.explain("\n".join(last_words[-_LAST_WORDS_LINES:]), output):
+            return advice
+    return None
 
 
 def _cause(folder: Path, ending: Exit | JobFailure) -> JobFailure:
@@ -194,7 +215,7 @@ def _signal_name(number: int) -> str:
     return next((each.name for each in signal.Signals if each == number), f"signal {number}")
 
 
-def _tail(log: Path) -> str:
+def _tail(log: Path, count: int = _LOG_LINES) -> str:
     try:
         with log.open("rb") as file:
             file.seek(max(0, log.stat().st_size - _LOG_BYTES))
@@ -202,4 +223,4 @@ def _tail(log: Path) -> str:
     except OSError:
         return ""
     lines = [line for line in lines if not _AFTERMATH.search(line)]
-    return "\n".join(lines[-_LOG_LINES:])
+    return "\n".join(lines[-count:])

@@ -185,6 +185,7 @@ def _report_exceptions(folder: Path | None, saves: bool) -> None:
                 key=declined.key if declined else None,
                 reason=declined.reason if declined else None,
             )
+            scratch.note_failure(error)
             status.report_failure(folder, failure)
         if declined:
             print(f"autotune: {declined}", file=sys.stderr)

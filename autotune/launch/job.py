@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..probes import status
+from ..redaction import without_secrets
 from . import failures
 from .failures import JobFailure
 from .hangs import Watchdog
@@ -69,6 +70,9 @@ def run_job(
         failure = None
         if ending and not status.all_done(folder):
             failure = failures.explain(folder, ending)
+            advice = [failures.blame_on_layer(folder, scratch), *(f.advice for f in followers)]
+            if failure.kind == "error" and (found := next(filter(None, advice), None)):
+                failure.headline = f"{failure.headline.rstrip('.')}. {without_secrets(found)}"
         elif crew and (lost := crew.lost):
             failure = JobFailure("error", lost)
         report = _merged(scratch.report(), followers)

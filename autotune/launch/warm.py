@@ -13,6 +13,7 @@ from types import TracebackType
 from typing import Self
 
 from .leader import lead
+from .scratch import preload
 
 
 class WarmParent:
@@ -22,6 +23,9 @@ class WarmParent:
         environment = dict(os.environ)
         if threads is not None:
             environment.setdefault("OMP_NUM_THREADS", str(threads))
+        if library := preload.find_library():
+            # It does nothing until a fork joins a job.
+            environment |= preload.loader_variables(library, environment)
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-m", __name__, str(theirs.fileno())],

@@ -7,7 +7,6 @@ import textwrap
 
 import pytest
 
-from autotune.launch.scratch import landlock
 from support.jobs import cli
 from support.profiles import STYLES, check_search, free_port, snapshot
 
@@ -117,17 +116,13 @@ def test_every_way_to_change_a_file_is_kept_from_the_real_one_until_run(project)
     assert not any(before[project / n] == snapshot(project).get(project / n) for n in names)
 
 
-def test_a_subprocess_cannot_write_but_a_model_cache_can_be_filled(project, monkeypatch):
-    try:
-        landlock.version()
-    except OSError as error:
-        pytest.skip(str(error))
+def test_a_subprocess_changes_no_file_but_a_model_cache_can_be_filled(project, monkeypatch):
     cache = project.parent / "hub"
     monkeypatch.setenv("HF_HUB_CACHE", str(cache))
     source = """
         import os, pathlib
 
-        assert os.system("echo new > mine") != 0
+        assert os.system("echo new > mine") == 0
         cache = pathlib.Path(os.environ["HF_HUB_CACHE"])
         cache.mkdir(exist_ok=True)
         (cache / "weights").write_text("downloaded")

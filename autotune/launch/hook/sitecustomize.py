@@ -25,11 +25,14 @@ class _RefuseTorch:
         self.error = error
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        if name == "torch":
-            raise SystemExit(
-                f"autotune cannot start in {sys.executable} ({self.error!r}). "
-                "Install it in the environment that runs the training."
-            )
+        if name != "torch":
+            return
+        if hasattr(self.error, "exit_code"):  # One of our own, which says what to do.
+            raise SystemExit(f"autotune: {self.error}")
+        raise SystemExit(
+            f"autotune cannot start in {sys.executable} ({self.error!r}). "
+            "Install it in the environment that runs the training."
+        )
 
 
 def _start() -> None:

@@ -30,6 +30,7 @@ class Follower:
         self.ended = True
         self.notes: list[str] = []
         self.kernel_enforced = True
+        self.advice: str | None = None
 
     def fileno(self) -> int:
         return self._link.fileno()
@@ -37,6 +38,7 @@ class Follower:
     def start(self, plan: Plan, port: int, warm: bool) -> None:
         assert plan.folder is not None
         self._folder, self.failed, self.ended, self.notes = Path(plan.folder), None, False, []
+        self.advice = None
         self._send(Start(plan.config, plan.window, plan.fingerprint, self._placement, port, warm))
 
     def salvage(self) -> None:
@@ -59,7 +61,8 @@ class Follower:
                         self.lose(str(error))
                 case Failed(exit=failed):
                     self.failed = failed
-                case Ended(notes=notes, kernel_enforced=enforced):
+                case Ended(notes=notes, kernel_enforced=enforced, advice=advice):
+                    self.advice = advice
                     self.ended, self.notes, self.kernel_enforced = True, notes, enforced
                 case Goodbye(reason=reason):
                     self.lose(reason)

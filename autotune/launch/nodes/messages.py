@@ -60,6 +60,8 @@ class Ended(msgspec.Struct, tag=True):
 
     notes: list[str]
     kernel_enforced: bool
+    # If the node's scratch layer has likely made the job fail, what to do about it.
+    advice: str | None = None
 
 
 class Goodbye(msgspec.Struct, tag=True):

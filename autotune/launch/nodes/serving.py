@@ -11,7 +11,7 @@ from pathlib import Path
 from ...config import check_config
 from ...errors import AutotuneError
 from ...probes import status
-from .. import parcels
+from .. import failures, parcels
 from ..plan import OWN_LAUNCH, SALVAGE, Plan, log_path
 from ..processes import Processes
 from ..scratch import Scratch
@@ -79,11 +79,12 @@ def _run(
         tree = build_tree(target, folder, extra, start.placement, start.port)
         with Processes(tree, warm) as processes:
             _relay(link, processes, outbox, folder)
+        advice = failures.blame_on_layer(folder, scratch) if processes.failed else None
         report = scratch.report()
     # Only now, so that no large file shares the network with steps that are being timed.
     for parcel in outbox.parcels(parcels.EVERYTHING):
         link.send(parcel)
-    link.send(Ended(report.notes, report.kernel_enforced))
+    link.send(Ended(report.notes, report.kernel_enforced, advice))
 
 
 def _relay(link: Link, processes: Processes, outbox: parcels.Outbox, folder: Path) -> None:

@@ -6,13 +6,13 @@
 
 from typing import TYPE_CHECKING, Any
 
-from .startup import confine, enter
+from .startup import confine, enter, note_failure
 
 if TYPE_CHECKING:
     from .report import ScratchReport
     from .session import Scratch
 
-__all__ = ["Scratch", "ScratchReport", "confine", "enter"]
+__all__ = ["Scratch", "ScratchReport", "confine", "enter", "note_failure"]
 
 
 def __getattr__(name: str) -> Any:

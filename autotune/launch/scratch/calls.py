@@ -14,7 +14,7 @@ from . import journal
 from .changes import Changes
 from .layout import Layout
 from .listing import Entry, Scan
-from .view import Place, View, descriptor_path, failure
+from .view import Place, View, descriptor_path, failure, mode_at
 
 Call = Callable[..., Any]
 
@@ -44,6 +44,7 @@ class Calls:
         self._view = View(layout)
         self._changes = Changes(self._view)
         self._read_back: set[tuple[str, str]] = set()
+        self._missing: set[str] = set()
 
     def table(self) -> dict[str, Call]:
         """Name in `os` -> its replacement. Not every system has them all."""
@@ -238,7 +239,12 @@ class Calls:
     def _locate(
         self, path: Any, follow: bool = True, dir_fd: int | None = None
     ) -> tuple[Place, bool]:
-        return self._view.locate(os.fsdecode(path), follow, dir_fd)
+        place, direct = self._view.locate(os.fsdecode(path), follow, dir_fd)
+        if not place.mode and not place.allowed and place.path not in self._missing:
+            self._missing.add(place.path)
+            if not S_ISDIR(mode_at(os.path.dirname(place.path))):
+                journal.record(self._layout, journal.MISSING, place.path)
+        return place, direct
 
     def _list(self, path: Any) -> tuple[str, list[str]] | None:
         """A folder's visible path and entries, or None where the system's own answer is right."""

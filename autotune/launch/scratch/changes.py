@@ -86,10 +86,6 @@ class Changes:
         return place.upper
 
     def make_folder(self, place: Place, mode: int) -> None:
-        leads_to_allowed = any(is_within(path, place.path) for path in self._view.layout.allowed)
-        if leads_to_allowed and not place.mode and not place.changed:
-            posix.mkdir(place.path, mode)
-            return
         posix.mkdir(self.vacate(place), mode)
         if S_ISDIR(place.lower_mode):
             _mask(place.upper, place.path)

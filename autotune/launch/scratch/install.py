@@ -1,13 +1,21 @@
 """Puts the scratch layer between this process and its files."""
 
-from ...probes.runtime.file_builtins import replace_builtins
-from . import libraries, trackers
-from .calls import Calls
+from . import trackers
 from .layout import Layout
 
 
-def install(layout: Layout) -> None:
-    calls = Calls(layout)
-    replace_builtins(calls.table(), calls.open_file, calls.opener)
-    libraries.install(calls, layout)
+def install(layout: Layout, preloaded: bool) -> None:
+    """A process is redirected once: by the preloaded library if it has that, or else in Python."""
+    if preloaded:
+        from . import beyond_libc
+
+        beyond_libc.install(layout)
+    else:
+        from ...probes.runtime.file_builtins import replace_builtins
+        from . import libraries
+        from .calls import Calls
+
+        calls = Calls(layout)
+        replace_builtins(calls.table(), calls.open_file, calls.opener)
+        libraries.install(calls, layout)
     trackers.install(layout)

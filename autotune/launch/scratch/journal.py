@@ -1,15 +1,20 @@
-"""What a job's processes tell the command line about the layer."""
+"""What a job's processes tell the command line about the layer. native/journal.c writes it too."""
 
-import json
+import os
 import posix
+from collections import defaultdict
 from contextlib import suppress
 
 from .layout import Layout
 
 CONFINED = "confined"
 UNCONFINED = "unconfined"
+NOT_PRELOADED = "not preloaded"
 READ_BACK = "read back"
 LARGE_COPY = "large copy"
+# The job looked for this in a folder of its own making, through the layer, and it was not there.
+MISSING = "missing"
+FAILED_CALL = "failed call"
 
 
 def record(layout: Layout, event: str, detail: str = "") -> None:
@@ -18,17 +23,16 @@ def record(layout: Layout, event: str, detail: str = "") -> None:
         flags = posix.O_WRONLY | posix.O_CREAT | posix.O_APPEND
         descriptor = posix.open(f"{layout.state}/journal", flags, 0o600)
         try:
-            posix.write(descriptor, json.dumps([event, detail]).encode() + b"\n")
+            posix.write(descriptor, os.fsencode(f"{event}\t{detail}\0"))
         finally:
             posix.close(descriptor)
 
 
-def read(layout: Layout) -> dict[str, list[str]]:
+def read(layout: Layout) -> defaultdict[str, list[str]]:
     """The details recorded for each event, in order."""
-    events: dict[str, list[str]] = {CONFINED: [], UNCONFINED: [], READ_BACK: [], LARGE_COPY: []}
-    with suppress(FileNotFoundError), open(f"{layout.state}/journal", "rb") as lines:
-        for line in lines:
-            with suppress(ValueError):
-                event, detail = json.loads(line)
-                events[event].append(detail)
+    events = defaultdict(list)
+    with suppress(FileNotFoundError), open(f"{layout.state}/journal", "rb") as file:
+        for entry in os.fsdecode(file.read()).split("\0")[:-1]:
+            event, _, detail = entry.partition("\t")
+            events[event].append(detail)
     return events

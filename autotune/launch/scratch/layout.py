@@ -16,9 +16,12 @@ class Layout(NamedTuple):
     mounts: dict[str, str]
     """Mount point -> the root that takes the writes below it. Always has "/"."""
     allowed: list[str]
-    """Paths that are really written."""
+    """Paths that are really written. They exist on the machine that started the job."""
+    allowed_folders: list[str]
     user_temp: str
     use_kernel: bool
+    library: str | None
+    """The library to preload, which redirects native code and other programs too."""
 
     @property
     def roots(self) -> list[str]:
@@ -54,6 +57,12 @@ def staging_of(root: str) -> str:
 def owner_of(root: str) -> str:
     """A file that is locked for as long as anybody uses the root."""
     return f"{root}/owner"
+
+
+def nearest_existing(path: str) -> str:
+    while not os.path.exists(path):
+        path = os.path.dirname(path)
+    return path
 
 
 def is_within(path: str, folder: str) -> bool:

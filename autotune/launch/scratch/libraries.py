@@ -1,4 +1,4 @@
-"""Hands scratch paths to the libraries that open files in C, out of sight of `open` and `os`."""
+"""Without the preloaded library: hands scratch paths to the best-known C code that opens files."""
 
 import functools
 import os
@@ -6,39 +6,19 @@ from types import ModuleType
 from typing import Any
 
 from ...probes.runtime.patching import Patcher, when_imported
-from ...probes.runtime.path_arguments import (
-    PATH_ARGUMENTS,
-    READ,
-    UPDATE,
-    PathArgument,
-    wrap_function,
-)
+from ...probes.runtime.path_arguments import PATH_ARGUMENTS, READ, UPDATE, translate_paths
 from .calls import Call, Calls
 from .layout import Layout
 
 
 def install(calls: Calls, layout: Layout) -> None:
-    for argument in PATH_ARGUMENTS:
-        when_imported(argument.module, functools.partial(_translate, calls, argument))
+    def physical(path: Any, flags: int) -> str:
+        return calls.for_reading(path) if flags == READ else calls.for_writing(path, flags)
+
+    translate_paths(PATH_ARGUMENTS, physical)
     when_imported("subprocess", functools.partial(_subprocess, calls))
     when_imported("socket", functools.partial(_socket, calls, layout))
     when_imported("sqlite3", functools.partial(_sqlite, calls))
-
-
-def _translate(calls: Calls, argument: PathArgument, module: ModuleType) -> None:
-    def around(original: Call, /, *args: Any, **kwargs: Any) -> Any:
-        path = argument.path_in(args, kwargs)
-        if not isinstance(path, str | os.PathLike):
-            return original(*args, **kwargs)
-        flags = argument.access(args, kwargs) if callable(argument.access) else argument.access
-        physical = calls.for_reading(path) if flags == READ else calls.for_writing(path, flags)
-        if argument.position < len(args):
-            args = (*args[: argument.position], physical, *args[argument.position + 1 :])
-        else:
-            kwargs[argument.keyword] = physical
-        return original(*args, **kwargs)
-
-    wrap_function(argument, module, around)
 
 
 def _subprocess(calls: Calls, module: ModuleType) -> None:

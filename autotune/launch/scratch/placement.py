@@ -4,8 +4,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator
 
-from .layout import SYSTEM_FOLDERS, is_within
-from .startup import nearest_existing
+from .layout import SYSTEM_FOLDERS, is_within, nearest_existing
 
 # A socket's path has room for about 104 bytes, and multiprocessing makes its own under $TMPDIR.
 MAX_HOME_PARENT_LENGTH = 40

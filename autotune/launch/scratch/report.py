@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from . import journal
-from .layout import Layout, files_of, is_within
+from .layout import Layout, files_of, is_within, nearest_existing
 from .placement import mount_of
-from .startup import nearest_existing
 
 NOT_DATA = re.compile(
     r"ckpt|checkpoint|snapshot|model|weights|optim|best|last|latest|state|epoch|step|config"
@@ -33,8 +32,7 @@ class ScratchReport:
     """Whole sentences, for the user."""
 
 
-def build_report(layout: Layout, unborn: dict[str, str]) -> ScratchReport:
-    """`unborn` maps each allowed path that did not exist to the nearest folder that did."""
+def build_report(layout: Layout) -> ScratchReport:
     events = journal.read(layout)
     by_root = {root: dict(_changes(files_of(root), "")) for root in layout.roots}
     sizes = {path: size for changes in by_root.values() for path, size in changes.items()}
@@ -47,18 +45,18 @@ def build_report(layout: Layout, unborn: dict[str, str]) -> ScratchReport:
     ]
     for root, changes in by_root.items():
         notes += _other_disk_notes(root, changes)
-    if enforced:
-        notes += [
-            f"{path} did not exist yet, so the kernel could not keep C code and other programs "
-            f"from writing elsewhere in {folder}."
-            for path, folder in unborn.items()
-        ]
-    else:
+    if not enforced:
         reason = "".join(f" ({reason})" for reason in events[journal.UNCONFINED][:1])
-        notes.append(
-            f"Only file changes made through Python were redirected{reason}: other programs, and "
-            "C code that opens files by itself, could write for real."
-        )
+        if layout.library and not events[journal.NOT_PRELOADED]:
+            notes.append(
+                f"Landlock was not in use{reason}. File changes were redirected, but a statically "
+                "linked program or a raw system call could write for real."
+            )
+        else:
+            notes.append(
+                f"Only file changes made through Python were redirected{reason}: other programs, "
+                "and C code that opens files by itself, could write for real."
+            )
     return ScratchReport(sorted(map(Path, sizes)), sum(sizes.values()), enforced, notes)
 
 

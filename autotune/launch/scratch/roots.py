@@ -46,13 +46,13 @@ def furnish(layout: Layout) -> None:
 
     That folder links to all that is in the user's, since data is often staged in $TMPDIR.
     """
+    os.makedirs(layout.state, exist_ok=True)
     os.makedirs(layout.temp, exist_ok=True)
     with suppress(OSError):
         for name in os.listdir(layout.user_temp)[:MAX_MIRRORED]:
             if not NAME.fullmatch(name):
                 with suppress(FileExistsError):
                     os.symlink(f"{layout.user_temp}/{name}", f"{layout.temp}/{name}")
-    os.makedirs(layout.state, exist_ok=True)
 
 
 def sweep(beside: str) -> None:

@@ -1,12 +1,26 @@
 """What runs inside a job: `confine` in its leader, `enter` in each Python process."""
 
+import json
 import os
 import posix
 import sys
+from contextlib import suppress
 
+from ...errors import UsageError
+from . import journal, preload
 from .layout import SYSTEM_FOLDERS, Layout, files_of, owner_of, staging_of
 
 _entered = False
+
+
+class Unprotected(UsageError):
+    def __init__(self, reason: str) -> None:
+        super().__init__(
+            "cannot keep native code and other programs from changing your files: "
+            f"{reason}, and autotune's native library is not available. To get the library, "
+            f"{preload.HOW_TO_BUILD}. To go on with only Python's writes redirected, set "
+            "AUTOTUNE_SCRATCH=python."
+        )
 
 
 def confine() -> None:
@@ -25,21 +39,43 @@ def enter() -> None:
         return
     from .install import install
 
-    _join(layout)
-    # A scheduler's daemon, not the leader, may have started this process.
-    _confine(layout)
+    switch = preload.switch()
+    if not switch and layout.library:
+        # A wrapper that the library does not reach has overwritten LD_PRELOAD.
+        preload.restart_with(layout.library)
+    preloaded = bool(switch and layout.library)
+    if switch:
+        switch(None)
+    try:
+        _join(layout)
+        # A scheduler's daemon, not the leader, may have started this process.
+        confined = _confine(layout)
+    finally:
+        if switch and preloaded:
+            switch(os.fsencode(preload.encode(layout)))
+    if not preloaded:
+        journal.record(layout, journal.NOT_PRELOADED)
     # A forked process read the environment before it was this job's.
     sys.dont_write_bytecode = True
     if "tempfile" in sys.modules:
         vars(sys.modules["tempfile"])["tempdir"] = None
-    install(layout)
+    install(layout, preloaded)
     _entered = True
+    if layout.use_kernel and not confined and not preloaded:
+        raise Unprotected(f"on {os.uname().nodename}, Landlock cannot be used")
 
 
-def nearest_existing(path: str) -> str:
-    while not posix.access(path, os.F_OK):
-        path = os.path.dirname(path)
-    return path
+def note_failure(error: BaseException) -> None:
+    """Record what the command line needs to tell whether the layer has caused this error."""
+    layout = Layout.from_environment()
+    if layout is None:
+        return
+    # Nothing here may hide the script's own error.
+    with suppress(Exception):
+        from .failed_call import describe
+
+        if call := describe(error):
+            journal.record(layout, journal.FAILED_CALL, json.dumps(call))
 
 
 def _join(layout: Layout) -> None:
@@ -53,25 +89,29 @@ def _join(layout: Layout) -> None:
             os.makedirs(os.path.dirname(root), exist_ok=True)
             roots.create(root)
             roots.sweep(root)
-    if not posix.access(layout.state, os.F_OK):
+    if not posix.access(layout.temp, os.F_OK):
+        for folder in layout.allowed_folders:
+            with suppress(OSError):
+                os.makedirs(folder, exist_ok=True)
         roots.furnish(layout)
 
 
-def _confine(layout: Layout) -> None:
-    if not layout.use_kernel or _is_confined(layout):
-        return
-    from . import journal, landlock
+def _confine(layout: Layout) -> bool:
+    if not layout.use_kernel:
+        return False
+    if _is_confined(layout):
+        return True
+    from . import landlock
 
-    # The kernel attaches rules to files, so a path yet to be made opens the folder above it.
-    writable = [nearest_existing(path) for path in layout.allowed]
-    writable += [*SYSTEM_FOLDERS, layout.temp, layout.state]
+    writable = [*layout.allowed, *SYSTEM_FOLDERS, layout.temp, layout.state]
     writable += [part(root) for root in layout.roots for part in (files_of, staging_of)]
     try:
         landlock.restrict(writable)
     except OSError as error:
         journal.record(layout, journal.UNCONFINED, error.strerror or str(error))
-    else:
-        journal.record(layout, journal.CONFINED)
+        return False
+    journal.record(layout, journal.CONFINED)
+    return True
 
 
 def _is_confined(layout: Layout) -> bool:

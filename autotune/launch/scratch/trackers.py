@@ -4,8 +4,7 @@ import functools
 from types import ModuleType
 from typing import Any
 
-from ...probes.runtime.patching import Patcher, when_imported
-from .calls import Call
+from ...probes.runtime.patching import Function, Patcher, when_imported
 from .layout import Layout
 
 SWITCHES = {
@@ -34,7 +33,7 @@ def install(layout: Layout) -> None:
 
 
 def _wandb(module: ModuleType) -> None:
-    def init(original: Call, /, *args: Any, **kwargs: Any) -> Any:
+    def init(original: Function, /, *args: Any, **kwargs: Any) -> Any:
         return original(*args, **{**kwargs, "mode": "disabled"})
 
     if hasattr(module, "init"):  # Without the library, its folder of logs imports under this name.
@@ -42,7 +41,7 @@ def _wandb(module: ModuleType) -> None:
 
 
 def _mlflow(store: str, registry: str, module: ModuleType) -> None:
-    def get_store(original: Call, owner: object, /, *args: Any, **kwargs: Any) -> Any:
+    def get_store(original: Function, owner: object, /, *args: Any, **kwargs: Any) -> Any:
         return original(owner, store)
 
     if hasattr(module, registry):

@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from autotune.launch.scratch import Scratch, landlock
+from autotune.launch.scratch import Scratch, landlock, preload
 
 HOOK = "from autotune.launch.scratch import enter\nenter()\n"
 LEADER = """
@@ -64,13 +64,28 @@ class Project:
         return output
 
 
-@pytest.fixture(params=["python", "landlock"])
+@pytest.fixture
+def library():
+    if sys.platform != "linux":
+        pytest.skip("the native library needs Linux")
+    assert preload.find_library(), "the native library is not built: run `make setup`"
+
+
+@pytest.fixture
+def kernel():
+    try:
+        landlock.version()
+    except OSError as error:
+        pytest.skip(error.strerror)
+
+
+@pytest.fixture(params=["python-only", "python", "landlock"])
 def mode(request, monkeypatch):
+    """Python's redirection alone, the library alone, and the library with Landlock."""
+    if request.param != "python-only":
+        request.getfixturevalue("library")
     if request.param == "landlock":
-        try:
-            landlock.version()
-        except OSError as error:
-            pytest.skip(error.strerror)
+        request.getfixturevalue("kernel")
     monkeypatch.setenv("AUTOTUNE_SCRATCH", request.param)
     return request.param
 
@@ -80,4 +95,6 @@ def project(tmp_path, monkeypatch):
     project = Project(tmp_path.resolve())
     monkeypatch.chdir(project.folder)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    for variable in ("HF_HOME", "HF_HUB_CACHE", "TORCH_HOME"):
+        monkeypatch.delenv(variable, raising=False)
     return project

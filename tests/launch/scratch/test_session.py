@@ -19,20 +19,24 @@ def home_of(scratch):
     return Path(scratch.environment()["TMPDIR"]).parent
 
 
-def test_the_kernel_refuses_what_python_cannot_redirect(project, mode):
-    project.write({"written": "old", "removed": "old"})
-    enforced = mode == "landlock"
+def test_only_the_kernel_stops_a_raw_system_call(project, mode):
+    project.write({"written": "old", "removed": "old", "raw": "old"})
     project.run(
         """
-        import ctypes, os
-        os.system("echo new > written; touch created")
-        ctypes.CDLL(None).unlink(b"removed")
+        import ctypes, os, struct
+        os.system("echo new > written")
+        libc = ctypes.CDLL("libc.so.6")
+        libc.unlink(b"removed")
+        openat2, how = 437, struct.pack("3Q", os.O_WRONLY | os.O_TRUNC, 0, 0)
+        libc.syscall(openat2, -100, b"raw", how, len(how))
         """,
-        untouched=enforced,
+        untouched=False,
     )
-    assert project.report.kernel_enforced == enforced
-    assert (project.folder / "removed").exists() == enforced
-    assert any("through Python" in note for note in project.report.notes) != enforced
+    left = {path.name for path in project.folder.iterdir() if path.read_text() == "old"}
+    expected = {"python": {"written", "removed"}, "landlock": {"written", "removed", "raw"}}
+    assert left == expected.get(mode, set())
+    assert project.report.kernel_enforced == (mode == "landlock") == (not project.report.notes)
+    assert any("through Python" in note for note in project.report.notes) == (not left)
 
 
 @pytest.mark.parametrize("same_machine", [True, False])
@@ -45,7 +49,7 @@ def test_a_process_that_the_leader_did_not_start_covers_itself(project, mode, sa
             roots.remove(str(home_of(scratch)))
         assert project.python("-c", ENTER + code, env=scratch.environment()) == "new\n"
     assert (project.folder / "file").read_text() == "old"
-    assert (project.folder / "created").exists() == (mode == "python")
+    assert (project.folder / "created").exists() == (mode == "python-only")
 
 
 def test_a_kernel_that_refuses_does_not_fail_the_job(project, mode):
@@ -58,7 +62,7 @@ confine()
         project.python("-c", code, env=scratch.environment())
         report = scratch.report()
     assert not report.kernel_enforced
-    assert ("Landlock" in report.notes[0]) == (mode == "landlock")
+    assert ("does not offer Landlock" in report.notes[0]) == (mode == "landlock")
 
 
 def test_outside_a_job_nothing_is_redirected(project):
@@ -139,17 +143,26 @@ def test_copying_a_large_file_is_reported(project):
         assert "tokens is large" in scratch.report().notes[0]
 
 
-def test_model_caches_pass_through_but_not_their_neighbours(project, mode, tmp_path, monkeypatch):
-    monkeypatch.delenv("HF_HOME", raising=False)
-    monkeypatch.setenv("TORCH_HOME", ".")
-    project.run("""
-        import os
-        for folder in ("huggingface/hub", "my_checkpoints"):
-            os.makedirs(f"{os.environ['XDG_CACHE_HOME']}/{folder}")
-        open("in_torch_home", "w")
-    """)
-    assert (tmp_path / "cache/huggingface/hub").is_dir()
-    assert not (tmp_path / "cache/my_checkpoints").exists()
+def test_an_allowed_path_that_is_yet_to_be_made_opens_nothing_else(project, mode):
+    project.write({"checkpoints/best.pt": "old"})
+    project.run(
+        """
+        import os, shutil
+        assert os.listdir() == ["checkpoints"]
+        shutil.rmtree("checkpoints")
+        os.makedirs("a/data/raw")
+        os.mkdir("draft")
+        for name in ("a/data/raw/tokens", "a/beside", "index", "other", "draft/part"):
+            open(name, "w").write("new")
+        os.rename("draft", "renamed")
+        """,
+        allow=["a/data", "index", "renamed", "never/made"],
+        untouched=False,
+    )
+    found = {str(path.relative_to(project.folder)) for path in project.folder.rglob("*")}
+    folders = {"checkpoints", "a", "a/data", "a/data/raw", "renamed"}
+    assert found == {*folders, "checkpoints/best.pt", "a/data/raw/tokens", "index", "renamed/part"}
+    assert (project.folder / "a/data/raw/tokens").read_text() == "new"
 
 
 def test_scratch_files_lie_on_the_file_system_that_they_are_meant_for(project, mode):
