@@ -1,6 +1,6 @@
 """Profile, search and run on public training scripts, whose files must stay as they are.
 
-    python benchmarks/public_scripts.py CHECKOUTS WORK [--only NAME...]
+    python benchmarks/public_scripts.py CHECKOUTS WORK [--only NAME...] [--resume]
 
 CHECKOUTS holds your clones of the repositories below, each in a folder of its own name. WORK gets
 each script's data, logs and result. Prints a Markdown table, a row as each script ends.
@@ -82,6 +82,7 @@ def parse_options():
     parser.add_argument("--trials", type=int, default=4, help="of each search")
     parser.add_argument("--repeats", type=int, default=1, help="of the runs that give the gain")
     parser.add_argument("--until", choices=STAGES, default=STAGES[-1], help="the last stage")
+    parser.add_argument("--resume", action="store_true", help="skip scripts that worked in WORK")
     parser.add_argument("--table", action="store_true", help="only print the results in WORK")
     options = parser.parse_args()
     if options.repeats < 1:
@@ -93,6 +94,13 @@ def parse_options():
     return options
 
 
+def has_worked(result, options):
+    """Whether a stored result answers what these options ask, and has no problem."""
+    if result is None or result.problems:
+        return False
+    return options.until in result.stages and result.trials == options.trials
+
+
 def main():
     options = parse_options()
     print_header(*COLUMNS)
@@ -101,12 +109,12 @@ def main():
         # The suffix keeps this folder, which is emptied, from being a checkout or the user's own.
         folder = options.work / f"{name}.trial"
         stored = folder / "result.json"
-        if not options.table:
+        result = Result(**json.loads(stored.read_text())) if stored.exists() else None
+        if not (options.table or (options.resume and has_worked(result, options))):
             trial = Trial(JOBS[name], options.checkouts, folder, options.trials, options.repeats)
             result = trial.carry_out(options.until)
             stored.write_text(json.dumps(dataclasses.asdict(result), indent=2))
-        if stored.exists():
-            result = Result(**json.loads(stored.read_text()))
+        if result:
             print_result(name, result)
             failed = failed or bool(result.problems)
         else:

@@ -67,7 +67,7 @@ JOBS = {
         "karpathy/minGPT",
         "37baab71b9abea1b76ab957409a1cc2fbfba8a26",
         """{checkout}/projects/chargpt/chargpt.py --model.model_type=gpt-nano --data.block_size=32
-        --trainer.batch_size=32 --trainer.max_iters=250""",
+        --trainer.batch_size=8 --trainer.max_iters=120""",
         data.characters,
         clocks.printed_steps(r"^iter_dt ([\d.]+)ms"),
         links={"input.txt": "{data}/input.txt"},
