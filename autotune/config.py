@@ -12,6 +12,7 @@ import yaml
 
 from .errors import Declined, UsageError
 from .knobs import KNOBS, used_by
+from .reports.masking import HIDDEN
 
 SCHEMA = 1
 
@@ -83,6 +84,8 @@ def check_config(document: object) -> dict[str, Any]:
         raise UsageError(f"it has schema {schema!r}, and this autotune reads schema {SCHEMA}")
     for key, value in config.items():
         check_key(key)
+        if HIDDEN in str(value):
+            raise UsageError(f"`{key}` has {HIDDEN} from a report: put the real value there")
         config[key] = _checked(key, value)
     for knob in used_by(config):
         if reason := knob.conflict(config[knob.key], config):

@@ -14,13 +14,12 @@ import msgspec
 from .errors import AutotuneError
 from .folders import check_unused, new_folder
 from .launch.parcels import Outbox, Parcel, deliver
-from .launch.results import read_records
+from .launch.results import read_records, redact_records
 from .probes.runtime.events import Runtime
 from .probes.runtime.ranks import Peers
 from .probes.schedule import Window
 from .probes.session import Session
 from .profiling import save, summarize_records
-from .redaction import redacted
 from .reports.summary import Environment, Summary
 
 _KEPT = ("records", "traces")
@@ -52,8 +51,9 @@ class InProcess:
             return None
         for rank in range(1, peers.world_size if together and peers.backend else 1):
             _receive(peers, rank, self._scratch)
-        environment = Environment(command=redacted(sys.argv), config=dict(config))
+        environment = Environment(command=list(sys.argv), config=dict(config))
         summary = summarize_records(self._scratch, read_records(self._scratch), environment)
+        redact_records(self._scratch)
         folder = new_folder(self._output, "profile")
         for kept in _KEPT:
             with contextlib.suppress(FileNotFoundError):

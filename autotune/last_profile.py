@@ -33,7 +33,7 @@ def remember(target: Target, allow_write: list[Path]) -> bool:
             path.unlink(missing_ok=True)
             return False
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        storage.write(path, LastProfile(SCHEMA, target, [str(each) for each in allow_write]))
+        storage.write_private(path, LastProfile(SCHEMA, target, list(map(str, allow_write))))
         return True
     return False
 

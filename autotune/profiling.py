@@ -12,12 +12,11 @@ from .errors import AutotuneError
 from .launch.attempt import run_or_relaunch
 from .launch.failures import JobFailure
 from .launch.plan import REACHED, Plan
-from .launch.results import read_records
+from .launch.results import read_records, redact_records
 from .launch.target import Target
 from .probes import status
 from .probes.records import RankRecord
 from .probes.schedule import Window
-from .redaction import redacted
 from .reports import storage
 from .reports.summary import Environment, Summary
 from .short_scripts import trace_if_cut_short
@@ -43,6 +42,20 @@ def profile(
     """Return the target as it ran in the end, too. `options` are those of `run_job`."""
     plan = Plan(dict(config), str(folder.resolve()), window)
     try:
+        return _profile(target, folder, plan, on_relaunch, on_progress, **options)
+    finally:
+        redact_records(folder)
+
+
+def _profile(
+    target: Target,
+    folder: Path,
+    plan: Plan,
+    on_relaunch: Callable[[Target], object],
+    on_progress: Callable[[str, status.Progress], object],
+    **options: Any,
+) -> tuple[Target, Summary]:
+    try:
         target, outcome = run_or_relaunch(
             target, plan, on_relaunch, on_progress=partial(on_progress, "Profiling"), **options
         )
@@ -50,7 +63,7 @@ def profile(
     finally:
         shutil.rmtree(status.folder_of(folder), ignore_errors=True)
     logs = f"The script's output is in {folder / 'logs'}."
-    environment = Environment(command=redacted(target.arguments()), config=dict(config))
+    environment = Environment(command=target.arguments(), config=dict(plan.config))
     if failure := outcome.failure:
         if failure.declined:
             raise failure.declined

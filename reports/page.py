@@ -7,6 +7,7 @@ from pathlib import Path
 
 from . import storage
 from .assets import PLOTLY, read_asset
+from .redaction import redacted
 from .runs import Document
 from .units import one_line
 from .views import encode, views_of
@@ -16,6 +17,7 @@ PAGE = "report.html"
 
 
 def write_page(folder: Path, document: Document) -> Path:
+    document = redacted(document)
     views = views_of(document, folder)
     scripts = [read_asset("app.js") + "\nshowReport();\n"]
     blocks = (block for view in views for panel in view.panels for block in panel.blocks)

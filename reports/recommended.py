@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from .redaction import redacted
 from .search import Recommendation, SearchResult
 from .search_outline import consent_warnings, describe_change, describe_outcome
 from .units import format_count, printable
@@ -14,6 +15,9 @@ WIDTH = 94
 
 
 def recommended_yaml(result: SearchResult, recommendation: Recommendation) -> str:
+    """The comments hold no secret. The settings are the real ones, for `run` to apply."""
+    config = recommendation.config
+    result, recommendation = redacted(result), redacted(recommendation)
     ranks = format_count(result.world_size, "rank")
     lines = _comment(f"Found by autotune search, on {ranks}, for\n{shlex.join(result.command)}")
     lines.append("#")
@@ -25,7 +29,7 @@ def recommended_yaml(result: SearchResult, recommendation: Recommendation) -> st
         lines += _comment("No change is recommended: this config keeps the script's own settings.")
     lines.append("schema: 1")
     changes = {change.key: describe_change(change) for change in recommendation.changes}
-    for key, value in recommendation.config.items():
+    for key, value in config.items():
         lines += ["", *_details(changes.get(key, [])), config_yaml({key: value})]
     return "\n".join(lines) + "\n"
 

@@ -1,9 +1,11 @@
-"""Reads and writes the result documents."""
+"""Reads and writes the result documents. What is written here has its secrets hidden."""
 
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
+
+from .redaction import redacted
 
 Document = TypeVar("Document")
 
@@ -13,11 +15,20 @@ class _Versioned(msgspec.Struct):
 
 
 def to_json(document: object) -> str:
-    return msgspec.json.format(msgspec.json.encode(document)).decode()
+    return msgspec.json.format(msgspec.json.encode(redacted(document))).decode()
 
 
 def write(path: Path, document: object) -> None:
     write_text(path, to_json(document) + "\n")
+
+
+def write_private(path: Path, document: object) -> None:
+    """With its secrets, for this user alone."""
+    partial = path.with_name(f".{path.name}.partial")
+    partial.touch(mode=0o600)
+    partial.chmod(0o600)
+    partial.write_bytes(msgspec.json.encode(document))
+    partial.replace(path)
 
 
 def write_text(path: Path, text: str) -> None:

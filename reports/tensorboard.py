@@ -17,6 +17,7 @@ from tensorboard.summary.writer.event_file_writer import EventFileWriter
 from .markdown import to_markdown
 from .outline import Line, Section
 from .rank_outline import exposed_ms, memory_parts, telling_ranks
+from .redaction import redacted
 from .search import SearchResult, Trial
 from .search_outline import describe_trial, search_outline
 from .summary import Memory, RankSummary, Summary
@@ -36,6 +37,7 @@ Entry = tuple[int, Any]
 
 def write_summary_events(folder: Path, summary: Summary) -> None:
     """One run for each rank, and one for the report."""
+    summary = redacted(summary)
     outline = summary_outline(summary, MAX_RANKS_IN_TEXT)
     runs = {"profile": _report("diagnosis", outline, summary.environment.command)}
     digits = len(str(summary.world_size - 1))
@@ -46,6 +48,7 @@ def write_summary_events(folder: Path, summary: Summary) -> None:
 
 def write_search_events(folder: Path, result: SearchResult) -> None:
     """One run for each trial, and one for the report."""
+    result = redacted(result)
     runs = {"search": _report("search", search_outline(result), result.command)}
     keys = sorted({key for trial in result.trials for key in trial.config})
     for trial in result.trials:

@@ -4,6 +4,7 @@ Every string reaches rich as a printable `Text`, so that none is read as markup,
 as an escape sequence.
 """
 
+import shlex
 from pathlib import Path
 
 from rich.cells import cell_len
@@ -15,6 +16,7 @@ from rich.text import Text
 from .comparison import Comparison
 from .comparison_outline import comparison_outline
 from .outline import Bars, Block, Grid, Item, Line, Section, Tone
+from .redaction import for_terminal, shown_command
 from .search import SearchResult
 from .search_outline import offer_command, search_outline
 from .summary import Summary
@@ -39,12 +41,13 @@ STYLES: dict[Tone, str] = {
 def show_summary(
     console: Console, summary: Summary, folder: Path | None, next_command: str | None
 ) -> None:
-    _show(console, summary_outline(summary, MAX_RANKS), folder, next_command)
+    _show(console, summary_outline(for_terminal(summary), MAX_RANKS), folder, next_command)
 
 
 def show_search(
     console: Console, result: SearchResult, folder: Path, next_command: str | None
 ) -> None:
+    result = for_terminal(result)
     _show(console, search_outline(result, MAX_TRIALS), folder, next_command)
     if result.offered:
         command = printable(offer_command(result, folder))
@@ -54,7 +57,7 @@ def show_search(
 def show_verification(
     console: Console, result: Verification, folder: Path, next_command: str | None
 ) -> None:
-    _show(console, verification_outline(result), folder, next_command)
+    _show(console, verification_outline(for_terminal(result)), folder, next_command)
 
 
 def show_comparison(console: Console, result: Comparison) -> None:
@@ -81,7 +84,8 @@ def _show(
     if folder:
         console.print(Text(f"Saved in {printable(str(folder))}"), soft_wrap=True)
     if next_command:
-        console.print(Text.assemble("Next: ", (printable(next_command), "bold")), soft_wrap=True)
+        command = printable(shown_command(shlex.split(next_command)))
+        console.print(Text.assemble("Next: ", (command, "bold")), soft_wrap=True)
 
 
 def _print_trimmed(console: Console, drawing: RenderableType) -> None:

@@ -53,6 +53,7 @@ def compare(
 
 def _read(path: Path) -> "Summary":
     from ..reports import storage, summary
+    from ..reports.redaction import redacted
     from ..reports.runs import document_path
 
     if not path.exists():
@@ -71,4 +72,5 @@ def _read(path: Path) -> "Summary":
         raise UsageError(str(error)) from None
     if not found.step_ms > 0:
         raise UsageError(f"{file} holds no step time")
-    return found
+    # An earlier version may have stored more than is shown today.
+    return redacted(found)

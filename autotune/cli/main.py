@@ -6,7 +6,6 @@ import signal
 import sys
 
 from ..errors import INTERRUPTED, AutotuneError
-from ..redaction import without_secrets
 from .analyzing import analyze_traces, plain_paths
 from .output import say
 
@@ -19,7 +18,7 @@ def main() -> None:
     try:
         _run(sys.argv[1:])
     except AutotuneError as error:
-        say(without_secrets(f"autotune: {error}"))
+        say(f"autotune: {error}")
         sys.exit(error.exit_code)
     except BrokenPipeError:
         # Whoever read our output has had enough. Flushing it at exit must not fail again.

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from ..reports import storage
+from ..reports.redaction import without_secrets
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -21,6 +22,7 @@ def stdout() -> "Console":
 
 
 def say(message: str) -> None:
+    message = without_secrets(message)
     # Script output may hold escape sequences, which must not reach the terminal.
     text = "".join(char if char.isprintable() or char in "\n\t" else "?" for char in message)
     print(text, file=sys.stderr, flush=True)

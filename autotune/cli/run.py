@@ -19,9 +19,10 @@ def run(
     from ..launch.real_run import train
     from ..launch.target import Target
     from ..provenance import tuned_on
+    from ..reports.redaction import for_terminal
     from ..reports.units import format_config
 
     settings = load_config(config)
     target = Target.parse(words or [], nproc_per_node, nnodes, node_rank, rdzv_endpoint)
-    say(f"autotune: training with {format_config(settings)}")
+    say(f"autotune: training with {format_config(for_terminal(settings))}")
     raise typer.Exit(train(target, settings, say_relaunching, tuned_on(config)))

@@ -79,7 +79,7 @@ def search(
     """Find faster settings that train the same model. By default, for the script last profiled."""
     from .. import last_profile
     from ..launch.target import Target
-    from ..redaction import redacted
+    from ..reports.redaction import shown_command
     from ..search import options as asked
 
     if exact and accept is not None:
@@ -109,7 +109,7 @@ def search(
         last = last_profile.recall()
         target = last.target
         wanted.allow_write += map(Path, last.allow_write)
-    say(f"Searching for: {shlex.join(redacted(target.arguments()))}")
+    say(f"Searching for: {shown_command(target.arguments())}")
     with across_nodes(target, wanted.allow_write):
         if dry_run:
             _show_outlook(target, wanted, output, json)
@@ -134,7 +134,6 @@ def _show_outlook(target: "Target", wanted: "Options", output: Path | None, json
 
 
 def _search(target: "Target", wanted: "Options", output: Path | None, json: bool) -> None:
-    from ..redaction import redacted
     from ..reports.terminal import show_search
     from ..search import results, running
     from .search_display import SearchDisplay
@@ -145,7 +144,7 @@ def _search(target: "Target", wanted: "Options", output: Path | None, json: bool
     following = None
     if result.interrupted:
         again = [] if output else ["--output", str(folder)]
-        following = shlex.join(["autotune", "search", *again, *redacted(sys.argv[2:])])
+        following = shlex.join(["autotune", "search", *again, *sys.argv[2:]])
     elif result.recommended.config:
         config = str(folder / results.RECOMMENDED)
         following = shlex.join(["autotune", "run", "--config", config, *result.command])

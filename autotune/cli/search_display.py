@@ -11,6 +11,7 @@ from rich.text import Text
 
 from ..launch.target import Target
 from ..probes.status import Progress
+from ..reports.redaction import for_terminal
 from ..reports.search import SearchResult, Trial
 from ..reports.units import format_config, format_list, format_ms, format_value, one_line
 from ..search.exploring import Outlook
@@ -53,6 +54,7 @@ class SearchDisplay:
         say(f"{self.describe(outlook)}\n")
 
     def updated(self, result: SearchResult, seconds_left: float) -> None:
+        result = for_terminal(result)
         if not self._is_live:
             for trial in result.trials[len(self._trials) :]:
                 say("Trial {}: {}, {}: {}".format(*_cells(trial)))
@@ -60,6 +62,7 @@ class SearchDisplay:
 
     @staticmethod
     def describe(outlook: Outlook) -> str:
+        outlook = for_terminal(outlook)
         lines = [f"A step takes {format_ms(outlook.step_ms)}. {outlook.diagnosis}"]
         lines.append(f"Plan: up to {outlook.trials} trials, in up to {_about(outlook.seconds)}, of")
         lines += [

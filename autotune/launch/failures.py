@@ -10,7 +10,7 @@ from typing import Literal
 
 from ..errors import AutotuneError, Declined
 from ..probes import status
-from ..redaction import without_secrets
+from ..reports.redaction import without_secrets
 from ..reports.units import format_bytes, format_count, format_ms, format_ranks
 from .plan import log_path
 from .processes import Exit

@@ -17,6 +17,7 @@ from .hangs import Watchdog
 from .nodes.crew import Follower, current_crew
 from .plan import OWN_LAUNCH, SALVAGE, USERS_LAUNCH, Plan, log_path
 from .processes import Exit, Processes
+from .results import redacting_logs
 from .scratch import Scratch, ScratchReport
 from .target import Target
 from .tree import Placement, build_tree, reserved_port
@@ -62,6 +63,7 @@ def run_job(
         extra = {**plan.environment(), **scratch.environment()}
         tree = build_tree(target, folder, extra, placement, port)
         with (
+            redacting_logs(folder, target.words, plan),
             crew.running(plan, port, warm is not None) if crew else contextlib.nullcontext(),
             Processes(tree, warm) as local,
         ):

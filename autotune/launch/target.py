@@ -16,6 +16,7 @@ from typing import Literal
 from urllib.parse import urlsplit
 
 from ..errors import UsageError
+from ..reports.masking import HIDDEN
 
 _DEVICE_WORDS = ("auto", "cpu", "gpu")
 _DEFAULT_PORT = 29400
@@ -47,6 +48,8 @@ class Target:
             kind, words = "module" if words[0] == "-m" else "command", words[1:]
         if not words:
             raise UsageError("name what to run: train.py, -m package.module or -- COMMAND")
+        if any(HIDDEN in word for word in words):
+            raise UsageError(f"the command has {HIDDEN} from a report: put the real value there")
         if kind == "command" and words[0].endswith(".py") and not shutil.which(words[0]):
             kind = "script"
         if nnodes is not None and not re.fullmatch(r"[1-9]\d*(:[1-9]\d*)?", nnodes):

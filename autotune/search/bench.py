@@ -19,7 +19,6 @@ from ..launch.warm import WarmParent
 from ..probes import status
 from ..probes.schedule import Window
 from ..profiling import summarize_folder
-from ..redaction import redacted
 from ..reports.summary import Environment, Summary
 from .objective import peak_bytes, sustained_ms
 
@@ -118,7 +117,7 @@ class Bench:
         self.notes.update(dict.fromkeys(outcome.scratch.notes))
         measured = Measurement(folder, 0.0, failure=outcome.failure)
         if not outcome.failure:
-            environment = Environment(command=redacted(self.target.arguments()), config=config)
+            environment = Environment(command=self.target.arguments(), config=config)
             try:
                 measured.summary = summarize_folder(folder, environment)
             except AutotuneError as error:

@@ -41,9 +41,12 @@ class History:
         if entry.run not in self._summaries:
             path = self.folder / Path(entry.run).name / SUMMARY
             try:
-                self._summaries[entry.run] = storage.read(path, Summary, summary.SCHEMA)
+                stored = storage.read(path, Summary, summary.SCHEMA)
             except ValueError as error:
                 raise UsageError(f"this search cannot go on: {error}") from None
+            # In that file, values of the config may be hidden.
+            stored.environment.config = entry.trial.config
+            self._summaries[entry.run] = stored
         return self._summaries[entry.run]
 
     @property

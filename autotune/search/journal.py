@@ -11,6 +11,7 @@ from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import TrialState
 
 from ..errors import UsageError
+from ..reports.redaction import redacted_text
 from ..reports.search import DeclinedValue, Trial
 from ..reports.verification import Verification
 from .space import choice_of, identity
@@ -78,7 +79,7 @@ class Journal:
             value=None if state is TrialState.FAIL else entry.trial.step_ms,
             params=params,
             distributions={name: known[name] for name in params},
-            user_attrs={"entry": msgspec.to_builtins(entry)},
+            user_attrs={"entry": msgspec.to_builtins(redacted_text(entry))},
         )
         self._study.add_trial(trial)
 

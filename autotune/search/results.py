@@ -8,7 +8,6 @@ from typing import get_args
 from .. import knobs
 from ..knobs.by_hand import by_hand
 from ..provenance import TunedOn
-from ..redaction import redacted
 from ..reports import storage
 from ..reports.page import write_page
 from ..reports.recommended import recommended_yaml
@@ -51,7 +50,7 @@ def so_far(explorer: Explorer, wall_s: float) -> SearchResult:
     declined = explorer.space.declined
     result = SearchResult(
         verdict=verdict,
-        command=redacted(explorer.bench.target.arguments()),
+        command=explorer.bench.target.arguments(),
         world_size=explorer.baseline.world_size,
         baseline=Baseline(
             step_ms=own.step_ms, peak_bytes=own.peak_bytes, samples_per_s=own.samples_per_s

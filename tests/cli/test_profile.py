@@ -7,6 +7,7 @@ import textwrap
 
 import pytest
 
+from autotune import last_profile
 from support.cluster import with_a_small_disk
 from support.jobs import SCRIPTS, cli
 from support.processes import FAULTY, Background
@@ -179,3 +180,32 @@ def test_each_full_disk_has_its_message(tmp_path, small, size, fault, message):
     words = ("--nproc-per-node", 1, "-o", tmp_path / "out", FAULTY, "--rank", 0, "--fault", fault)
     with Background("profile", *words, prefix=prefix) as command:
         assert message in command.finish(expect=1).stderr.split("autotune: ")[1].splitlines()[0]
+
+
+def test_no_file_holds_a_secret_and_a_bare_search_still_has_it(tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import argparse, time, torch\n"
+        "parser = argparse.ArgumentParser()\n"
+        "for flag in ('--token', '--key', '--odd'):\n"
+        "    parser.add_argument(flag)\n"
+        "args = parser.parse_args()\n"
+        "print(args.token, args.key)\n"
+        "assert (args.token, args.key, args.odd) == ('hunter1', 'hunter2', 'Hunter3')\n"
+        "weight = torch.ones(1, requires_grad=True)\n"
+        "optimizer = torch.optim.SGD([weight])\n"
+        "for _ in range(99):\n"
+        "    weight.sum().backward()\n"
+        "    optimizer.step()\n"
+        "    time.sleep(0.02 * bool('hunter4'))\n"
+    )
+    (tmp_path / "config.yaml").write_text("script_args: {token: hunter1}")
+    options = ("--steps", 3, "--warmup", 1, "-o", "out", "--config", "config.yaml")
+    result = cli("profile", *options, "train.py", "--key", "hunter2", "--odd", "Hunter3")
+    assert "hunter2" not in result.stdout + result.stderr
+    assert "time.sleep" in (tmp_path / "out/records/rank-0.json").read_text()
+    assert "<hidden> <hidden>" in (tmp_path / "out/logs/rank-0.log").read_text()
+    for path in filter(lambda path: path.is_file(), (tmp_path / "out").rglob("*")):
+        assert b"hunter" not in path.read_bytes().lower(), path
+    assert last_profile.recall().target.words[1:] == ("--key", "hunter2", "--odd", "Hunter3")
+    (state,) = (tmp_path / "state" / "autotune").iterdir()
+    assert state.stat().st_mode & 0o077 == 0

@@ -14,6 +14,7 @@ from ...probes import status
 from .. import failures, parcels
 from ..plan import OWN_LAUNCH, SALVAGE, Plan, log_path
 from ..processes import Processes
+from ..results import redacting_logs
 from ..scratch import Scratch
 from ..target import Target
 from ..tree import build_tree
@@ -77,7 +78,7 @@ def _run(
     with Scratch([*allow_write, folder]) as scratch:
         extra = {**plan.environment(), **scratch.environment()}
         tree = build_tree(target, folder, extra, start.placement, start.port)
-        with Processes(tree, warm) as processes:
+        with redacting_logs(folder, target.words, plan), Processes(tree, warm) as processes:
             _relay(link, processes, outbox, folder)
         advice = failures.blame_on_layer(folder, scratch) if processes.failed else None
         report = scratch.report()
