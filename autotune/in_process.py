@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from .advice import without_a_launch
 from .errors import AutotuneError
 from .folders import check_unused, new_folder
 from .launch.parcels import Outbox, Parcel, deliver
@@ -52,7 +53,8 @@ class InProcess:
         for rank in range(1, peers.world_size if together and peers.backend else 1):
             _receive(peers, rank, self._scratch)
         environment = Environment(command=list(sys.argv), config=dict(config))
-        summary = summarize_records(self._scratch, read_records(self._scratch), environment)
+        records = read_records(self._scratch)
+        summary = summarize_records(self._scratch, records, environment, dry_run=without_a_launch)
         redact_records(self._scratch)
         folder = new_folder(self._output, "profile")
         for kept in _KEPT:

@@ -6,8 +6,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from .analysis.summarize import summarize
+from .advice import DryRun, advise, without_a_launch
 from .analysis.traces import Trace, TraceError, read_trace
+from .dry_run import DryRuns
 from .errors import AutotuneError
 from .launch.attempt import run_or_relaunch
 from .launch.failures import JobFailure
@@ -22,6 +23,8 @@ from .reports.summary import Environment, Summary
 from .short_scripts import trace_if_cut_short
 
 SUMMARY = "summary.json"
+# In terms of the profile's own wall time. This bound only ends a dry run that is stuck.
+_DRY_RUN_TIMES, _DRY_RUN_EXTRA_S = 3, 60
 _NO_TORCH = "the script ended without importing torch, so there was no optimizer step to measure"
 _NOT_REACHED = (
     "the command ended, and no Python process that autotune could reach had imported torch. "
@@ -72,9 +75,21 @@ def _profile(
     if not reached:
         raise AutotuneError(f"{_NOT_REACHED if target.kind == 'command' else _NO_TORCH}. {logs}")
     tracing = partial(on_progress, "Starting the script again for a trace, since it is short")
+    notes = outcome.scratch.notes
+    dry_runs = DryRuns(
+        target,
+        folder.resolve() / "dry-run",
+        on_progress=partial(on_progress, "Checking that the proposed configs apply"),
+        **{"timeout_s": _DRY_RUN_TIMES * outcome.wall_s + _DRY_RUN_EXTRA_S, **options},
+    )
     try:
         trace_if_cut_short(target, plan, on_progress=tracing, **options)
-        summary = summarize_folder(folder, environment, outcome.scratch.notes)
+        try:
+            summary = summarize_folder(folder, environment, notes, dry_runs)
+        except KeyboardInterrupt:
+            # Ctrl-C in a dry run does not cost the measurement.
+            save(folder, summarize_folder(folder, environment, notes, without_a_launch))
+            raise
     except AutotuneError as error:
         raise AutotuneError(f"{error}. {logs}") from None
     save(folder, summary)
@@ -87,7 +102,7 @@ def _keep_what_there_is(folder: Path, environment: Environment, failure: JobFail
         records = [record for record in read_records(folder) if record.steps]
         if not records:
             return ""
-        summary = summarize_records(folder, records, environment)
+        summary = summarize_records(folder, records, environment, dry_run=without_a_launch)
         # From the survivors alone, a rank that lagged and then died looks like a slow network.
         if len(records) < summary.world_size:
             summary.findings = []
@@ -98,18 +113,24 @@ def _keep_what_there_is(folder: Path, environment: Environment, failure: JobFail
     return f"What was measured until then is in {folder / SUMMARY}.\n"
 
 
-def summarize_folder(folder: Path, environment: Environment, notes: Sequence[str] = ()) -> Summary:
+def summarize_folder(
+    folder: Path, environment: Environment, notes: Sequence[str] = (), dry_run: DryRun | None = None
+) -> Summary:
     records = read_records(folder)
     if not records:
         raise AutotuneError(
             "the script ended without taking an optimizer step, so there was no step to measure "
             "(for a loop that has no torch.optim optimizer, use autotune.Probe)"
         )
-    return summarize_records(folder, records, environment, notes)
+    return summarize_records(folder, records, environment, notes, dry_run)
 
 
 def summarize_records(
-    folder: Path, records: Sequence[RankRecord], environment: Environment, notes: Sequence[str] = ()
+    folder: Path,
+    records: Sequence[RankRecord],
+    environment: Environment,
+    notes: Sequence[str] = (),
+    dry_run: DryRun | None = None,
 ) -> Summary:
     traces: dict[int, Trace] = {}
     notes = list(notes)
@@ -122,7 +143,7 @@ def summarize_records(
                 traces[record.rank].totals.file = record.trace
             except TraceError as error:
                 notes.append(f"A trace could not be read: {error}")
-    return summarize(records, traces, environment, notes)
+    return advise(records, traces, environment, notes, dry_run)
 
 
 def save(folder: Path, summary: Summary) -> None:

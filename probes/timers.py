@@ -18,6 +18,7 @@ from .data import loader_label
 from .model import outermost
 from .observer import Observer
 from .records import FULL_COLLECTION, GRADIENT_SYNC, Phase, RankRecord, Step
+from .runtime import private
 from .runtime.clock import Clock, HostClock, Mark, clock_for
 from .runtime.events import Call, has_closure
 from .runtime.ranks import distributed
@@ -51,6 +52,7 @@ class Timers(Observer):
         self.subscribe(["forward", "inference", "backward", "checkpoint"], self._began)
         self.subscribe(TIMED, self._idling, self._ended)
         self.subscribe(["forward"], ended=self._forward_ended)
+        self.subscribe(["backward"], self._backward_began)
         self.runtime.on_gradients_ready(self._gradients_ready)
         collecting = self.guard(self._collecting)
         gc.callbacks.append(collecting)
@@ -138,6 +140,12 @@ class Timers(Observer):
         for model, sync in models:
             if model.require_backward_grad_sync:
                 self._syncing = sync
+
+    def _backward_began(self, call: Call) -> None:
+        """Lightning's manual optimization runs backward inside DDP's forward, and has it sync."""
+        ddp = private.running_ddp()
+        if ddp is not None and getattr(ddp.module, "automatic_optimization", None) is False:
+            self._forward_ended(call)
 
     def _gradients_ready(self) -> None:
         if self._syncing and self.failure is None:

@@ -240,6 +240,14 @@ class Imbalance(Struct, kw_only=True):
     cause: Part | None = None
 
 
+class Refusal(Struct, kw_only=True):
+    """A config value that its knob declines for this script."""
+
+    key: str
+    value: Any
+    reason: str
+
+
 class Finding(Struct, kw_only=True):
     kind: Kind
     severity: Literal["error", "warning"]
@@ -251,9 +259,13 @@ class Finding(Struct, kw_only=True):
     message: str
     # What to do about it, in a sentence.
     advice: str = ""
-    # Lines for the script, where no config may make the change.
+    # Lines for the script, in its framework's words if it has one.
     edit: str | None = None
+    # The same for the command line of a script that takes Hugging Face Trainer's flags.
+    flags: str | None = None
     config: dict[str, Any] = {}
+    # What would have been in `config`.
+    declined: list[Refusal] = []
     evidence: dict[str, float | str | None] = {}
 
 

@@ -50,9 +50,14 @@ def describe_finding(finding: Finding, summary: Summary) -> Item:
         details.append(("fix", finding.advice))
     if finding.edit:
         details.append(("by hand", finding.edit))
+    if finding.flags:
+        details.append(("as flags", finding.flags))
     if finding.config:
         details.append(("config", format_config(finding.config)))
     if finding.predicted_speedup is not None:
         how = "with this config" if finding.config else "if the cause is removed"
         details.append(("gain", f"{format_speedup(finding.predicted_speedup)} predicted {how}"))
+    for refusal in finding.declined:
+        ruled_out = format_config({refusal.key: refusal.value})
+        details.append(("ruled out", f"{ruled_out}, since {refusal.reason}"))
     return Item(Line(head, finding.severity), details)

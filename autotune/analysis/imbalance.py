@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Callable, Collection, Iterable, Mapping
 
+from ..probes.records import LoaderRecord
 from ..remedies.splits import MOST_GROWTH, apportion
 from ..reports.summary import Imbalance, Part
 from .alignment import Piece
@@ -106,19 +107,22 @@ def evened(job: Job, parts: Collection[Part]) -> Edit:
     return edit
 
 
-def can_balance(job: Job) -> bool:
-    """Whether nothing that was measured rules out moving samples between ranks."""
-    loaders = [each for each in job.records[0].loaders if each.trains]
-    if job.model is None or job.model.parallelism != "ddp" or job.model.batch_norm:
-        return False
-    return len(loaders) == 1 and not loaders[0].iterable and (loaders[0].batch_size or 0) > 1
+def has_samples_to_move(job: Job) -> bool:
+    """Whether balancing could gain anything. The knob says whether it is safe."""
+    return any(each.trains and _batch_size(job, each) > 1 for each in job.records[0].loaders)
+
+
+def _batch_size(job: Job, loader: LoaderRecord) -> int:
+    """A loader with a batch sampler may not know it."""
+    samples = job.rows[0].steps[job.ranks[0]].samples or 0
+    return loader.batch_size or samples // job.micro_batches or 1
 
 
 def by_speed(job: Job) -> Edit:
     """Each rank has the share of the global batch that suits its pace."""
     loader = next(each for each in job.records[0].loaders if each.trains)
     parts = PER_SAMPLE if loader.num_workers else ("data", *PER_SAMPLE)
-    batch = loader.batch_size or 1
+    batch = _batch_size(job, loader)
     paces = [sum(job.budgets[rank][part] for part in parts) for rank in job.ranks]
     sizes = apportion(paces, batch, [MOST_GROWTH * batch] * len(paces))
     factors = {rank: size / batch for rank, size in zip(job.ranks, sizes, strict=True)}

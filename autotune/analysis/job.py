@@ -6,7 +6,7 @@ from functools import cached_property
 
 from ..errors import AutotuneError
 from ..probes.records import GRADIENT_SYNC, ModelRecord, RankRecord
-from ..reports.summary import PARTS, Collective, Memory, Part
+from ..reports.summary import PARTS, Collective, Memory, Part, Refusal
 from .alignment import Piece, align
 from .collectives import collectives_by_rank
 from .interruptions import set_apart
@@ -17,8 +17,13 @@ from .traces import Trace
 
 
 class Job:
-    def __init__(self, records: Sequence[RankRecord], traces: Mapping[int, Trace]) -> None:
-        self.traces = traces
+    def __init__(
+        self,
+        records: Sequence[RankRecord],
+        traces: Mapping[int, Trace],
+        refusals: Sequence[Refusal] = (),
+    ) -> None:
+        self.traces, self.refusals = traces, refusals
         # Whether the steps come from somebody else's trace, rather than from our timers.
         self.imported = any(r.rank in traces and traces[r.rank].record is r for r in records)
         ordered = sorted(records, key=lambda record: record.rank)

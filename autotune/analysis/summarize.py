@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 import msgspec
 
 from ..probes.records import RankRecord
-from ..reports.summary import PARTS, Environment, Part, RankSummary, Setup, Spread, Summary
+from ..reports.summary import PARTS, Environment, Part, RankSummary, Refusal, Setup, Spread, Summary
 from .closeups import add_closeups
 from .findings import diagnose
 from .imbalance import imbalance_of
@@ -25,8 +25,10 @@ def summarize(
     traces: Mapping[int, Trace],
     environment: Environment,
     notes: Sequence[str] = (),
+    refusals: Sequence[Refusal] = (),
 ) -> Summary:
-    job = Job(records, traces)
+    """No finding proposes a value that is among `refusals`."""
+    job = Job(records, traces, refusals)
     first = job.records[0]
     findings = diagnose(job)
     ranks = [_rank(job, record) for record in job.records]

@@ -21,7 +21,7 @@ _WIDTH = 98
 def by_hand(
     config: Config, frameworks: Iterable[str] = (), baseline: "Summary | None" = None
 ) -> str:
-    """The text of a Python module. Where one of `frameworks` owns a setting, a comment says how."""
+    """The text of a Python module. A comment gives a setting in its framework's words."""
     # Keys that are arguments of one call have the same code, and share a section.
     sections: dict[str, list[Knob]] = {}
     for knob in used_by(config):
@@ -32,27 +32,27 @@ def by_hand(
             code = "\n".join(_comment(knob.hand_edit(value, config).removeprefix("# ")))
         sections.setdefault(textwrap.dedent(code).strip(), []).append(knob)
     imports: set[str] = set()
-    blocks, frameworks = [], list(frameworks)
+    # Only the outermost's arguments are in the script: Trainer builds Accelerate's itself.
+    blocks, framework = [], next(iter(frameworks), None)
     for code, knobs in sections.items():
         lines = code.splitlines()
         own = {line for line in lines if line.startswith(("import ", "from "))}
         imports |= own
         body = "\n".join(line for line in lines if line not in own).strip()
-        blocks.append("\n".join([*_heading(knobs, config, frameworks), body]).strip())
+        blocks.append("\n".join([*_heading(knobs, config, framework), body]).strip())
     top = "\n\n".join(filter(None, [_HEADER, *_import_groups(imports)]))
     return (
         "\n\n\n".join([top, *(blocks or ["# The config keeps the script's own settings."])]) + "\n"
     )
 
 
-def _heading(knobs: list[Knob], config: Config, frameworks: list[str]) -> list[str]:
+def _heading(knobs: list[Knob], config: Config, framework: str | None) -> list[str]:
     lines = []
     for knob in knobs:
         value = config[knob.key]
         lines.append(f"# {knob.key}: {json.dumps(value)}")
-        for framework in frameworks:
-            if setting := knob.in_framework(value, config, framework):
-                lines.append(f"#   With {framework}, instead: {' '.join(setting.splitlines())}")
+        if framework and (setting := knob.in_framework(value, config, framework)):
+            lines.append(f"#   With {framework}, instead: {' '.join(setting.splitlines())}")
     return lines
 
 

@@ -22,7 +22,9 @@ class _CheckpointKnob(Knob):
         check_switch(value)
 
     def candidates(self, baseline: "Summary") -> Sequence[Any]:
-        if not any(rank.budget_ms["checkpoint"] for rank in baseline.ranks):
+        # A save that follows an evaluation is in no rank's budget.
+        stalls = any(finding.kind == "checkpoint_stall" for finding in baseline.findings)
+        if not (stalls or any(rank.budget_ms["checkpoint"] for rank in baseline.ranks)):
             self.decline("the script saved no checkpoint during the measured steps")
         return [True]
 

@@ -11,6 +11,21 @@ if TYPE_CHECKING:
     from ..reports.summary import Summary
 
 OWN_HOOK = "the script's communication hook may depend on being called for every micro-batch"
+# The two trainers defer by themselves, unless told not to or the script optimizes by hand.
+_IN_FRAMEWORKS = {
+    "transformers": (
+        "TrainingArguments(accelerator_config="
+        '{"gradient_accumulation_kwargs": {"sync_each_batch": False}})'
+    ),
+    "lightning": (
+        "with self.optimizers().toggle_model(sync_grad=last_micro_batch): "
+        "...  # forward and manual_backward"
+    ),
+    "accelerate": (
+        "with contextlib.nullcontext() if last_micro_batch else accelerator.no_sync(model): "
+        "...  # forward and backward"
+    ),
+}
 
 
 class DeferGradientSync(Knob):
@@ -41,10 +56,7 @@ class DeferGradientSync(Knob):
         '''
 
     def in_framework(self, value: Any, config: Config, framework: str) -> str | None:
-        # The two trainers defer by themselves.
-        if value and framework == "accelerate":
-            return "with accelerator.accumulate(model): ...  # forward, backward and step"
-        return None
+        return _IN_FRAMEWORKS.get(framework) if value else None
 
     def warning(self, value: Any, config: Config) -> str | None:
         if value:

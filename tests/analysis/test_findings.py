@@ -227,6 +227,7 @@ def test_ranks_late_by_turns_are_dealt_even_work_if_samples_may_move(batch_norm,
         record.model.batch_norm = batch_norm
     (finding,) = summary_of(records).findings
     assert finding.config == config
+    assert ["BatchNorm" in each.reason for each in finding.declined] == [True] * batch_norm
     assert finding.predicted_speedup == pytest.approx(191 / 141)
 
 

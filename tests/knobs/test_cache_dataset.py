@@ -126,7 +126,7 @@ def test_it_is_proposed_where_workers_cannot_help_and_searched_when_named():
     records = job(lambda rank, step: {"data": 180.0})
     (finding,) = summary_of(records).findings
     assert finding.config == {"num_workers": 3}
-    assert "cache_dataset" in finding.advice
+    assert "cache_dataset" not in finding.advice
     for record in records:
         record.cpus, record.loaders[0].cpu_ms = 2, record.loaders[0].fetch_ms
         record.cpu_ms = sum(step.ms for step in record.steps)
@@ -138,4 +138,5 @@ def test_it_is_proposed_where_workers_cannot_help_and_searched_when_named():
     assert named.values == {"cache_dataset": ["memory", "disk"]}
     for record in records:
         record.loaders[0].iterable = True
-    assert summary_of(records).findings[0].config == {}
+    (finding,) = summary_of(records).findings
+    assert (finding.config, finding.declined[0].key) == ({}, "cache_dataset")

@@ -1,6 +1,6 @@
 """Made-up records of a DDP job, whose true costs are known."""
 
-from autotune.analysis.summarize import summarize
+from autotune.advice import advise
 from autotune.probes.records import (
     FULL_COLLECTION,
     GRADIENT_SYNC,
@@ -105,7 +105,7 @@ def _record(rank, ranks, steps, workers, batch, on_gpu, memory):
 
 
 def summary_of(records, config=None):
-    return summarize(records, {}, Environment(config=config or {}))
+    return advise(records, {}, Environment(config=config or {}))
 
 
 def kinds(summary):

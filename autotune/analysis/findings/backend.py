@@ -7,6 +7,7 @@ from ...reports.summary import Finding
 from ...reports.units import format_ms
 from ..alignment import Piece
 from ..job import Job
+from .proposals import Proposal, propose
 from .wording import of_a_step
 
 _WORTH_OVERLAPPING = 0.10
@@ -19,7 +20,7 @@ def find(job: Job) -> Iterator[Finding]:
         return
     if all(model and model.found_unused is False for model in models):
         updates = job.records[0].warmup_steps + len(job.all_rows)
-        yield Finding(
+        finding = Finding(
             kind="needless_find_unused",
             severity="warning",
             ranks=job.ranks,
@@ -28,13 +29,14 @@ def find(job: Job) -> Iterator[Finding]:
                 f"{updates} updates."
             ),
             advice=(
-                "Remove `find_unused_parameters=True`, unless a later step skips a part of the "
-                "model. It costs a walk of the graph and an all-reduce in each pass, and keeps DDP "
-                "from ordering its buckets. A static graph also ends the search."
+                "Turn that off, unless a later step skips a part of the model. It costs a walk of "
+                "the graph and an all-reduce in each pass, and keeps DDP from ordering its buckets."
             ),
-            config={"static_graph": True},
+            edit="DistributedDataParallel(..., find_unused_parameters=False)",
             evidence={"updates_seen": updates},
         )
+        advice = f"{finding.advice} A static graph also ends the search."
+        yield propose(job, finding, Proposal("static_graph", True, advice))
 
 
 def should_use_nccl(job: Job) -> bool:
@@ -50,7 +52,7 @@ def should_use_nccl(job: Job) -> bool:
 
 def slow_backend(job: Job, cost_ms: float) -> Finding:
     """`cost_ms` is that of the exposed transfers."""
-    return Finding(
+    finding = Finding(
         kind="slow_backend",
         severity="warning",
         ranks=job.ranks,
@@ -61,9 +63,9 @@ def slow_backend(job: Job, cost_ms: float) -> Finding:
             f"compute does not hide take {of_a_step(job, cost_ms)}."
         ),
         advice="Use NCCL, which moves them from GPU to GPU. Only a trial can show by how much.",
-        config={"backend": "nccl"},
         evidence={"backend": "gloo", "at_most_speedup": job.speedup_from(cost_ms)},
     )
+    return propose(job, finding, Proposal("backend", "nccl"))
 
 
 def is_blocking(job: Job, piece: Piece) -> bool:

@@ -10,6 +10,7 @@ from ..alignment import Piece
 from ..job import Job
 from ..link import BetterBuckets, better_buckets
 from .backend import blocking_collective, blocking_ms, is_blocking, should_use_nccl, slow_backend
+from .proposals import Proposal, propose
 from .wording import of_a_step
 
 _REDUNDANT_WORTH_REPORTING = 0.05
@@ -49,7 +50,7 @@ def _redundant(job: Job) -> Finding | None:
     cost_ms = job.cost_ms(lambda piece: None if _is_redundant(piece) else piece.own_ms)
     if job.share(cost_ms) < _REDUNDANT_WORTH_REPORTING:
         return None
-    return Finding(
+    finding = Finding(
         kind="redundant_gradient_sync",
         severity="warning",
         ranks=job.ranks,
@@ -61,9 +62,9 @@ def _redundant(job: Job) -> Finding | None:
             f"{of_a_step(job, cost_ms)}."
         ),
         advice="Run every micro-batch but the last, forward and backward, under `no_sync()`.",
-        config={"defer_gradient_sync": True},
         evidence={"syncs_per_update": syncs, "micro_batches": job.micro_batches},
     )
+    return propose(job, finding, Proposal("defer_gradient_sync", True))
 
 
 def _is_split(job: Job) -> bool:
@@ -116,29 +117,28 @@ def _bound(job: Job, cost_ms: float) -> Finding | None:
     better = better_buckets(job)
     if better and job.share(job.cost_ms(better.edit)) >= _WORTH_REBUCKETING:
         _propose_buckets(job, finding, better)
-        # What rounds gradients is proposed only if the exact remedy leaves the job bound.
-        left_ms = cost_ms - job.cost_ms(better.edit)
-        if left_ms >= _BOUND * job.predict(better.edit):
-            _propose_compression(job, finding, better.left)
-    else:
+    if not (better and finding.config):
         _propose_compression(job, finding)
+    # What rounds gradients is proposed only if the exact remedy leaves the job bound.
+    elif cost_ms - job.cost_ms(better.edit) >= _BOUND * job.predict(better.edit):
+        _propose_compression(job, finding, better.left)
     return finding
 
 
 def _propose_buckets(job: Job, finding: Finding, better: BetterBuckets) -> None:
-    finding.predicted_speedup = job.speedup(better.edit)
-    finding.config = {"bucket_cap_mb": better.cap_mb}
-    finding.advice = (
+    advice = (
         f"On this link, buckets of {better.cap_mb:g} MiB should leave "
         f"{format_ms(job.cost_ms(better.edit))} less of it outside the backward pass."
     )
+    speedup = job.speedup(better.edit)
+    propose(job, finding, Proposal("bucket_cap_mb", better.cap_mb, advice, speedup))
 
 
 def _propose_compression(job: Job, finding: Finding, left: float = 1.0) -> None:
     """`left` is the share of each exposed all-reduce that the finding's config leaves so far."""
     model = job.model
     syncs = [piece.own_ms for piece in job.pieces("comm") if piece.label == GRADIENT_SYNC]
-    if not (model and syncs) or model.comm_hook or model.parameter_dtype != "float32":
+    if not (model and syncs) or model.parameter_dtype != "float32":
         return
     size, exposed_ms = sum(model.gradient_sizes_bytes), statistics.fmean(syncs)
     on_cpu = job.records[0].device == "cpu"
@@ -152,10 +152,9 @@ def _propose_compression(job: Job, finding: Finding, left: float = 1.0) -> None:
             return piece.own_ms
         return max((piece.own_ms - hidden_ms) / 2, 0.0) * left
 
-    finding.predicted_speedup = job.speedup(halved)
     earlier = f"{finding.advice} " if finding.config else ""
-    finding.config = {**finding.config, "gradient_compression": "fp16"}
-    finding.advice = (
+    advice = (
         f"{earlier}Each all-reduce sends {format_bytes(size)} of gradients and holds the step up "
         f"for {format_ms(exposed_ms)}. Sending them as fp16 halves the bytes, and rounds them."
     )
+    propose(job, finding, Proposal("gradient_compression", "fp16", advice, job.speedup(halved)))

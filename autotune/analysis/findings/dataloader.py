@@ -3,7 +3,6 @@
 import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 from ...reports.summary import Finding
 from ...reports.units import format_count, format_ms
@@ -11,6 +10,7 @@ from .. import loaders
 from ..imbalance import excess_ms, levelled
 from ..job import Job
 from ..replay import without
+from .proposals import Proposal, propose
 from .wording import of_a_step, on
 
 _WORTH_REPORTING = 0.10
@@ -23,9 +23,11 @@ _CACHED_SAMPLE_MS = 0.1
 
 @dataclass
 class Remedy:
+    """What to do by hand, and the configs that would spare that, the best first."""
+
     advice: str
     speedup: float
-    config: dict[str, Any] = field(default_factory=dict)
+    proposals: list[Proposal] = field(default_factory=list)
     evidence: dict[str, float | str | None] = field(default_factory=dict)
 
 
@@ -63,38 +65,36 @@ def remedy(job: Job, ranks: list[int], cost_ms: float) -> Remedy:
         "cpu_share": share,
         "limited_by": None if share is None else "cpu" if burns_cpu else "io",
     }
-    step_ms = loaders.step_ms_with_workers(job, workers)
-    cached_ms = _step_ms_with_cache(job, loads, cost_ms)
-    cache = (
-        "If a sample is the same each time it is loaded, `cache_dataset` keeps it from the second "
-        "epoch on; `search --knobs cache_dataset` tries that."
-    )
-    if workers <= now or job.step_ms - step_ms < _WORTH_TRYING * cost_ms:
+    stream = slowest.loader.iterable
+    # A single worker needs no split, and so suits a stream that has none.
+    counts = dict.fromkeys([workers, 1] if stream else [workers])
+    proposals = []
+    for count in counts:
+        step_ms = loaders.step_ms_with_workers(job, count)
+        if count > now and job.step_ms - step_ms >= _WORTH_TRYING * cost_ms:
+            more = f"{format_count(count, 'worker')} (now {now})"
+            advice = f"{why}, and {more} would load ahead of the step."
+            if stream and count > 1:
+                advice += " They change the order of the stream's samples."
+            proposals.append(Proposal("num_workers", count, advice, job.step_ms / step_ms))
+    needs = "more cores" if burns_cpu else "faster storage"
+    if share is None:
+        needs = "more cores or faster storage"
+    if not proposals:
         lacking = "the job has no cores to spare for" if burns_cpu else "little would come of"
-        needs = "more cores" if burns_cpu else "faster storage"
-        advice = (
-            f"{why}, and {lacking} more workers. Make each sample cheaper to load, "
-            f"or give the job {'more cores or faster storage' if share is None else needs}."
+        why += f", and {lacking} more workers"
+    advice = f"{why}. Make each sample cheaper to load, or give the job {needs}."
+    if cached_ms := _step_ms_with_cache(job, loads, cost_ms):
+        cache = (
+            f"{advice} `cache_dataset` keeps the samples from the second epoch on, and the "
+            "prediction is for those epochs; `search --knobs cache_dataset` tries that."
         )
-        if cached_ms is None:
-            return Remedy(advice, job.speedup_from(cost_ms), evidence=evidence)
-        advice += f" {cache} The prediction is for those later epochs."
-        return Remedy(advice, job.step_ms / cached_ms, {"cache_dataset": "memory"}, evidence)
-    advice = (
-        f"{why}, and {format_count(workers, 'worker')} (now {now}) would load ahead of the step."
-    )
-    if slowest.loader.iterable:
-        advice += " An IterableDataset must split its samples between workers itself."
-        return Remedy(advice, job.speedup_from(cost_ms), evidence=evidence)
-    if cached_ms is not None:
-        advice += f" {cache}"
-    return Remedy(advice, job.step_ms / step_ms, {"num_workers": workers}, evidence)
+        proposals.append(Proposal("cache_dataset", "memory", cache, job.step_ms / cached_ms))
+    return Remedy(advice, job.speedup_from(cost_ms), proposals, evidence)
 
 
 def _step_ms_with_cache(job: Job, loads: list[loaders.Load], cost_ms: float) -> float | None:
-    """In later epochs. None where a cache cannot be used, or is hardly quicker than a load."""
-    if any(load.loader.iterable for load in loads):
-        return None
+    """In later epochs. None where a cache is hardly quicker than a load."""
     reading_ms = max(
         _CACHED_SAMPLE_MS
         * load.batches
@@ -111,7 +111,7 @@ def _stall(job: Job) -> Finding:
     stalls = {rank: budget["data"] for rank, budget in job.budgets.items()}
     ranks = [rank for rank, ms in stalls.items() if ms >= job.typical("data") / 2 and ms > 0]
     fix = remedy(job, ranks, cost_ms)
-    return Finding(
+    finding = Finding(
         kind="dataloader_stall",
         severity="warning",
         ranks=ranks,
@@ -120,9 +120,9 @@ def _stall(job: Job) -> Finding:
         predicted_speedup=fix.speedup,
         message=f"Training waits for data{on(job, ranks)}: {of_a_step(job, cost_ms)}.",
         advice=fix.advice,
-        config=fix.config,
         evidence={"stall_ms": statistics.fmean(stalls[rank] for rank in ranks), **fix.evidence},
     )
+    return propose(job, finding, *fix.proposals)
 
 
 def _restarts(job: Job) -> Finding | None:
@@ -145,18 +145,19 @@ def _restarts(job: Job) -> Finding | None:
     first_batch_ms = (load.load_ms or 0) / load.batches
     saved_ms = max(restart.mean_ms - first_batch_ms, 0) / steps_per_epoch
     total_ms = job.step_ms + cost_ms
-    return Finding(
+    finding = Finding(
         kind="dataloader_stall",
         severity="warning",
         ranks=restart.ranks,
         cause="data",
         cost_ms=cost_ms,
-        predicted_speedup=total_ms / (total_ms - saved_ms),
+        predicted_speedup=total_ms / job.step_ms,
         message=(
             f"Each epoch waits {format_ms(restart.mean_ms)} for the loader's workers to start "
             f"again, which is {cost_ms / total_ms:.0%} of the training time."
         ),
-        advice="Keep the workers alive between epochs.",
-        config={"persistent_workers": True},
+        advice="Make the epochs longer, such as with a sampler that repeats the dataset.",
         evidence={"restart_ms": restart.mean_ms, "steps_per_epoch": steps_per_epoch},
     )
+    advice, speedup = "Keep the workers alive between epochs.", total_ms / (total_ms - saved_ms)
+    return propose(job, finding, Proposal("persistent_workers", True, advice, speedup))

@@ -1,5 +1,6 @@
 """Why a GPU has nothing to run: one finding for each cause, and each idle moment has one cause."""
 
+import dataclasses
 import statistics
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from ..job import Job
 from ..replay import Edit
 from ..traces import DeviceUse
 from . import dataloader, straggler
+from .proposals import Proposal, propose
 from .wording import of_a_step, on
 
 _WORTH_REPORTING = 0.10
@@ -157,7 +159,11 @@ def _loading(cause: _Cause) -> Finding:
         outside_dataloader_ms=statistics.fmean(cause.losses[r]["other"] for r in cause.ranks),
     )
     if finding.cause == "data":
-        finding.advice = dataloader.remedy(cause.job, cause.ranks, cause.cost_ms).advice
+        fix = dataloader.remedy(cause.job, cause.ranks, cause.cost_ms)
+        finding.advice = fix.advice
+        # The timers saw no such stall, so they cannot predict what a config gains.
+        proposals = (dataclasses.replace(each, speedup=None) for each in fix.proposals)
+        propose(cause.job, finding, *proposals)
     return finding
 
 
@@ -214,9 +220,8 @@ def _uploads(cause: _Cause) -> Finding:
         )
         loaders = [loader for loader in job.records[0].loaders if loader.trains]
         if job.imported or any(not loader.pin_memory for loader in loaders):
-            finding.config = {"pin_memory": True}
             saved = _taking(job, cause.losses, pageable * _SAVED_BY_PINNING)
-            finding.predicted_speedup = job.speedup(saved)
+            propose(job, finding, Proposal("pin_memory", True, speedup=job.speedup(saved)))
     return finding
 
 

@@ -2,12 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
 
 from ...reports.summary import Finding, Memory
 from ...reports.units import format_bytes
 from ..job import Job
 from ..memory import steady_growth
+from .proposals import Proposal, propose
 from .wording import on
 
 # Tensor bytes are exact. A process's size also moves with its allocator, so it must grow more.
@@ -94,9 +94,8 @@ def _pressure(job: Job) -> Finding | None:
     if not full:
         return None
     share, memory = max(full.values(), key=lambda each: each[0])
-    advice, config = _relief(job, memory)
     retried = f", and the allocator had to empty its cache {retries} times" if retries else ""
-    return Finding(
+    finding = Finding(
         kind="memory_pressure",
         severity="warning",
         ranks=list(full),
@@ -104,13 +103,13 @@ def _pressure(job: Job) -> Finding | None:
             f"Memory peaks at {share:.0%} of {format_bytes(memory.capacity_bytes)}"
             f"{on(job, full)}{retried}."
         ),
-        advice=advice,
-        config=config,
+        advice="A longer batch may not fit: use smaller micro-batches, or more devices.",
         evidence={"share_of_capacity": share, "allocation_retries": retries},
     )
+    return propose(job, finding, *_relief(job, memory))
 
 
-def _relief(job: Job, memory: Memory) -> tuple[str, dict[str, Any]]:
+def _relief(job: Job, memory: Memory) -> Iterator[Proposal]:
     model = job.model
     replicas = len(model.replicas) if model and model.parallelism == "ddp" else 1
     optimizer = memory.optimizer_bytes or 0
@@ -118,8 +117,7 @@ def _relief(job: Job, memory: Memory) -> tuple[str, dict[str, Any]]:
     sharded = (optimizer + weights) * (1 - 1 / max(replicas, 1))
     if (memory.activation_bytes or 0) / 2 > sharded:
         advice = "Activations take the most: split each batch into smaller micro-batches."
-        return advice, {"accumulation_steps": 2 * job.micro_batches}
+        yield Proposal("accumulation_steps", 2 * job.micro_batches, advice)
     if sharded:
         advice = "Every rank holds the whole model and its optimizer state: shard them."
-        return advice, {"sharding": "zero1" if optimizer >= weights / 2 else "zero3"}
-    return "A longer batch may not fit: use smaller micro-batches, or more devices.", {}
+        yield Proposal("sharding", "zero1" if optimizer >= weights / 2 else "zero3", advice)

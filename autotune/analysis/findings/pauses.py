@@ -10,6 +10,7 @@ from ...reports.units import format_ms
 from ..alignment import Piece
 from ..job import Job
 from ..replay import without
+from .proposals import Proposal, propose
 from .wording import of_a_step, on
 
 _WORTH_REPORTING = 0.05
@@ -56,29 +57,33 @@ def _checkpoints(job: Job) -> Finding | None:
     # A save waits for the write before it, which has had the steps in between to finish.
     between_ms = every * (job.step_ms - within_ms)
     won = 1 - min(max(snapshot_ms, save_ms - between_ms) / save_ms, 1)
-    helps = won >= _WORTH_TRYING and _writes_with_torch_save(job, steps)
-    won = won if helps else 1.0
-    return Finding(
+
+    def speedup(share: float) -> float:
+        """If that share of each save is won back."""
+        left_ms = job.step_ms / job.speedup_from(share * within_ms) + (1 - share) * apart_ms
+        return (job.step_ms + apart_ms) / left_ms
+
+    finding = Finding(
         kind="checkpoint_stall",
         severity="warning",
         ranks=ranks,
         cause="checkpoint",
         cost_ms=cost_ms,
-        predicted_speedup=(job.step_ms + apart_ms)
-        / (job.step_ms / job.speedup_from(won * within_ms) + (1 - won) * apart_ms),
+        predicted_speedup=speedup(1.0),
         message=(
             f"Saving a checkpoint{on(job, ranks)} stops training for {format_ms(save_ms)} every "
             f"{every:.3g} steps: {of_a_step(job, cost_ms)}."
         ),
-        advice=(
-            "Write it in the background; `search --knobs async_checkpoint` tries that. Or save "
-            "less often."
-            if helps
-            else "Save less often, or use torch.distributed.checkpoint.async_save."
-        ),
-        config={"async_checkpoint": True} if helps else {},
+        advice="Save less often, or use torch.distributed.checkpoint.async_save.",
         evidence={"save_ms": save_ms, "saves": len(steps), "every_steps": every},
     )
+    if won >= _WORTH_TRYING and _writes_with_torch_save(job, steps):
+        advice = (
+            "Write it in the background; `search --knobs async_checkpoint` tries that. Or save "
+            "less often."
+        )
+        propose(job, finding, Proposal("async_checkpoint", True, advice, speedup(won)))
+    return finding
 
 
 def _saved_bytes(job: Job, ranks: list[int]) -> int:
@@ -112,23 +117,21 @@ def _collections(job: Job) -> Finding | None:
     longest_ms = max(piece.ms for piece in pauses)
     full_ms = job.cost_ms(lambda piece: 0.0 if piece.label == FULL_COLLECTION else piece.own_ms)
     saved_ms = full_ms - longest_ms / ALIGNED_EVERY
-    aligning_helps = saved_ms >= cost_ms / 2
-    return Finding(
+    finding = Finding(
         kind="gc_pause",
         severity="warning",
         ranks=ranks,
         cause="gc",
         cost_ms=cost_ms,
-        predicted_speedup=job.speedup_from(saved_ms if aligning_helps else cost_ms),
+        predicted_speedup=job.speedup_from(cost_ms),
         message=(
             f"Python's garbage collector stops training{on(job, ranks)} for up to "
             f"{format_ms(longest_ms)} at a time: {of_a_step(job, cost_ms)}."
         ),
-        advice=(
-            "Make full collections rare, and run them at the same step on all ranks."
-            if aligning_helps
-            else "Create fewer Python objects per step, or raise `gc.set_threshold`."
-        ),
-        config={"align_gc": True} if aligning_helps else {},
+        advice="Create fewer Python objects per step, or raise `gc.set_threshold`.",
         evidence={"pauses": len(pauses), "longest_ms": longest_ms},
     )
+    if saved_ms >= cost_ms / 2:
+        advice = "Make full collections rare, and run them at the same step on all ranks."
+        propose(job, finding, Proposal("align_gc", True, advice, job.speedup_from(saved_ms)))
+    return finding

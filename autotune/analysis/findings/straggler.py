@@ -9,9 +9,9 @@ from ..imbalance import (
     PER_SAMPLE,
     Norm,
     by_speed,
-    can_balance,
     evened,
     excess_ms,
+    has_samples_to_move,
     late_shares,
     levelled,
     most_are_late,
@@ -21,6 +21,7 @@ from ..job import Job
 from ..replay import Edit
 from . import dataloader
 from .dataloader import Remedy
+from .proposals import Proposal, propose
 from .wording import capitalised, of_a_step
 
 _WORTH_REPORTING = 0.10
@@ -83,9 +84,9 @@ def _persistent(job: Job, parts: tuple[Part, ...], norm: Norm) -> Finding | None
         fix = dataloader.remedy(job, ranks, cost_ms)
     elif cause == "other":
         fix.advice = "Look at what the script does on that rank alone, such as logging."
-    elif cause in PER_SAMPLE and can_balance(job):
+    elif cause in PER_SAMPLE and has_samples_to_move(job):
         advice = f"{_SLOW_DEVICE} Until then, a late rank can be given fewer samples of each batch."
-        fix = _balanced(job, "speed", advice, by_speed(job), cost_ms) or fix
+        fix.proposals = _balanced(job, "speed", advice, by_speed(job), cost_ms)
     one = len(ranks) == 1
     message = (
         f"{capitalised(format_ranks(ranks))} {'spends' if one else 'spend'} "
@@ -101,11 +102,11 @@ def _persistent(job: Job, parts: tuple[Part, ...], norm: Norm) -> Finding | None
     return _finding(job, ranks, cause, cost_ms, message, fix, evidence)
 
 
-def _balanced(job: Job, by: str, advice: str, edit: Edit, cost_ms: float) -> Remedy | None:
+def _balanced(job: Job, by: str, advice: str, edit: Edit, cost_ms: float) -> list[Proposal]:
     saved_ms = job.cost_ms(edit)
     if saved_ms < _WORTH_TRYING * cost_ms:
-        return None
-    return Remedy(advice, job.speedup_from(saved_ms), {"balance": by})
+        return []
+    return [Proposal("balance", by, advice, job.speedup_from(saved_ms))]
 
 
 def _finding(
@@ -117,7 +118,7 @@ def _finding(
     fix: Remedy,
     evidence: _Evidence,
 ) -> Finding:
-    return Finding(
+    finding = Finding(
         kind="straggler",
         severity="warning",
         ranks=ranks,
@@ -126,9 +127,9 @@ def _finding(
         predicted_speedup=fix.speedup,
         message=f"{message}: {of_a_step(job, cost_ms)}.",
         advice=fix.advice,
-        config=fix.config,
         evidence=evidence | fix.evidence,
     )
+    return propose(job, finding, *fix.proposals)
 
 
 def _is_a_habit(job: Job, parts: tuple[Part, ...]) -> bool:
@@ -157,8 +158,8 @@ def _by_turns(job: Job, parts: tuple[Part, ...]) -> Finding | None:
     ranks = [rank for rank, share in shares.items() if share]
     if cause == "data":
         fix = dataloader.remedy(job, ranks, cost_ms)
-    elif cause in PER_SAMPLE and can_balance(job):
-        fix = _balanced(job, "tokens", fix.advice, evened(job, PER_SAMPLE), cost_ms) or fix
+    elif cause in PER_SAMPLE and has_samples_to_move(job):
+        fix.proposals = _balanced(job, "tokens", fix.advice, evened(job, PER_SAMPLE), cost_ms)
     message = f"The ranks take turns at being late {_DOING[cause]}, and wait for each other"
     evidence: _Evidence = {"pattern": "rotating", "late_share": max(shares.values())}
     return _finding(job, ranks, cause, cost_ms, message, fix, evidence)
