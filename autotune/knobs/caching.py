@@ -19,11 +19,11 @@ from ..probes.runtime.events import Call, Runtime
 from ..probes.runtime.patching import Patcher
 from ..probes.runtime.private import LoaderIterator
 from ..probes.runtime.ranks import distributed
-from ..remedies.cache import Cache, CachedDataset, Reader, StaleSample, Tally, Uncacheable
-from ..remedies.dataset_state import counts_as_it_loads
+from ..remedies.cache import LATE, Cache, CachedDataset, Reader, StaleSample, Tally, Uncacheable
 from ..reports.units import format_bytes, format_count, format_ms
 from . import private
 from .cache_dataset import ITERABLE, CacheDataset
+from .fallback import fall_back
 from .models import require_by_first_update
 from .values import NO_LOADER
 
@@ -55,7 +55,6 @@ class _Source:
     cache: Cache | None = None
     refusal: str | None = None
     trains: bool = False
-    told: bool = False
     first: _Epochs = field(default_factory=_Epochs)
     later: _Epochs = field(default_factory=_Epochs)
     reported: int = 0
@@ -123,6 +122,8 @@ def _fetch(original: Function, fetcher: Any, indices: Any) -> Any:
         fetcher.dataset = dataset
     reader.end()
     tally, reader.tally = reader.tally, Tally(refusal=reader.tally.refusal)
+    if tally.late:
+        reader.tally.refusal = Uncacheable(LATE.format(tally.late))
     if get_worker_info():
         return _Loaded(batch, tally)
     assert collate.report is not None
@@ -171,8 +172,6 @@ class Caching:
             source.refusal = "the script caches its dataset itself"
         elif not private.is_stock(iterator):
             source.refusal = f"its loader has an iterator of its own, {type(iterator).__name__}"
-        elif name := counts_as_it_loads(dataset):
-            source.refusal = f"{source.name} counts `{name}` as it loads, and a hit would not"
         else:
             try:
                 source.cache = self._new_cache()
@@ -195,14 +194,26 @@ class Caching:
         if not (current := self._passes.get(iterator)):
             return original(iterator)
         source, began = current.source, perf_counter()
-        batch = original(iterator)
+        try:
+            batch = original(iterator)
+        except StopIteration:
+            if reader := _readers.get(private.fetcher_of(iterator) or iterator):
+                reader.finish()
+                _count(current, reader.tally)
+                self._note_refusal(current)
+            raise
         self._latest = source
-        if isinstance(refusal := current.tally.refusal, StaleSample):
-            raise Declined(_KEY, f"{source.name} {refusal}")
-        if refusal and not source.refusal:
-            source.refusal = f"{source.name} {refusal}"
+        self._note_refusal(current)
         self._time(current, began)
         return batch
+
+    def _note_refusal(self, current: _Pass) -> None:
+        source, late, refusal = current.source, current.tally.late, current.tally.refusal
+        if source.refusal or not (late or refusal):
+            return
+        source.refusal = f"{source.name} {LATE.format(late) if late else refusal}"
+        if late or isinstance(refusal, StaleSample) or (source.trains and self._training):
+            fall_back(_KEY, source.refusal, "for this dataset")
 
     def _time(self, current: _Pass, began: float) -> None:
         """From one batch to the next, so a peek at the data is no epoch."""
@@ -232,10 +243,6 @@ class Caching:
         source.trains = True
         if source.refusal and not self._training:
             raise Declined(_KEY, source.refusal)
-        # Nothing wrong has been served, so that is no reason to end a long run.
-        if source.refusal and source.cache and not source.told:
-            source.told = True
-            _say(f"{source.refusal}. It is loaded without the cache from now on")
 
     def _updated(self, optimizer: object) -> None:
         if not self._training:
@@ -263,6 +270,7 @@ class Caching:
 def _count(current: _Pass, tally: Tally) -> None:
     current.tally.hits += tally.hits
     current.tally.misses += tally.misses
+    current.tally.late += tally.late
     current.tally.refusal = tally.refusal or current.tally.refusal
 
 

@@ -13,10 +13,7 @@ if TYPE_CHECKING:
     from ..reports.summary import Loader, Summary
 
 KEYS = ("num_workers", "prefetch_factor", "persistent_workers", "pin_memory")
-ITERABLE = (
-    "it trains on an IterableDataset, whose samples and their order may depend on the lifetime "
-    "of its workers"
-)
+ITERABLE = "it trains on an IterableDataset, whose samples may depend on how long its workers live"
 _UNSEEN_CHANGE = (
     "If the script's own workers persist, the run stops when it changes its dataset between "
     "epochs: they would not have seen that."
@@ -98,9 +95,8 @@ class NumWorkers(_LoaderKnob):
         if not value:
             return _UNSEEN_CHANGE
         return (
-            "Workers hold copies of the dataset. If the script has none of its own and changes "
-            "the dataset in the middle of an epoch, the rest of that epoch loads without them. "
-            "What a dataset notes in itself as it loads stays in the workers."
+            "Workers hold copies of the dataset. Where that comes to matter, the script's own "
+            "setting takes over. Only a stream that the script changes in mid-epoch stops the run."
         )
 
     def candidates(self, baseline: "Summary") -> Sequence[Any]:

@@ -1,12 +1,13 @@
-"""Applies the loader keys as each pass over a DataLoader begins, and keeps its samples the same."""
+"""Applies the loader keys as each pass over a DataLoader begins, to the loaders that allow them."""
 
-import contextlib
+import functools
+import io
 import multiprocessing
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
@@ -14,29 +15,17 @@ from torch.utils.data import DataLoader, IterableDataset
 from ..errors import Declined
 from ..probes.runtime.events import Call, Runtime
 from ..probes.runtime.private import LoaderIterator
-from ..remedies import dataset_state
-from ..remedies.dataset_state import THOROUGH, fingerprint
-from . import private
-from .added_workers import AddedWorkers
-from .loader import ITERABLE, KEYS
+from ..probes.state.snapshot import Uncomparable
+from ..probes.state.watch import Watch
+from .fallback import fall_back
+from .loader import ITERABLE
+from .map_loading import MapLoading
 from .models import require_by_first_update
-from .reseeding import Reseeding
+from .stream_loading import StreamLoading, Unfit
+from .tuned_loader import Settings, TunedLoader, apply
 from .values import NO_LOADER
 
-
-@dataclass
-class _Tuned:
-    # The script's own values of the keys.
-    own: dict[str, Any]
-    # Such a loader is left alone, which is an error only if the script trains on it.
-    refusal: Declined | None
-    passes: int = 0
-    # The dataset as the last workers to start saw it.
-    copied: int | None = None
-
-    @property
-    def persisted(self) -> bool:
-        return bool(self.own["persistent_workers"] and self.own["num_workers"])
+_CONNECTIONS = {("sqlite3", "Connection"), ("socket", "socket")}
 
 
 @dataclass
@@ -54,22 +43,25 @@ class _Pass:
 
 
 class Loading:
-    def __init__(self, wanted: dict[str, Any], runtime: Runtime) -> None:
+    def __init__(self, wanted: Settings, runtime: Runtime) -> None:
         self._wanted = wanted
-        self._loaders: WeakKeyDictionary[object, _Tuned] = WeakKeyDictionary()
-        self._added = AddedWorkers(runtime.patcher)
+        self._maps, self._streams = MapLoading(runtime.patcher), StreamLoading(runtime.patcher)
+        self._loaders: WeakKeyDictionary[object, TunedLoader] = WeakKeyDictionary()
+        # By label, since a loader may be built again for each epoch.
+        self._given_up: dict[str, Declined] = {}
+        self._trained_on: set[str] = set()
         # An iterator may outlive its loader, as in `for batch in DataLoader(...)`.
-        self._refused: WeakKeyDictionary[object, Declined] = WeakKeyDictionary()
-        # Why the loader of the latest batch was left alone, if it was.
-        self._latest: Declined | None = None
-        self._applied = self._training = False
+        self._tuned_of: WeakKeyDictionary[object, TunedLoader] = WeakKeyDictionary()
+        # That of the latest batch, which is a training batch if a backward pass comes next.
+        self._latest: TunedLoader | None = None
+        self._model: ref[torch.nn.Module] | None = None
+        self._applied = self._training = self._told = False
         self._early: list[_Pass] = []
         self._pass_of: WeakKeyDictionary[object, _Pass] = WeakKeyDictionary()
         self._latest_pass: _Pass | None = None
-        self._adding_workers = False
         runtime.patcher.wrap(DataLoader, "__iter__", self._starting)
         runtime.patcher.wrap(LoaderIterator, "__next__", self._fetching)
-        runtime.patcher.wrap(LoaderIterator, private.RESET_ITERATOR, self._resetting)
+        runtime.subscribe(["forward"], self._forward)
         runtime.subscribe(["backward"], self._backward)
         runtime.subscribe(["inference"], self._inference)
         runtime.on_update(self._updated)
@@ -80,103 +72,80 @@ class Loading:
         if multiprocessing.current_process().daemon:
             return original(loader)
         if loader not in self._loaders:
-            own = {key: getattr(loader, key) for key in KEYS}
-            self._loaders[loader] = _Tuned(own, self._refusal(loader, own))
-        tuned = self._loaders[loader]
-        if tuned.refusal:
+            tuned = self._loaders[loader] = TunedLoader.of(loader, self._wanted)
+            tuned.refusal = self._given_up.get(tuned.label) or self._refusal(loader, tuned)
+        tuned, iterator = self._loaders[loader], None
+        if not tuned.refusal:
+            try:
+                iterator = self._begin(lambda: original(loader), loader, tuned)
+            except (Uncomparable, Unfit) as reason:
+                self._give_up(tuned, str(reason), 0, for_good=True)
+        if iterator is None:
+            apply(loader, tuned.own)
             iterator = original(loader)
-            self._refused[iterator] = tuned.refusal
-            return iterator
-        self._set_attributes(loader, tuned)
-        had_workers = bool(tuned.own["num_workers"])
-        self._adding_workers = bool(loader.num_workers) and not had_workers
-        try:
-            with self._same_epochs(loader, tuned):
-                iterator = original(loader)
-        finally:
-            self._adding_workers = False
-        if had_workers and not loader.num_workers:
-            private.restart_sampler(iterator)  # As an iterator with workers does.
-        elif loader.num_workers and not had_workers:
-            self._added.started(iterator, _copied(loader))
-        tuned.passes += 1
-        if not self._training:
+        elif not self._training:
             self._early.append(self._pass_of.setdefault(iterator, _Pass()))
+        self._tuned_of[iterator] = tuned
         return iterator
 
-    def _refusal(self, loader: DataLoader[Any], own: dict[str, Any]) -> Declined | None:
-        new = own | self._wanted
-        changed = [key for key in KEYS if new[key] != own[key]]
-        for key in ("num_workers", "persistent_workers"):
-            if key in changed and isinstance(loader.dataset, IterableDataset):
-                return Declined(key, ITERABLE)
+    def _refusal(self, loader: DataLoader[Any], tuned: TunedLoader) -> Declined | None:
+        workers = tuned.new["num_workers"]
         for key in ("prefetch_factor", "persistent_workers"):
-            if self._wanted.get(key) and not new["num_workers"]:
+            if self._wanted.get(key) and not workers:
                 return Declined(key, "the script's loader has no workers: set `num_workers` too")
-        adds_workers = new["num_workers"] and not own["num_workers"]
-        if adds_workers and (reason := dataset_state.unfit_for_workers(_copied(loader))):
-            return Declined("num_workers", f"{type(loader.dataset).__name__} {reason}")
+        if isinstance(loader.dataset, IterableDataset):
+            if tuned.changes_count and not workers:
+                return Declined("num_workers", ITERABLE)
+            if tuned.adds_workers and self._wanted.get("persistent_workers", True):
+                tuned.new["persistent_workers"] = True
+            elif tuned.adds_workers or tuned.changes_lifetime:
+                return Declined("persistent_workers", ITERABLE)
         if self._wanted.get("pin_memory") and not torch.accelerator.is_available():
             return Declined("pin_memory", "there is no GPU to pin memory for")
-        pins = "pin_memory" in changed and new["pin_memory"]
-        if pins and dataset_state.holds_device_tensors(loader.dataset):
+        if tuned.new["pin_memory"] and not tuned.own["pin_memory"] and _is_on_device(loader):
             return Declined("pin_memory", "the dataset is on the device already")
         return None
 
-    def _set_attributes(self, loader: DataLoader[Any], tuned: _Tuned) -> None:
-        new = tuned.own | self._wanted
-        if new["num_workers"]:
-            new["prefetch_factor"] = new["prefetch_factor"] or 2
+    def _begin(self, start: Callable[[], Any], loader: DataLoader[Any], tuned: TunedLoader) -> Any:
+        """The iterator, or None to leave this pass as the script has it."""
+        is_stream = isinstance(loader.dataset, IterableDataset)
+        if is_stream and tuned.changes_count and self._evaluates(tuned):
+            return None  # Only a stream that is trained on has had its epoch verified.
+        apply(loader, tuned.new)
+        if not (tuned.changes_count or tuned.changes_lifetime):
+            return start()
+        watch = None
+        # With as many lives as the script's own, workers see the same of the rank's copy.
+        if tuned.changes_lifetime or not (tuned.own["num_workers"] and loader.num_workers):
+            watch = Watch((loader.dataset, loader.collate_fn, loader.worker_init_fn))
+        if watch and tuned.adds_workers:
+            _check_handles(watch.snapshot.handles)
+        if is_stream:
+            iterator = self._streams.begin(start, loader, tuned, watch)
         else:
-            new.update(prefetch_factor=None, persistent_workers=False, timeout=0)
-        # The loader refuses to have `persistent_workers` assigned.
-        vars(loader).update(new)
+            give_up = functools.partial(self._give_up, tuned)
+            iterator = self._maps.begin(start, loader, tuned, watch, give_up)
+        tuned.watch, tuned.passes = watch, tuned.passes + 1
+        return iterator
 
-    @contextlib.contextmanager
-    def _same_epochs(self, loader: DataLoader[Any], tuned: _Tuned) -> Iterator[None]:
-        """Start a pass with the dataset and the random stream that the script's own would have."""
-        borrowed: dict[str, Any] = {}
-        lifetime_changed = loader.persistent_workers != tuned.persisted
-        if lifetime_changed and tuned.passes:
-            stale = fingerprint(_copied(loader), THOROUGH) != tuned.copied
-            if loader.persistent_workers:
-                _continue_or_restart(loader, stale)
-            elif stale:
-                key = "persistent_workers" if loader.num_workers else "num_workers"
-                reason = "the script has changed its dataset, which its own workers would not see"
-                raise Declined(key, reason)
-            else:
-                # The script's own workers would go on, and draw no new seed.
-                seed = (torch.initial_seed() + tuned.passes * 1_000_003) % 2**63
-                borrowed["generator"] = torch.Generator().manual_seed(seed)
-        if self._adding_workers or (lifetime_changed and tuned.persisted):
-            borrowed["worker_init_fn"] = Reseeding(
-                loader.collate_fn, loader.worker_init_fn, self._adding_workers
-            )
-        if self._adding_workers:
-            borrowed["in_order"] = True  # As it is without workers, whatever the script passed.
-        if self._adding_workers and _may_fork():
-            borrowed["multiprocessing_context"] = "fork"
-        own = {name: getattr(loader, name) for name in borrowed}
-        try:
-            for name, value in borrowed.items():
-                setattr(loader, name, value)
-            yield
-        finally:
-            for name, value in own.items():
-                setattr(loader, name, value)
-        if lifetime_changed:
-            tuned.copied = fingerprint(_copied(loader), THOROUGH)
+    def _evaluates(self, tuned: TunedLoader) -> bool:
+        model = self._model and self._model()
+        trains = torch.is_grad_enabled() and (model is None or model.training)
+        return not trains and tuned.label not in self._trained_on
 
-    def _resetting(
-        self, original: Callable[..., None], iterator: object, /, *args: Any, **kwargs: Any
-    ) -> None:
-        # With workers a sampler is started twice, and some count their epochs that way.
-        if self._adding_workers:
-            self._added.starting(iterator)
-            private.reset_keeping_indices(lambda: original(iterator, *args, **kwargs), iterator)
-        else:
-            original(iterator, *args, **kwargs)
+    def _give_up(self, tuned: TunedLoader, reason: str, late: int, for_good: bool) -> None:
+        if not for_good:
+            if not self._told:
+                self._told = True
+                rest = "The rest of any such epoch is loaded without workers."
+                notice = f"autotune: `num_workers`: {tuned.dataset_name} {reason}. {rest}"
+                print(notice, file=sys.stderr)
+            return
+        if late:
+            reason += f". That was found late: up to {late} of the batches so far may have differed"
+        refusal = tuned.refusal = self._given_up[tuned.label] = tuned.declined(reason)
+        if late or (self._training and tuned.label in self._trained_on):
+            fall_back(refusal.key, refusal.reason, "for this loader")
 
     def _fetching(self, original: Callable[..., Any], iterator: object) -> Any:
         early = self._pass_of.get(iterator)
@@ -188,8 +157,12 @@ class Loading:
             raise
         if early:
             early.without_gradients, early.ended = not torch.is_grad_enabled(), False
-        self._latest, self._latest_pass = self._refused.get(iterator), early
+        self._latest, self._latest_pass = self._tuned_of.get(iterator), early
         return batch
+
+    def _forward(self, call: Call) -> None:
+        if self._model is None and isinstance(call.subject, torch.nn.Module):
+            self._model = ref(call.subject)
 
     def _inference(self, call: Call) -> None:
         if self._latest_pass and not self._latest_pass.ended:
@@ -203,27 +176,36 @@ class Loading:
         # The batch that was fetched last before a backward pass is a training batch. Later it may
         # be an evaluation's, and a loader that is left alone is no reason to end a long run.
         if self._latest and not self._training:
-            raise self._latest
+            self._trained_on.add(self._latest.label)
+            if self._latest.refusal:
+                raise self._latest.refusal
 
     def _updated(self, optimizer: object) -> None:
         self._training = True
 
 
-def _continue_or_restart(loader: DataLoader[Any], stale: bool) -> None:
-    kept = private.kept_iterator(loader)
-    # The script may still be using an unfinished pass, which a reset would rewind.
-    if kept is None or stale or not private.is_idle(kept):
-        private.forget_iterator(loader)
-        return
-    # What a new iterator does before its workers start.
-    private.restart_sampler(kept)
-    torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
+def _check_handles(handles: list[Any]) -> None:
+    for each in handles:
+        kind = type(each)
+        if issubclass(kind, torch.Tensor):
+            raise Unfit(f"holds tensors on {each.device}, which a worker process cannot use")
+        if _is_open_file(each) or (kind.__module__, kind.__name__) in _CONNECTIONS:
+            raise Unfit(
+                f"holds an open {kind.__name__}, in which workers would move each other's place"
+            )
 
 
-def _copied(loader: DataLoader[Any]) -> tuple[object, object]:
-    return loader.dataset, loader.collate_fn
+def _is_open_file(value: Any) -> bool:
+    if not issubclass(type(value), io.IOBase):
+        return False
+    try:
+        return bool(value.fileno() > 2 and value.readable() and value.seekable())
+    except (OSError, ValueError):
+        return False
 
 
-def _may_fork() -> bool:
-    """A script without workers need be neither picklable nor safe to import a second time."""
-    return sys.platform == "linux" and multiprocessing.get_start_method(allow_none=True) is None
+def _is_on_device(loader: DataLoader[Any]) -> bool:
+    try:
+        return any(map(torch.is_tensor, Watch(loader.dataset).snapshot.handles))
+    except Uncomparable:
+        return False  # Pinning itself then says so, at the first batch.

@@ -3,6 +3,7 @@
 The tests in `tests/knobs/` fail when torch moves one of them.
 """
 
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,8 @@ from ..probes.runtime.private import RESET_ITERATOR as RESET_ITERATOR
 from ..remedies.private import version_of as version_of
 
 WorkerIterator = dataloader._MultiProcessingDataLoaderIter
+RankIterator = dataloader._SingleProcessDataLoaderIter
+MapFetcher, StreamFetcher = _utils.fetch._MapDatasetFetcher, _utils.fetch._IterableDatasetFetcher
 NEXT_DATA = "_next_data"
 # Gets each of the workers' batches as it is handed out.
 RECEIVED = "_process_data"
@@ -73,10 +76,46 @@ def is_idle(iterator: Any) -> bool:
     return bool(iterator._rcvd_idx >= iterator._send_idx and not iterator._shutdown)
 
 
+def fetcher_of(iterator: Any) -> Any:
+    """None if its workers do the fetching."""
+    return getattr(iterator, "_dataset_fetcher", None)
+
+
+def end_workers(iterator: Any) -> None:
+    iterator._shutdown_workers()
+
+
+def wait_for_workers(iterator: Any, done: Callable[[], bool]) -> None:
+    """Or until one has died, which the next fetch then reports."""
+    while not done() and all(worker.is_alive() for worker in iterator._workers):
+        time.sleep(0.002)
+
+
+def ask_workers(iterator: Any, indices: object) -> None:
+    """Have each worker of an idle iterator fetch these, and drop what it sends."""
+    for queue in iterator._index_queues:
+        queue.put((-1, indices))
+    for _ in iterator._index_queues:
+        iterator._get_data()
+
+
+def on_reading_worker_info(field: str, callback: Callable[[], None]) -> None:
+    """In a worker, call back when that field of `get_worker_info()` is read."""
+    info = _utils.worker._worker_info
+
+    class Noticing:
+        def __getattr__(self, name: str) -> Any:
+            if name == field:
+                callback()
+            return getattr(info, name)
+
+    vars(_utils.worker)["_worker_info"] = Noticing()
+
+
 def replace_workers(iterator: Any) -> Callable[[Any], Any]:
     """End its workers, and return what loads a batch of indices in this process."""
-    iterator._shutdown_workers()
-    fetcher = _utils.fetch._MapDatasetFetcher(
+    end_workers(iterator)
+    fetcher = MapFetcher(
         iterator._dataset, iterator._auto_collation, iterator._collate_fn, iterator._drop_last
     )
     if iterator._pin_memory:
@@ -125,7 +164,7 @@ def listed_comm_hooks(model: DistributedDataParallel) -> list[Any]:
 
 
 def is_stock(iterator: object) -> bool:
-    return type(iterator) in (dataloader._SingleProcessDataLoaderIter, WorkerIterator)
+    return type(iterator) in (RankIterator, WorkerIterator)
 
 
 def set_collate(iterator: Any, collate: Callable[..., Any]) -> None:

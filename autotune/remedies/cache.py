@@ -8,17 +8,18 @@ All the ranks and workers of a node share one cache, which ends with the job. It
 import hashlib
 import os
 import sys
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
 
 from torch.utils.data import Dataset, IterableDataset, Subset
 
+from ..probes.state.snapshot import Uncomparable, file_version
+from ..probes.state.watch import Watch
 from .cache_samples import Uncacheable, decode, encode
-from .cache_state import State, file_version
 from .cache_store import Where, node_store
 from .cache_watch import Drew, watched
-from .dataset_state import generators_in
 
 __all__ = ["CachedDataset", "StaleSample", "Uncacheable"]
 
@@ -26,8 +27,8 @@ __all__ = ["CachedDataset", "StaleSample", "Uncacheable"]
 _HITS_PER_CHECK = 256
 # It watches its first misses closely, and then one in so many.
 _CLOSE_MISSES = 16
-# A dataset may open its file at the first load. One that goes on changing keeps a count.
-_CHANGES_IN_A_ROW = 3
+# A dataset may open its files at the first loads. One that goes on changing keeps a count.
+_CHANGES_IN_A_ROW = 8
 
 _DIFFERS = "gives another sample each time for the same index, and a cache would freeze that"
 _CHANGES = "changes itself as it loads, which it would not do for a cached sample"
@@ -35,6 +36,8 @@ _STALE = (
     "gave another sample for index {!r} than before, with no change that could be seen. Stale "
     "samples may have been trained on since that change"
 )
+
+LATE = "was changed, which was found late: up to {} of the batches so far may be stale"
 
 
 class StaleSample(Uncacheable):
@@ -45,6 +48,8 @@ class StaleSample(Uncacheable):
 class Tally:
     hits: int = 0
     misses: int = 0
+    # The batches that may have held stale samples, because a change was found after them.
+    late: int = 0
     # Once set, the reader only passes loads on.
     refusal: Uncacheable | None = None
 
@@ -75,20 +80,26 @@ class Reader:
     def __init__(self, dataset: Any, cache: Cache) -> None:
         self.tally = Tally()
         self._dataset, self._cache = dataset, cache
-        self._hits = self._misses = self._changes = 0
-        self._state: State | None = None
-        self._generators: list[Any] = []
+        self._hits = self._misses = self._changes = self._batch = 0
+        self._watch: Watch | None = None
         self._loaded: list[tuple[bytes, bytes]] = []
+        # Since the last comparison: the batches that had a hit, and whether samples were stored.
+        self._served: set[int] = set()
+        self._stored = False
+        self._doubts = True
         if _loads_batches(dataset):
             self.tally.refusal = Uncacheable(
                 "loads whole batches with `__getitems__`, where a sample may depend on the others"
             )
 
-    def begin(self) -> None:
+    def begin(self, new_epoch: bool = False) -> None:
         """Before each batch."""
         self._loaded.clear()
+        self._batch += 1
+        if new_epoch:
+            self._served.clear()  # Between epochs is where scripts change their datasets.
         if not self.tally.refusal:
-            self._changed()
+            self._changed(surely=new_epoch)
 
     def __getitem__(self, index: Any) -> Any:
         if self.tally.refusal or not (key := self._key(index)):
@@ -100,6 +111,8 @@ class Reader:
                 self._hits += 1
                 if self._hits % _HITS_PER_CHECK == 1:
                     return self._check(index, data)
+                assert self._watch is not None
+                self._served.update([self._batch] if self._watch.unchecked else [])
                 return decode(data)
         self.tally.misses += 1
         self._misses += 1
@@ -107,41 +120,51 @@ class Reader:
 
     def end(self) -> None:
         """After each batch. Its samples are kept only if the dataset has held still."""
-        if self._loaded and not self.tally.refusal:
-            self._changes = self._changes + 1 if self._changed() else 0
-            if self._changes >= _CHANGES_IN_A_ROW:
-                self.tally.refusal = Uncacheable(_CHANGES)
-            for key, value in () if self._changes else self._loaded:
+        if self._loaded and self._watch and self._watch.unchecked:
+            self._changed()
+        if self._loaded and self._watch and not self.tally.refusal:
+            self._stored |= bool(self._watch.unchecked)
+            for key, value in self._loaded:
                 self._cache.store.put(key, value)
         self._loaded.clear()
 
-    def _changed(self, surely: bool = False) -> bool:
+    def finish(self) -> None:
+        """After an epoch's last batch."""
+        if (self._served or self._stored) and not self.tally.refusal:
+            self._changed(surely=True)
+
+    def _changed(self, surely: bool = False, in_batch: bool = False) -> bool:
+        if self._watch and not self._watch.changed(surely, handles=False, in_batch=in_batch):
+            if not self._watch.unchecked:
+                self._served, self._stored = set(), False
+            return False
+        if self._watch and self._watch.late:
+            self.tally.late += len(self._served)
+            if self._stored:
+                self._cache.store.clear()  # It may hold new samples under the old state.
+        self._served, self._stored, self._loaded = set(), False, []
         try:
-            if self._state and not self._state.changed(surely):
-                return False
-            self._state = self._state or State(self._dataset)
-        except Exception as error:  # It ran the script's own `__reduce__`, or went too deep.
-            self.tally.refusal = Uncacheable(f"holds something that cannot be compared ({error!r})")
-            return True
-        # A library's `__getstate__` may hide its generator from the digest.
-        self._generators = generators_in(self._dataset)
-        self._cache.note(self._state.digest)
+            if self._watch is None or self._watch.lost:
+                self._watch = Watch(self._dataset, portable=True)
+            self._cache.note(self._watch.snapshot.content)
+        except Uncomparable as reason:
+            self.tally.refusal = Uncacheable(str(reason))
         return True
 
     def _key(self, index: Any) -> bytes | None:
-        assert self._state is not None
+        assert self._watch is not None
         try:
-            return hashlib.sha256(self._state.digest + encode(index)).digest()[:16]
+            return hashlib.sha256(self._watch.snapshot.content + encode(index)).digest()[:16]
         except Uncacheable:
             self.tally.refusal = Uncacheable("has indices that cannot be pickled")
             return None
 
     def _watched(self, index: Any, closely: bool, then: Callable[..., object]) -> Any:
         """Load a sample, and unless that shows a reason not to cache, pass its bytes on."""
-        assert self._state is not None
-        generators = {id(each): each for each in (*self._generators, *self._state.generators)}
+        assert self._watch is not None
+        generators = self._watch.snapshot.generators
         try:
-            sample, files = watched(lambda: self._dataset[index], [*generators.values()], closely)
+            sample, files = watched(lambda: self._dataset[index], generators, closely)
         except Drew as drew:
             self.tally.refusal = Uncacheable(str(drew))
             return drew.sample
@@ -153,13 +176,16 @@ class Reader:
 
     def _load(self, index: Any, key: bytes) -> Any:
         def keep(data: bytes, files: object) -> None:
-            self._loaded.append((key, encode((files, data))))
-            if self._misses > 1:
+            changed = self._changed(surely=self._doubts or self._changes > 0, in_batch=True)
+            self._changes = self._changes + 1 if changed else 0
+            if self._changes >= _CHANGES_IN_A_ROW:
+                raise Uncacheable(_CHANGES)
+            if changed:
                 return
-            # A second load shows the clock, and chance in C code. It must not change the dataset.
-            if self._changed(surely=True):
-                self._loaded.clear()
-            elif encode(self._dataset[index]) != data:
+            self._loaded.append((key, encode((files, data))))
+            # A second load shows the clock, and chance in C code.
+            doubts, self._doubts = self._doubts, False
+            if doubts and encode(self._dataset[index]) != data:
                 raise Uncacheable(_DIFFERS)
 
         closely = self._misses <= _CLOSE_MISSES or self._misses % _CLOSE_MISSES == 0
@@ -214,7 +240,7 @@ class CachedDataset(Dataset[Any]):
         return self._reader().tally
 
     def refresh(self) -> None:
-        """Look at all of the dataset again: after an edit to a few items of a large one."""
+        """Compare the dataset now. A large one is otherwise compared only every so often."""
         self._readers.clear()
 
     def __len__(self) -> int:
@@ -225,9 +251,13 @@ class CachedDataset(Dataset[Any]):
 
     def __getitems__(self, indices: Sequence[Any]) -> list[Any]:
         reader = self._reader()
-        reader.begin()
+        loads, sized = reader.tally.hits + reader.tally.misses, isinstance(self.dataset, Sized)
+        reader.begin(new_epoch=sized and loads % max(len(self), 1) == 0)
         samples = [reader[index] for index in indices]
         reader.end()
+        if late := reader.tally.late:
+            reader.tally.late = 0
+            warnings.warn(f"{type(self.dataset).__name__} {LATE.format(late)}", stacklevel=2)
         if refusal := reader.tally.refusal:
             raise type(refusal)(f"{type(self.dataset).__name__} {refusal}")
         return samples

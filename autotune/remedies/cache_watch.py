@@ -3,7 +3,6 @@
 import dis
 import functools
 import os
-import pickle
 import random
 import sys
 import threading
@@ -14,8 +13,8 @@ from typing import Any
 import torch
 
 from ..probes.runtime.generators import states_outside_torch
+from ..probes.state.snapshot import file_version, state_of
 from .cache_samples import Uncacheable
-from .cache_state import file_version
 
 Files = dict[str | bytes, tuple[int, ...] | None]
 
@@ -60,19 +59,11 @@ class Drew(Uncacheable):
 
 
 def _streams(generators: Sequence[Any]) -> dict[str, object]:
-    states = {**states_outside_torch(), "torch": _state_of(torch.default_generator)}
+    states = {**states_outside_torch(), "torch": state_of(torch.default_generator)}
     if torch.cuda.is_initialized():
         states["torch.cuda"] = torch.cuda.get_rng_state().numpy().tobytes()
-    states["a generator of its own"] = [_state_of(each) for each in generators]
+    states["a generator of its own"] = [state_of(each) for each in generators]
     return states
-
-
-def _state_of(generator: Any) -> object:
-    if isinstance(generator, torch.Generator):
-        return generator.get_state().numpy().tobytes()
-    if isinstance(generator, random.SystemRandom):
-        return None  # It has none. Its draws are seen as calls of `os.urandom`.
-    return generator.getstate() if isinstance(generator, random.Random) else pickle.dumps(generator)
 
 
 def _called(entropy: list[str], frame: FrameType, event: str, function: Any) -> None:

@@ -8,6 +8,7 @@ from .. import knobs
 from ..config import check_config
 from ..errors import UsageError
 from ..knobs.base import Config, Effect
+from ..knobs.loader import KEYS as LOADER_KEYS
 
 # Single changes that may let a script fit, each before those that change more.
 _SAVERS: tuple[Config, ...] = (
@@ -24,6 +25,18 @@ def lossy_part(config: Config) -> dict[str, Any]:
 
 def without_lossy_keys(config: Config) -> dict[str, Any]:
     return _valid_part(config, [key for key in config if key not in lossy_part(config)])
+
+
+def data_part(config: Config) -> dict[str, Any]:
+    """The keys that may decide what a loader's epoch holds."""
+    keys = (*LOADER_KEYS, "script_args", "accumulation_steps", "accumulation_args")
+    return _valid_part(config, [key for key in keys if key in config])
+
+
+def with_workers(config: Config, workers: int) -> dict[str, Any]:
+    """The config, but for a stream's workers, which a flag of the script's may have set too."""
+    rest = {key: value for key, value in config.items() if key not in LOADER_KEYS}
+    return {**rest, "num_workers": workers} if "script_args" in rest else rest
 
 
 def stand_ins(config: Config) -> list[dict[str, Any]]:

@@ -42,7 +42,7 @@ class Runner:
             plan,
             self.on_relaunch,
             allow_write=self.allow_write,
-            timeout_s=self.timeout_s,
+            timeout_s=self.timeout_s and self.timeout_s + request.epoch_seconds,
             warm=self.warm,
             on_progress=lambda progress: self.on_progress(title, progress),
         )

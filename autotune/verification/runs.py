@@ -4,12 +4,12 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..probes.fingerprint.format import Fingerprint, Sample, Sketches, Update, unpack
+from ..probes.fingerprint.format import Fingerprint, Sample, Sketches, Stream, Update, unpack
 
 Vector = NDArray[np.float64]
 # The sketch of each whole tensor, by name.
@@ -59,6 +59,8 @@ class Run:
     dropout: list[float] | None
     # By rank, update and order within that update.
     checkpoints: dict[tuple[int, int, int], Checkpoint]
+    # By rank.
+    streams: list[list[Stream]] = field(default_factory=list)
 
     @property
     def sketched(self) -> list[Step]:
@@ -83,6 +85,7 @@ def join(ranks: Sequence[Fingerprint]) -> Run:
         ended=all(rank.ended for rank in ranks),
         dropout=ranks[0].dropout,
         checkpoints=dict(_checkpoints(ranks)),
+        streams=[rank.streams for rank in ranks],
     )
 
 

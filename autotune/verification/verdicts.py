@@ -17,7 +17,16 @@ from .tolerances import rounding
 
 # Causes before what follows from them, so that the first to fail names the fault.
 _ORDER = (
-    *("global batch", "samples", "updates", "learning rate", "first weights", "loss", "ranks"),
+    *(
+        "global batch",
+        "epoch",
+        "samples",
+        "updates",
+        "learning rate",
+        "first weights",
+        "loss",
+        "ranks",
+    ),
     *("gradient scale", "gradient", "unclipped gradient", "weight change", "buffers"),
     *("dropout", "checkpoints", "saved state"),
 )
@@ -108,6 +117,36 @@ def with_other_keys(whole: Verification, rest: Verification) -> Verification:
     detail = f"{rest.effect} without the lossy ones"
     check = Check(name="other keys", passed=True, detail=detail)
     return replace(whole, checks=[*whole.checks, check])
+
+
+def reordered(
+    blank: Verification, run: Run, checks: list[Check], rest: Verification | None, reorders: bool
+) -> Verification:
+    """For a stream with other workers. `rest` is the config with the reference's workers."""
+    if not all(check.passed for check in checks):
+        return compared(blank, Evidence(run, checks, bounded=False))
+    if rest and not rest.passed:
+        return replace(rest, config=blank.config)
+    epoch = checks[0]
+    verdict = f"With the stream's workers changed, {epoch.detail}."
+    if rest:
+        verdict += f" With its own workers: {rest.verdict}"
+    else:
+        verdict += " The global batch and the learning rate did not change."
+        verdict += f" This says nothing of final accuracy.{_about_reference(blank)}"
+    effects: list[Effect] = ["reordered" if reorders else "resampled", (rest or blank).effect]
+    return replace(
+        blank,
+        passed=True,
+        outcome="same",
+        updates=len(run.steps),
+        verdict=verdict,
+        effect=max(effects, key=get_args(Effect).index),
+        world_size=run.world_size,
+        to_the_end=run.ended,
+        reorders=reorders,
+        checks=[epoch, *rest.checks] if rest else checks,
+    )
 
 
 def did_not_run(blank: Verification, failure: JobFailure) -> Verification:

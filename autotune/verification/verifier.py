@@ -14,7 +14,7 @@ from ..launch.warm import WarmParent
 from ..probes.fingerprint.format import Draws, Request
 from ..probes.status import Progress
 from ..reports.verification import Check, Verification
-from . import checkpoints, parts, structure, tolerances, verdicts
+from . import checkpoints, parts, streams, structure, tolerances, verdicts
 from .numerics import Comparison, Inconclusive
 from .runner import RunFailed, Runner
 from .runs import Run
@@ -54,7 +54,9 @@ class Verifier:
         )
         self._updates = self._asked = updates
         self._reference = dict(reference)
-        self._runs: dict[tuple[str, int, Draws, int], Run | _NoReference] = {}
+        self._fixes_seeds = False
+        # By config and request.
+        self._runs: dict[str, Run | RunFailed] = {}
 
     @property
     def target(self) -> Target:
@@ -74,8 +76,8 @@ class Verifier:
             return verdicts.with_other_keys(whole, self._check(rest))
         return whole
 
-    def _check(self, config: Config) -> Verification:
-        blank = Verification(
+    def _blank(self, config: Config) -> Verification:
+        return Verification(
             passed=False,
             updates=0,
             verdict="",
@@ -83,9 +85,21 @@ class Verifier:
             effect=knobs.effect_of(config),
             reference=self._reference,
         )
+
+    def _check(self, config: Config) -> Verification:
+        blank = self._blank(config)
         try:
             self._outlast_overflows()
-            return verdicts.compared(blank, self._gather(config))
+            self._make_streams_repeatable()
+            reference = self._reference_run("natural")
+            run = self._config_run(config, "natural")
+            if streams.workers(run) == streams.workers(reference):
+                return verdicts.compared(blank, self._gather(config))
+            if not streams.reorders(reference, run):
+                result = verdicts.compared(blank, self._gather(config))
+                if result.passed:
+                    return result
+            return self._with_other_workers(blank, reference, run)
         except _NoReference as error:
             return verdicts.no_reference(blank, error.failure)
         except RunFailed as error:
@@ -106,6 +120,41 @@ class Verifier:
             else:
                 return
         self._reference = tried
+
+    def _with_other_workers(self, blank: Verification, reference: Run, run: Run) -> Verification:
+        """Other samples give other gradients, so epochs are compared, and the other keys apart."""
+        found = [
+            self._same_epoch(blank.config, max(streams.workers(run), default=0)),
+            structure.global_batch(reference, run),
+            structure.updates(reference, run),
+            structure.settings(reference, reference, run),
+            structure.loss(reference, run),
+            structure.ranks_agree(reference, run),
+        ]
+        checks, rest = list(filter(None, found)), None
+        others = parts.with_workers(blank.config, max(streams.workers(reference), default=0))
+        if others not in ({}, self._reference) and all(check.passed for check in checks):
+            rest = verdicts.compared(self._blank(others), self._gather(others))
+        return verdicts.reordered(blank, run, checks, rest, streams.reorders(reference, run))
+
+    def _same_epoch(self, config: Config, workers: int) -> Check:
+        request = Request(1, epoch_seconds=streams.SECONDS, epoch_samples=streams.SAMPLES)
+        reference = self._run_as_reference("reference, one epoch", request)
+        # Only a stream that ended can be shown to end later, so that one gets more time.
+        request.epoch_seconds *= 2 if streams.was_read_whole(reference) else 1
+        request.epoch_samples = streams.samples_to_read(reference)
+        part = {**self._reference, **parts.data_part(config)}
+        check = streams.same_epoch(reference, self._run("config, one epoch", part, request))
+        if check.passed and "num_workers" not in config and not streams.was_read_whole(reference):
+            # Unlike a flag of the script's, the key declines a stream that does not split itself.
+            self._run("workers alone", {**self._reference, "num_workers": workers}, Request(1))
+        return check
+
+    def _make_streams_repeatable(self) -> None:
+        reference = self._reference_run("natural")
+        if any(reference.streams) and not self._fixes_seeds:
+            check = structure.samples(reference, self._reference_run("natural", nudge=1))
+            self._fixes_seeds = bool(check and not check.passed)
 
     def _gather(self, config: Config) -> Evidence:
         lossy = parts.lossy_part(config) != parts.lossy_part(self._reference)
@@ -139,7 +188,7 @@ class Verifier:
     def _compare(self, config: Config, draws: Draws, lossy: bool) -> tuple[Comparison, Evidence]:
         reference = self._reference_run(draws)
         # Before the repeat, which is not needed for a config that cannot run.
-        run = self._runner.run(f"config{_TITLES[draws]}", config, Request(self._updates, draws))
+        run = self._config_run(config, draws)
         repeat = self._reference_run(draws, nudge=1)
         for check in (structure.updates(reference, repeat), structure.samples(reference, repeat)):
             if check and not check.passed:
@@ -152,16 +201,28 @@ class Verifier:
             checks = _checks(comparison, lossy)
         return comparison, Evidence(run, checks, lossy, draws)
 
+    def _config_run(self, config: Config, draws: Draws) -> Run:
+        request = Request(self._updates, draws, fixed_seeds=self._fixes_seeds)
+        return self._run(f"config{_TITLES[draws]}", config, request)
+
     def _reference_run(self, draws: Draws, nudge: int = 0) -> Run:
-        key = (repr(self._reference), self._updates, draws, nudge)
+        request = Request(self._updates, draws, nudge, self._fixes_seeds)
+        return self._run_as_reference(f"reference{_REPEATS[nudge]}{_TITLES[draws]}", request)
+
+    def _run_as_reference(self, title: str, request: Request) -> Run:
+        try:
+            return self._run(title, self._reference, request)
+        except RunFailed as error:
+            raise _NoReference(error.failure) from None
+
+    def _run(self, title: str, config: Config, request: Request) -> Run:
+        key = repr((title, config, request))
         if key not in self._runs:
-            title = f"reference{_REPEATS[nudge]}{_TITLES[draws]}"
             try:
-                request = Request(self._updates, draws, nudge)
-                self._runs[key] = self._runner.run(title, self._reference, request)
+                self._runs[key] = self._runner.run(title, config, request)
             except RunFailed as error:
-                self._runs[key] = _NoReference(error.failure)
-        if isinstance(result := self._runs[key], _NoReference):
+                self._runs[key] = error
+        if isinstance(result := self._runs[key], RunFailed):
             raise result
         return result
 

@@ -29,6 +29,31 @@ class Request:
     # Move the first weights in their last bits, to see how far rounding carries in this script.
     # -1 moves each the other way than 1 does.
     nudge: int = 0
+    # Give each `random.Random` the same seed, for a stream that seeds its shuffle by the clock.
+    fixed_seeds: bool = False
+    # At the end, go on reading the streams that were trained on, for this long and this many.
+    epoch_seconds: float = 0.0
+    epoch_samples: int = 0
+
+
+@dataclass
+class Epoch:
+    # The digest of each field of each sample, those that `drop_last` drops among them.
+    samples: list[Sample] = field(default_factory=list)
+    batches: int = 0
+    ended: bool = False
+    # Whether the next epoch began with the same samples.
+    repeats: bool = False
+
+
+@dataclass
+class Stream:
+    """An IterableDataset that is trained on."""
+
+    workers: int
+    # False only if it loads in the rank, and is the same after its batches as before.
+    keeps_state: bool
+    epoch: Epoch | None = None
 
 
 @dataclass
@@ -72,6 +97,7 @@ class Fingerprint:
     # The rates of the dropout that was turned off, unless torch.compile may have hidden some.
     dropout: list[float] | None = None
     saves: list[Save] = field(default_factory=list)
+    streams: list[Stream] = field(default_factory=list)
 
 
 def keeps_sketches(update: int) -> bool:
@@ -102,6 +128,10 @@ def read_fingerprints(folder: Path) -> list[Fingerprint]:
                 raise ValueError(f"it has schema {document['schema']}, not {SCHEMA}")
             document["updates"] = [Update(**update) for update in document["updates"]]
             document["saves"] = [Save(**save) for save in document["saves"]]
+            document["streams"] = [
+                Stream(**stream | {"epoch": stream["epoch"] and Epoch(**stream["epoch"])})
+                for stream in document.get("streams", ())
+            ]
             found.append(Fingerprint(**document))
         except (ValueError, KeyError, TypeError) as error:
             raise ValueError(f"cannot read {path}: {error}") from error

@@ -16,6 +16,11 @@ WRAPPER_NAMES = frozenset(
 )
 
 
+def collate_all(iterator: Any, collate: Any) -> None:
+    """Also a last batch that is short. Call it before fetchers or workers are made."""
+    iterator._collate_fn, iterator._drop_last = collate, False
+
+
 def is_strided(placement: Any) -> bool:
     """Whether FSDP has split a shard that tensor parallelism made."""
     return hasattr(placement, "split_factor")

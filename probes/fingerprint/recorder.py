@@ -14,13 +14,16 @@ from ..runtime.events import Call, Runtime, has_closure
 from ..runtime.private import compilations, never_compiled
 from ..runtime.ranks import Peers
 from ..runtime.tensors import dtype_name, parameters_of, tensors_in
+from ..state.watch import THOROUGH
 from . import draws
 from .format import Fingerprint, Request, Sketches, Update, fingerprint_path, keeps_sketches
 from .nudging import nudge_gradients, nudge_weight
 from .parameters import Named, Parameters
 from .samples import Samples
 from .saves import describe_save
+from .seeding import fix_seeds
 from .sketch import sketch
+from .streams import Streams
 
 # A knob that acts only now and then must act in these, or `verify` would pass it unseen.
 RECORDED: WeakSet[Runtime] = WeakSet()
@@ -35,6 +38,10 @@ class Recorder:
     def __init__(self, runtime: Runtime, request: Request, folder: Path) -> None:
         self._runtime, self._request, self._folder = runtime, request, folder
         RECORDED.add(runtime)
+        THOROUGH.add(runtime)
+        self._streams = Streams(runtime, request)
+        if request.fixed_seeds:
+            fix_seeds(runtime.patcher)
         self._parameters = Parameters()
         self._fingerprint = Fingerprint()
         self._update = Update()
@@ -52,7 +59,7 @@ class Recorder:
 
     def attach(self, on_first_update: Callable[[Peers], object]) -> None:
         runtime, self._on_first_update = self._runtime, on_first_update
-        self._samples = Samples(runtime)
+        self._samples = Samples(runtime, self._streams.trained_on)
         if self._request.draws == "redrawn":
             draws.redraw(runtime)
         runtime.subscribe(["forward"], self._forward)
@@ -67,6 +74,7 @@ class Recorder:
         fingerprint = self._fingerprint
         fingerprint.rank, fingerprint.world_size = self._peers.rank, self._peers.world_size
         fingerprint.ended, fingerprint.arithmetic = ended, sorted(self._arithmetic)
+        fingerprint.streams = self._streams.describe()
         if self._dropout is not None and not compilations()[0]:
             fingerprint.dropout = sorted(self._dropout)
         write_json(fingerprint_path(self._folder, fingerprint.rank), fingerprint)

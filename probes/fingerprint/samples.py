@@ -16,11 +16,14 @@ from .format import Sample
 
 
 class Samples:
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: Runtime, on_training: Callable[[object], None]) -> None:
+        """`on_training` gets the iterator of each batch that is trained on."""
+        self._on_training = on_training
         # Workers are sent indices long before their batch is handed out, in the same order.
         self._ordered: weakref.WeakKeyDictionary[object, deque[Any]] = weakref.WeakKeyDictionary()
         # Handed out, and not yet followed by a training forward pass.
         self._pending: list[Sample] = []
+        self._iterators: weakref.WeakSet[object] = weakref.WeakSet()
         self._evaluated = False
         self._fetched: list[Sample] = []
         self._inputs: list[Sample] = []
@@ -34,6 +37,8 @@ class Samples:
         """A forward pass with gradients begins. `inputs` is None unless samples enter there."""
         self._fetched += self._pending
         self._pending.clear()
+        while self._iterators:
+            self._on_training(self._iterators.pop())
         self._evaluated = False
         self._inputs += rows_of(inputs)
 
@@ -62,9 +67,11 @@ class Samples:
     def _handed_out(self, call: Call) -> None:
         if self._evaluated:
             self._pending.clear()
+            self._iterators.clear()
             self._evaluated = False
         if call.label != "next" or not call.returned:
             return
+        self._iterators.add(call.args[0])
         loader, ordered = call.subject, self._ordered.get(call.args[0])
         # An IterableDataset's sampler hands out None.
         indices = _listed(ordered.popleft() if ordered else None)

@@ -4,9 +4,11 @@ import os
 import random
 import sys
 import zlib
+from collections.abc import Callable
 from types import ModuleType
+from typing import Any
 
-from ..runtime.patching import when_imported
+from ..runtime.patching import Patcher, when_imported
 
 
 def seed_for(*parts: object) -> int:
@@ -22,6 +24,23 @@ def seed_by_default() -> None:
     random.seed(seed_for("random"))
     when_imported("numpy.random", _seed_numpy)
     when_imported("torch", _seed_torch)
+
+
+def fix_seeds(patcher: Patcher) -> None:
+    """A seed that comes from the clock looks like any other, so every generator gets the same."""
+
+    def seed(original: Callable[..., None], generator: Any, /, *args: Any, **kwargs: Any) -> None:
+        frame = sys._getframe(2)
+        while frame.f_globals is vars(random) and frame.f_back:
+            frame = frame.f_back
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        # Temporary files need names of their own, and so do our workers' seeds.
+        if package in sys.stdlib_module_names or package == "autotune":
+            original(generator, *args, **kwargs)
+        else:
+            original(generator, 0)
+
+    patcher.wrap(random.Random, "seed", seed)
 
 
 def _seed_numpy(module: ModuleType) -> None:

@@ -11,11 +11,10 @@ pytestmark = pytest.mark.slow
 CONFIG = {"num_workers": 1, "gradient_as_bucket_view": True, "defer_gradient_sync": True}
 NEED_DDP = {"gradient_as_bucket_view", "defer_gradient_sync"}
 DECLINED = {
-    "iterable": {"num_workers"},
     "no_loader": {"num_workers"},
     "comm_hook": {"defer_gradient_sync"},
     **dict.fromkeys(("fsdp2", "fsdp1", "tensor_parallel"), NEED_DDP),
-    **dict.fromkeys(("peek", "read_ahead", "short_epochs", "evaluation"), ()),
+    **dict.fromkeys(("iterable", "peek", "read_ahead", "short_epochs", "evaluation"), ()),
     **dict.fromkeys(("ema", "two_optimizers", "closure", "no_sync", "amp", "zero"), ()),
     **dict.fromkeys(("profiler_early", "compiled"), ()),
 }

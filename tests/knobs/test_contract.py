@@ -104,7 +104,7 @@ DECLINED = {
         *NO_WORKERS,
     ],
     "adversarial": [
-        *(({"num_workers": count}, "IterableDataset") for count in (1, 2)),
+        ({"num_workers": 2}, "does not split itself"),
         *(({key: ...}, "IterableDataset") for key in ("balance", "cache_dataset")),
         *NO_FLAGS,
         *NO_WORKERS,

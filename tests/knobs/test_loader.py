@@ -87,7 +87,7 @@ def test_a_change_that_the_scripts_own_workers_would_miss_stops_the_run(jobs):
     loader = "DataLoader(dataset, 2, num_workers=1, persistent_workers=True)"
     script = looping(jobs, loader, each_epoch="dataset.offset = epoch")
     message = declined(jobs, script, config={"persistent_workers": False})
-    assert "`persistent_workers`: the script has changed its dataset" in message
+    assert "`persistent_workers`: Numbers was changed, which the script's own" in message
 
 
 @pytest.mark.slow
@@ -114,7 +114,7 @@ def test_a_sampler_that_counts_its_own_epochs(jobs, own, config):
 
 
 @pytest.mark.slow
-def test_rank_0_may_evaluate_on_a_stream_that_is_left_alone(jobs):
+def test_rank_0_may_evaluate_on_a_stream_that_does_not_split_itself(jobs):
     stream = (
         "type('Stream', (torch.utils.data.IterableDataset,), "
         "dict(__iter__=lambda self: iter([-1, -2])))()"
@@ -187,7 +187,7 @@ def test_a_dataset_that_counts_its_samples_gets_no_workers(jobs):
         dataset = Counting()
     """
     message = declined(jobs, looping(jobs, before=counting), config=WORKERS)
-    assert "Counting counts `offset` as it loads" in message
+    assert "Counting changes itself as it loads" in message
 
 
 def test_a_loader_that_only_evaluates_is_not_enough(jobs):

@@ -42,6 +42,28 @@ def test_loaders():
     assert iter(loader) is not iterator
 
 
+class Asking(torch.utils.data.Dataset):
+    reads = 0
+
+    def __getitem__(self, index):
+        if not index:
+            private.on_reading_worker_info("seed", lambda: setattr(self, "reads", self.reads + 1))
+        info = torch.utils.data.get_worker_info()
+        return info.id, info.seed > 0, self.reads
+
+
+def test_workers_can_be_asked_and_overheard():
+    loader = DataLoader(Asking(), None, sampler=[0, 1], num_workers=1, persistent_workers=True)
+    assert list(loader) == [[0, True, 1], [0, True, 2]]
+    iterator = private.kept_iterator(loader)
+    private.ask_workers(iterator, 1)
+    assert next(iter(loader))[2] > 4
+    assert private.fetcher_of(iterator) is None
+    assert type(private.fetcher_of(iter(DataLoader([0])))) is private.MapFetcher
+    private.end_workers(iterator)
+    private.wait_for_workers(iterator, lambda: False)
+
+
 @pytest.fixture
 def group():
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)

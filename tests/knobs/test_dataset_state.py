@@ -1,0 +1,95 @@
+"""Datasets that change, and ordinary ones that do not, under the loader keys and the cache."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from support.knobs import FOLDER, fallen_back, reports, toy_script
+
+PERSISTENT = {"num_workers": 2, "persistent_workers": True}
+
+
+@pytest.mark.parametrize(
+    ("first", "count"), [(0, 11), pytest.param(11, 44, marks=pytest.mark.slow)]
+)
+def test_random_changes_reach_training_or_the_key_is_declined_by_name(first, count):
+    command = [sys.executable, FOLDER / "random_datasets.py", str(first), str(count)]
+    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    cases = [json.loads(line) for line in output.splitlines()]
+    assert [case for case in cases if case["fault"]] == []
+    assert len(cases) == count
+    assert "equal" in {case["outcome"] for case in cases if case["time"] != "never"}
+
+
+@pytest.mark.slow
+def test_ordinary_datasets_get_workers_that_persist(jobs):
+    for package in ("datasets", "h5py", "pandas", "lightning"):
+        pytest.importorskip(package)
+    found = reports(jobs, FOLDER / "ordinary_datasets.py", config=PERSISTENT, ranks=None)[0]
+    assert len(found) == 7
+    # Two workers, neither of them the rank, for all three epochs.
+    assert found == {name: {"workers": 2, "in_rank": False, "samples": 36} for name in found}
+
+
+def epochs_of(jobs, dataset, loader="", each_step=""):
+    return toy_script(
+        jobs,
+        "import os, random, numpy as np",
+        dataset,
+        f"""
+        model = nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.0)
+        dataset, values = Data(), []
+        loader = DataLoader(dataset, 2, {loader})
+        for epoch in range(3):
+            for step, batch in enumerate(loader):
+                model(batch[:, None].float()).sum().backward()
+                optimizer.step()
+                values += batch.tolist()
+                {each_step}
+        toy.report(values=values)
+        """,
+    )
+
+
+@pytest.mark.parametrize(
+    ("value", "loader"),
+    [
+        ("torch.utils.data.get_worker_info().seed", ""),
+        ("self.seed", "worker_init_fn=lambda _: setattr(dataset, 'seed', np.random.randint(1e9))"),
+    ],
+)
+def test_augmentation_that_follows_the_workers_seed_is_not_frozen(jobs, value, loader):
+    dataset = f"""
+        class Data:
+            def __len__(self):
+                return 8
+            def __getitem__(self, index):
+                return random.Random({value} + 100 * index).random()
+    """
+    script = epochs_of(jobs, dataset, f"num_workers=2, {loader}")
+    tuned = reports(jobs, script, config={"persistent_workers": True}, ranks=None)[0]
+    assert len(set(tuned["values"])) == 24
+
+
+def test_a_change_that_is_found_late_says_for_how_many_batches(jobs):
+    dataset = """
+        class Data:
+            def __init__(self):
+                self.labels, self.paths = [0] * 20, [str(each) for each in range(1_000_000)]
+            def __len__(self):
+                return 20
+            def __getitem__(self, index):
+                return self.labels[index]
+    """
+    script = epochs_of(
+        jobs, dataset, each_step="if step == 4: dataset.labels[:] = [epoch + 1] * 20"
+    )
+    (found,), said = fallen_back(jobs, script, config={"num_workers": 1}, ranks=None)
+    expected = [epoch + (index >= 10) for epoch in range(3) for index in range(20)]
+    wrong = sum(a != b for a, b in zip(found["values"], expected, strict=True)) // 2
+    assert "`num_workers`" in said
+    assert 0 < wrong <= int(said.partition("up to ")[2].split()[0]) < 10
+    assert found["values"][20:] == expected[20:]
