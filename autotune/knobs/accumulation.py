@@ -32,20 +32,20 @@ def micro_batches(batch, accumulate):
     {body}
 '''
 _SPLIT = '''
+import functools
 import torch
 from torch.utils.checkpoint import checkpoint
 
 
 def split_forward(network, own_micro_batches=1):
     """Call it before wrapping in DDP, on a network whose inputs and output have a row a sample."""
-    forward = network.forward
+    # Unlike a closure, this follows the network into a deep copy.
+    network.forward = functools.partial(in_parts, network.forward, {steps} // own_micro_batches)
 
-    def in_parts(*inputs):
-        count = min({steps} // own_micro_batches, len(inputs[0]))
-        parts = zip(*(tensor.tensor_split(count) for tensor in inputs))
-        return torch.cat([checkpoint(forward, *part, use_reentrant=False) for part in parts])
 
-    network.forward = in_parts
+def in_parts(forward, count, *inputs):
+    parts = zip(*(tensor.tensor_split(min(count, len(tensor))) for tensor in inputs))
+    return torch.cat([checkpoint(forward, *part, use_reentrant=False) for part in parts])
 '''
 
 
@@ -121,7 +121,7 @@ class AccumulationSteps(Knob):
                 "of an epoch, follows the new batch size. So does a loss that is averaged over "
                 "each micro-batch's tokens, which only `autotune verify` can show."
             )
-        return "The run stops if the model later returns something that has no row for each sample."
+        return "A forward hook on an inner module runs for each part, and again to recompute it."
 
     def candidates(self, baseline: "Summary") -> Sequence[Any]:
         setup = setup_of(baseline, self.key)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from .base import Config
 from .compute import ComputeSwitch
+from .sources import source_of
 
 if TYPE_CHECKING:
     from ..probes.runtime.events import Runtime
@@ -14,20 +15,29 @@ if TYPE_CHECKING:
 class ActivationCheckpointing(ComputeSwitch):
     key = "activation_checkpointing"
     relieves = ("memory",)
-    edit = "hidden = torch.utils.checkpoint.checkpoint(block, hidden, use_reentrant=False)"
+    edit = "from autotune.remedies.recompute import checkpoint_blocks; checkpoint_blocks(model)"
     code = '''
-        from torch.utils.checkpoint import checkpoint
+import contextlib
+import torch
+from torch.utils.checkpoint import checkpoint
 
 
-        def recomputed(block, *inputs):
-            """In place of `block(*inputs)`. BatchNorm then updates its running statistics twice."""
-            return checkpoint(block, *inputs, use_reentrant=False)
-    '''
+def recomputed(block, *inputs):
+    """In place of `block(*inputs)`. BatchNorm counts each batch once."""
+    if torch.compiler.is_compiling():
+        return checkpoint(block, *inputs, use_reentrant=False)
+    contexts = contextlib.nullcontext(), SpareStatistics(block)
+    return checkpoint(block, *inputs, use_reentrant=False, context_fn=lambda: contexts)
+'''
     settings: ClassVar = {"transformers": "TrainingArguments(gradient_checkpointing=True)"}
     may_stop = (
         "A block runs twice, and so does anything that it logs, or counts outside its own "
         "attributes. The run stops if it computes other shapes the second time."
     )
+
+    def hand_code(self, value: Any, config: Config) -> str | None:
+        helpers = source_of("recompute", "SpareStatistics", "_counts")
+        return f"{helpers}\n{self.code}" if value else None
 
     def candidates(self, baseline: "Summary") -> Sequence[Any]:
         return [True]

@@ -26,10 +26,7 @@ class AlignGc(Knob):
     def hand_edit(self, value: Any, config: Config) -> str:
         if not value:
             return "pass  # Python's own garbage collection"
-        return (
-            f"gc.set_threshold(*gc.get_threshold()[:2], 2**30)  # and gc.collect() on all ranks "
-            f"every {ALIGNED_EVERY} updates"
-        )
+        return "collect_garbage(update)  # from the by_hand file, on all ranks after each update"
 
     def hand_code(self, value: Any, config: Config) -> str | None:
         if not value:

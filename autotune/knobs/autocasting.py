@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ..probes.runtime.events import Runtime
 from ..probes.runtime.private import never_compiled
 from ..probes.runtime.tensors import dtype_name
+from .fallback import fall_back
 from .loss_scaling import LossScaling
 from .models import around_models, require_by_first_update
 from .precision import DTYPES, Precision
@@ -39,6 +40,8 @@ class Autocasting:
 
     @never_compiled
     def _device_to_cast_on(self, model: nn.Module, inputs: object) -> str | None:
+        if self._scaling and self._scaling.fallen_back:
+            return None
         if model not in self._devices:
             self._devices[model] = self._prepare(model)
         device: str | None = self._devices[model]
@@ -48,7 +51,7 @@ class Autocasting:
         if torch.is_autocast_enabled(device):
             own = torch.get_autocast_dtype(device)
             if own != self._dtype:
-                Precision.decline(f"the script has its own autocast, to {dtype_name(own)}")
+                _leave(model, f"the script has its own autocast, to {dtype_name(own)}")
             return None
         if self._scaling:
             self._scaling.include(model, inputs)
@@ -58,20 +61,31 @@ class Autocasting:
         largest = max(model.parameters(), key=torch.Tensor.numel)
         device = largest.device
         if largest.dtype != torch.float32:
-            if not any(parameter.requires_grad for parameter in model.parameters()):
-                return None
-            Precision.decline(f"the script keeps its parameters in {dtype_name(largest.dtype)}")
-        if device.type != "cuda":
-            if self._value == "tf32":
-                Precision.decline(f"TF32 needs a CUDA device, and the model is on {device.type}")
-        elif self._value in ("tf32", "bf16") and not _has_ampere_formats(device):
-            Precision.decline(f"{torch.cuda.get_device_name(device)} has no {self._value} units")
-        elif self._value == "tf32":
+            if any(parameter.requires_grad for parameter in model.parameters()):
+                _leave(model, f"the script keeps its parameters in {dtype_name(largest.dtype)}")
+            return None
+        if reason := self._obstacle(device):
+            _leave(model, reason)
+            return None
+        if self._value == "tf32":
             # Set this late so that it is not undone by the script's own start-up.
             torch.set_float32_matmul_precision("high")
-        elif self._value == "fp32" and torch.backends.cuda.matmul.fp32_precision == "tf32":
-            Precision.decline("the script turns TF32 on itself")
         return device.type
+
+    def _obstacle(self, device: torch.device) -> str | None:
+        if device.type != "cuda":
+            if self._value == "tf32":
+                return f"TF32 needs a CUDA device, and the model is on {device.type}"
+        elif self._value in ("tf32", "bf16") and not _has_ampere_formats(device):
+            return f"{torch.cuda.get_device_name(device)} has no {self._value} units"
+        elif self._value == "fp32" and torch.backends.cuda.matmul.fp32_precision == "tf32":
+            return "the script turns TF32 on itself"
+        return None
+
+
+def _leave(model: nn.Module, reason: str) -> None:
+    """Only this call or model, since other ranks may never come here."""
+    fall_back(Precision.key, reason, f"for {type(model).__name__}")
 
 
 def _has_ampere_formats(device: torch.device) -> bool:

@@ -34,7 +34,8 @@ class Balance(Knob):
 
     def hand_edit(self, value: Any, config: Config) -> str:
         return (
-            "batches = autotune.remedies.balance.BalancedBatchSampler(sampler, batch_size, "
+            "from autotune.remedies.balance import BalancedBatchSampler; "
+            "batches = BalancedBatchSampler(sampler, batch_size, "
             f'by="{value}")  # as the loader\'s batch_sampler; before each forward pass '
             "`backward = batches.begin(device)`, and `backward(loss)` for `loss.backward()`"
         )

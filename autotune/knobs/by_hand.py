@@ -1,6 +1,7 @@
 """A config's changes in plain PyTorch, for those who would rather edit their script."""
 
 import json
+import re
 import textwrap
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
@@ -39,6 +40,7 @@ def by_hand(
         own = {line for line in lines if line.startswith(("import ", "from "))}
         imports |= own
         body = "\n".join(line for line in lines if line not in own).strip()
+        body = re.sub(r"\n{4,}", "\n\n\n", body)
         blocks.append("\n".join([*_heading(knobs, config, framework), body]).strip())
     top = "\n\n".join(filter(None, [_HEADER, *_import_groups(imports)]))
     return (

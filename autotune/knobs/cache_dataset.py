@@ -26,7 +26,10 @@ class CacheDataset(Knob):
         check_choice(value, PLACES)
 
     def hand_edit(self, value: Any, config: Config) -> str:
-        return f"DataLoader(CachedDataset(dataset, {value!r}), ...)  # from autotune.remedies.cache"
+        return (
+            "from autotune.remedies.cache import CachedDataset; "
+            f"dataset = CachedDataset(dataset, {value!r})"
+        )
 
     def warning(self, value: Any, config: Config) -> str | None:
         return (

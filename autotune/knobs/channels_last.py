@@ -28,7 +28,6 @@ class ChannelsLast(ComputeSwitch):
             """Call it before the DDP wrap. A convolution's output follows its weight's layout."""
             return model.to(memory_format=torch.channels_last)
     '''
-    may_stop = "The run stops if the script later calls `.view` across an image's channels."
 
     def conflict(self, value: Any, config: Config) -> str | None:
         return SHARDED if value and config.get("sharding") in FSDP else None

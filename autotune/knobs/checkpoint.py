@@ -51,8 +51,9 @@ class AsyncCheckpoint(_CheckpointKnob):
             return "torch.save(state, path)"
         options = "compress=True" if config.get(CompressCheckpoint.key) else ""
         return (
-            f"saver = AsyncSaver({options}); saver.save(state, path)  # from {_MODULE}; "
-            "saver.wait() before a checkpoint is read, moved or deleted"
+            f"from {_MODULE} import AsyncSaver; saver = AsyncSaver({options})  # then "
+            "`saver.save(state, path)`, and `saver.wait()` before a checkpoint is read, moved or "
+            "deleted"
         )
 
     def in_framework(self, value: Any, config: Config, framework: str) -> str | None:
@@ -65,7 +66,7 @@ class AsyncCheckpoint(_CheckpointKnob):
             return None
         return (
             "Each save holds a copy of the checkpoint in host memory until it is written. A write "
-            "that fails stops the run at the next update, and a kill loses the save in progress."
+            "that fails, or a kill, loses that save and leaves the earlier file."
         )
 
     def prepare(self, value: Any, config: Config, patcher: "Patcher") -> None:
@@ -82,8 +83,8 @@ class CompressCheckpoint(_CheckpointKnob):
         if not value:
             return "torch.save(state, path)"
         if config.get(AsyncCheckpoint.key):
-            return f"AsyncSaver(compress=True)  # from {_MODULE}"
-        return f"save_compressed(state, path)  # from {_MODULE}"
+            return AsyncCheckpoint().hand_edit(True, config)
+        return f"from {_MODULE} import save_compressed; save_compressed(state, path)"
 
     def warning(self, value: Any, config: Config) -> str | None:
         if value:

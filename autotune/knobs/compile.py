@@ -26,9 +26,7 @@ class Compile(ComputeSwitch):
         "transformers": "TrainingArguments(torch_compile=True)",
         "accelerate": 'Accelerator(dynamo_backend="inductor")',
     }
-    may_stop = (
-        "Each start compiles again, and so may a new input shape. The run stops if that fails."
-    )
+    may_stop = "Each start compiles again, and so may a new input shape."
 
     def effect(self, value: Any, config: Config) -> Effect:
         # Compiled code has a generator of its own.

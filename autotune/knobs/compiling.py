@@ -3,6 +3,7 @@
 So checkpoints keep their keys, copies are ordinary, and an evaluation on one rank compiles nothing.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,7 @@ from ..probes.runtime.private import compilations, is_compiled, never_compiled
 from ..remedies.compiled import compiled_call
 from . import private
 from .compile import Compile
+from .fallback import fall_back
 from .models import around_models, require_by_first_update
 
 Function = Callable[..., Any]
@@ -23,10 +25,29 @@ Function = Callable[..., Any]
 
 def compile_models(runtime: Runtime) -> None:
     known: Any = WeakIdKeyDictionary()
+    running: list[nn.Module] = []
+
+    @functools.cache
+    def prepare() -> None:
+        private.compile_backward_with_forward()
+        runtime.patcher.wrap(private.frame_compiler(), "__call__", compiling)
+
+    def compiling(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """A frame that fails runs eagerly, since the pass may have changed buffers already."""
+        try:
+            return original(*args, **kwargs)
+        except private.compile_error() as error:
+            if not running:
+                raise  # The script's own torch.compile.
+            fall_back(Compile.key, _failure(error), f"for {type(running[-1]).__name__}")
+        known[running[-1]] = None
+        with private.eager_where_compiling_fails():
+            return original(*args, **kwargs)
 
     @never_compiled
     def runner_of(model: nn.Module) -> Function | None:
         if model not in known:
+            prepare()
             known[model] = None if any(map(is_compiled, model.modules())) else compiled_call()
         runner: Function | None = known[model]
         return runner
@@ -34,11 +55,13 @@ def compile_models(runtime: Runtime) -> None:
     def calling(call: Function, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if (runner := runner_of(model)) is None:
             return call(model, *args, **kwargs)
+        running.append(model)
         try:
             return runner(call, (model, *args), kwargs)
         except private.compile_error() as error:
-            first_line = str(error).strip().partition("\n")[0]
-            raise Declined(Compile.key, f"torch.compile failed: {first_line}") from error
+            raise Declined(Compile.key, _failure(error)) from error
+        finally:
+            running.pop()
 
     around_models(runtime, calling, inside_ddp=True)
     reason = (
@@ -54,3 +77,8 @@ def stay_eager(runtime: Runtime) -> None:
         return original(*args, **kwargs)
 
     runtime.patcher.wrap(torch, "compile", compiling)
+
+
+def _failure(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"torch.compile failed: {first_line}"

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from .base import Config, Effect, Knob
 from .ddp import ddp_argument
 from .precision import DTYPES
+from .sources import source_of
 from .values import check_choice, ddp_setup_of, share_of
 
 if TYPE_CHECKING:
@@ -17,41 +18,18 @@ POWER_SGD_RANK = 4
 # PowerSGD keeps state for each bucket, so it starts after DDP has rebuilt them.
 POWER_SGD_START = 3
 
-_POWER_SGD_OPTIONS = (
-    f"matrix_approximation_rank={POWER_SGD_RANK}, start_powerSGD_iter={POWER_SGD_START}"
+_POWER_SGD_STATE = (
+    f"powerSGD_hook.PowerSGDState({{group}}, {POWER_SGD_RANK}, "
+    f"start_powerSGD_iter={POWER_SGD_START})"
 )
-_CAST = '''
-import torch
-import torch.distributed as dist
-
-
+_POWER_SGD_IMPORT = "from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook"
+_REGISTER = '''
 def compress_gradients(model):
     """Call it once, on the DistributedDataParallel model, before training."""
-
-    def hook(group, bucket):
-        gradients = bucket.buffer()
-        sent = gradients.div_(group.size()).to(torch.{dtype})
-        reduced = dist.all_reduce(sent, group=group, async_op=True).get_future()
-        return reduced.then(lambda done: gradients.copy_(done.value()[0]))
-
-    model.register_comm_hook(model.process_group, hook)
+    state = {state}
+    model.register_comm_hook(state, {hook})
 '''
-_POWER_SGD = f'''
-from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
-
-
-def compress_gradients(model):
-    """Call it once, on the DistributedDataParallel model, before training."""
-
-    def hook(state, bucket):
-        reduced = powerSGD_hook.powerSGD_hook(state, bucket)
-        if model.process_group.name() != "nccl":
-            reduced.wait()  # On gloo, the all-reduces of several buckets would interleave and hang.
-        return reduced
-
-    options = dict({_POWER_SGD_OPTIONS})
-    model.register_comm_hook(powerSGD_hook.PowerSGDState(model.process_group, **options), hook)
-'''
+_HOOKS = {"bf16": "bf16_hook", "fp16": "fp16_hook", "powersgd": "power_sgd_hook"}
 
 
 class GradientCompression(Knob):
@@ -70,35 +48,26 @@ class GradientCompression(Knob):
         return "lossy"
 
     def hand_edit(self, value: Any, config: Config) -> str:
-        if value == "powersgd":
-            state = f"PowerSGDState(None, {POWER_SGD_RANK}, start_powerSGD_iter={POWER_SGD_START})"
-            return f"model.register_comm_hook(powerSGD_hook.{state}, powerSGD_hook.powerSGD_hook)"
-        return f"model.register_comm_hook(None, default_hooks.{value}_compress_hook)"
+        line = (
+            f"from autotune.remedies.compression import {_HOOKS[value]}; "
+            f"model.register_comm_hook({_state(value, 'model.process_group')}, {_HOOKS[value]})"
+        )
+        return f"{_POWER_SGD_IMPORT}; {line}" if value == "powersgd" else line
 
     def hand_code(self, value: Any, config: Config) -> str | None:
-        return _POWER_SGD if value == "powersgd" else _CAST.format(dtype=DTYPES[value])
+        call = _REGISTER.format(state=_state(value, "model.process_group"), hook=_HOOKS[value])
+        return f"{source_of('compression', _HOOKS[value])}\n\n{call}"
 
     def in_framework(self, value: Any, config: Config, framework: str) -> str | None:
+        # Accelerate takes only torch's hooks, of which fp16's overflows and PowerSGD's hangs.
         if framework == "accelerate":
-            argument = f"comm_hook=DDPCommunicationHookType.{value.upper()}"
-            if value == "powersgd":
-                argument = (
-                    "comm_hook=DDPCommunicationHookType.POWER_SGD, "
-                    f"comm_state_option=dict({_POWER_SGD_OPTIONS})"
-                )
-        elif value == "powersgd":
-            argument = (
-                "ddp_comm_hook=powerSGD_hook.powerSGD_hook, "
-                f"ddp_comm_state=powerSGD_hook.PowerSGDState(None, {_POWER_SGD_OPTIONS})"
-            )
-        else:
-            argument = f"ddp_comm_hook=default_hooks.{value}_compress_hook"
+            argument = "comm_hook=DDPCommunicationHookType.BF16"
+            return ddp_argument(framework, argument) if value == "bf16" else None
+        argument = f"ddp_comm_hook={_HOOKS[value]}, ddp_comm_state={_state(value, 'None')}"
         setting = ddp_argument(framework, argument)
         return f"{setting}  # on CUDA only" if framework == "lightning" else setting
 
     def warning(self, value: Any, config: Config) -> str | None:
-        if value == "fp16":
-            return "A gradient above 65504 becomes infinite in fp16. bf16 has no such limit."
         if value == "powersgd":
             return (
                 "PowerSGD's error feedback is not in checkpoints: a resumed run starts without it."
@@ -111,7 +80,8 @@ class GradientCompression(Knob):
             self.decline(OWN_HOOK)
         if setup.parameter_dtype in ("float16", "bfloat16"):
             self.decline(f"the gradients are in {setup.parameter_dtype} already")
-        return ["bf16", "fp16"]
+        # fp16 saves no more bytes, and needs a second all-reduce to stay in range.
+        return ["bf16"]
 
     def gain(self, value: Any, summary: "Summary") -> float:
         in_use = summary.environment.config.get(self.key)
@@ -123,3 +93,7 @@ class GradientCompression(Knob):
         from .comm_hooks import compress_gradients
 
         compress_gradients(value, runtime)
+
+
+def _state(value: str, group: str) -> str:
+    return _POWER_SGD_STATE.format(group=group) if value == "powersgd" else group

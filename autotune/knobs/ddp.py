@@ -111,17 +111,13 @@ class StaticGraph(_Argument):
         searches = summary.setup and summary.setup.find_unused_parameters
         return super().gain(value, summary) if searches else share_of(summary, "backward") / 10
 
-    def warning(self, value: Any, config: Config) -> str | None:
-        if value:
-            return "The run stops if a later step uses other parameters than the first one did."
-        return None
-
     def install(self, value: Any, config: Config, runtime: "Runtime") -> None:
-        from .wrapping import StaticGraphGuard
+        from .static_graph import use_static_graph
 
-        super().install(value, config, runtime)
         if value:
-            StaticGraphGuard(runtime)
+            use_static_graph(runtime)
+        else:
+            super().install(value, config, runtime)
 
 
 def ddp_argument(framework: str, argument: str) -> str | None:

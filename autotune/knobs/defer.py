@@ -38,14 +38,28 @@ class DeferGradientSync(Knob):
     def hand_edit(self, value: Any, config: Config) -> str:
         if not value:
             return "pass  # the script's own gradient sync"
+        # Under a static graph, torch asserts that the very first pass is synced.
+        syncs = "last_micro_batch" + " or first_update" * bool(config.get("static_graph"))
         return (
-            "with contextlib.nullcontext() if last_micro_batch else model.no_sync(): "
+            f"with contextlib.nullcontext() if {syncs} else model.no_sync(): "
             "...  # forward and backward"
         )
 
     def hand_code(self, value: Any, config: Config) -> str | None:
         if not value:
             return None
+        if config.get("static_graph"):
+            return '''
+                import contextlib
+
+
+                def gradient_sync(model, last_micro_batch):
+                    """`with gradient_sync(model, last):` around each forward and backward pass."""
+                    # A static graph's very first pass must be synced.
+                    syncs = last_micro_batch or not getattr(model, "has_synced", False)
+                    model.has_synced = True
+                    return contextlib.nullcontext() if syncs else model.no_sync()
+            '''
         return '''
             import contextlib
 
@@ -57,13 +71,6 @@ class DeferGradientSync(Knob):
 
     def in_framework(self, value: Any, config: Config, framework: str) -> str | None:
         return _IN_FRAMEWORKS.get(framework) if value else None
-
-    def warning(self, value: Any, config: Config) -> str | None:
-        if value:
-            return (
-                "The run stops if only some ranks read `.grad` between an update's micro-batches."
-            )
-        return None
 
     def candidates(self, baseline: "Summary") -> Sequence[Any]:
         setup = ddp_setup_of(baseline, self.key)

@@ -5,6 +5,7 @@ anything looks at them. Averaging is linear, so the result is the same.
 """
 
 import sys
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import FrameType
@@ -14,17 +15,20 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..errors import Declined
 from ..probes.runtime.events import Call, Runtime
 from ..probes.runtime.frames import line_of
 from ..probes.runtime.private import has_comm_hook
 from . import late_sync, private
+from .agreement import Agreement
 from .defer import OWN_HOOK, DeferGradientSync
+from .fallback import fall_back
 from .models import Replicas, require_by_first_update
 from .values import NO_DDP
 
 _KEY = DeferGradientSync.key
 _OURS = __name__.partition(".")[0]
+# Up to this many ranks vote at every update. More vote less often, to spare the store.
+_RANKS_PER_VOTE = 32
 _NOT_CALLED = (
     "the script builds a DistributedDataParallel, but is not seen to call it. Write `model(...)` "
     "in place of `model.forward(...)` or `model.module(...)`"
@@ -43,6 +47,12 @@ class _Model:
     unsynced: bool = False
     # Where the script looked at its gradients during the first update.
     read_at: str | None = None
+    # The call stacks at which this rank has read gradients that the others did not come to average.
+    lone_reads: set[tuple[object, ...]] = field(default_factory=set)
+    agreement: Agreement | None = None
+    deferred_in_update: bool = False
+    deferred_updates: int = 0
+    fallen_back: bool = False
 
 
 class Deferring:
@@ -75,13 +85,12 @@ class Deferring:
             if state.unsynced and all(p.grad is None for p in model.parameters()):
                 # The script has thrown these passes away, as after a loss that was not finite.
                 private.forget_used_parameters(model)
-            if not model.require_backward_grad_sync:
+            if not model.require_backward_grad_sync or state.fallen_back:
                 continue
-            if state.read_at:
-                reason = f"the script uses its gradients between micro-batches, at {state.read_at}"
-                raise Declined(_KEY, reason)
-            if private.is_joining(model):
-                raise Declined(_KEY, "under `join`, ranks take different numbers of passes")
+            if reason := _obstacle(model, state):
+                fall_back(_KEY, reason)
+                state.fallen_back = True
+                continue
             expected = max(state.history.get(self._last_optimizer, [0]))
             # An optimizer uses the gradients as soon as its closure returns.
             in_closure = any(outer.label == "step" for outer in self._runtime.stack)
@@ -91,12 +100,13 @@ class Deferring:
                 self._held.append(model)
 
     def _adopt(self, model: DistributedDataParallel) -> _Model:
-        if not self._hook_is_ours and has_comm_hook(model):
-            raise Declined(_KEY, OWN_HOOK)
         if not self._models:
             # Only now, so that it comes after the probes have seen what this pass will do.
             self._runtime.subscribe(["forward"], ended=self._forward_ended)
         state = self._models[model] = _Model({id(each) for each in model.parameters()})
+        if not self._hook_is_ours and has_comm_hook(model):
+            fall_back(_KEY, OWN_HOOK, "for one model")
+            state.fallen_back = True
         return state
 
     def _forward_ended(self, call: Call) -> None:
@@ -107,10 +117,15 @@ class Deferring:
             model.require_forward_param_sync = True
 
     def _backward_ended(self, call: Call) -> None:
-        for state in self._models.values():
+        for model, state in self._models.items():
             if state.deferring is not None:
+                if state.deferring:
+                    state.agreement = state.agreement or Agreement(model)
+                    state.deferred_in_update = True
                 state.passes += 1
                 state.unsynced, state.deferring = state.deferring, None
+            elif state.fallen_back and model.require_forward_param_sync:
+                state.unsynced = False
         self._watch_if_needed()
 
     def _optimizer(self, call: Call) -> None:
@@ -119,6 +134,7 @@ class Deferring:
         for model, state in list(self._models.items()):
             if call.label == "step":
                 self._sync(model, state, None)
+                _vote(state)
             else:
                 self._used(model, state, f"its call to {call.label} them")
 
@@ -149,12 +165,23 @@ class Deferring:
     def _sync(self, model: DistributedDataParallel, state: _Model, where: str | None) -> None:
         if not state.unsynced:
             return
+        assert state.agreement is not None
+        calls = traceback.walk_stack(sys._getframe())
+        reader = tuple((frame.f_code, line) for frame, line in calls)
+        if reader in state.lone_reads:
+            return
+        # A collective that only some ranks enter would hang, or pair with another of the script's.
+        if not state.agreement.meet(f"{self._steps}/{state.passes}", wait=where is not None):
+            # A use on only some ranks cannot be meant to change the weights, which stay right.
+            fall_back(
+                _KEY,
+                f"only some ranks use their gradients between micro-batches, at {where}, "
+                "and have got their own there in place of the average",
+            )
+            state.lone_reads.add(reader)
+            return
         state.unsynced = False
         self._watch_if_needed()
-        position = f"{list(self._models.values()).index(state)}/{self._steps}/{state.passes}"
-        if not late_sync.meet(model, position, wait=where is not None):
-            reason = f"only some ranks use their gradients between micro-batches, at {where}"
-            raise Declined(_KEY, reason)
         late_sync.average_gradients(model)
 
     def _watch_if_needed(self) -> None:
@@ -175,6 +202,23 @@ class Deferring:
                 if id(parameter) in state.parameters:
                     self._used(model, state, f"{reader.f_code.co_filename}:{line_of(reader)}")
         return private.GRAD.__get__(parameter)
+
+
+def _obstacle(model: DistributedDataParallel, state: _Model) -> str | None:
+    if state.read_at:
+        return f"the script uses its gradients between micro-batches, at {state.read_at}"
+    if private.is_joining(model):
+        return "under `join`, ranks take different numbers of passes"
+    return None
+
+
+def _vote(state: _Model) -> None:
+    """All ranks must stop deferring at the same update, or their all-reduces would not pair."""
+    if state.agreement and state.deferred_in_update:
+        state.deferred_in_update = False
+        state.deferred_updates += 1
+        if state.deferred_updates % (1 + (state.agreement.size - 1) // _RANKS_PER_VOTE) == 0:
+            state.fallen_back |= state.agreement.any_rank(bool(state.lone_reads))
 
 
 def _uses_values(reader: FrameType) -> bool:

@@ -10,6 +10,7 @@ from ..probes.runtime.events import Runtime
 from ..probes.runtime.private import never_compiled
 from ..remedies.fused import CannotFuse, fuse_next_step, steps_as_adam
 from ..remedies.fused import match_layouts as match_layouts
+from .fallback import fall_back
 from .fused_optimizer import NO_ADAM, FusedOptimizer
 from .models import require_by_first_update
 
@@ -27,7 +28,7 @@ def fuse_adam(runtime: Runtime) -> None:
             if steps_as_adam(optimizer):
                 fuse_next_step(optimizer)
         except CannotFuse as error:
-            FusedOptimizer.decline(str(error))
+            fall_back(FusedOptimizer.key, str(error), "for one group of parameters")
 
     runtime.patcher.wrap(Adam, "__init__", building)
     before_each_step(runtime, fuse)
@@ -37,7 +38,7 @@ def fuse_adam(runtime: Runtime) -> None:
 def forbid_fusing(runtime: Runtime) -> None:
     def check(optimizer: Optimizer) -> None:
         if any(group.get("fused") for group in optimizer.param_groups):
-            FusedOptimizer.decline("the script fuses its optimizer itself")
+            fall_back(FusedOptimizer.key, "the script fuses its optimizer itself")
 
     before_each_step(runtime, check)
 

@@ -14,6 +14,7 @@ from ..probes.runtime.events import Call, Runtime
 from ..probes.runtime.ranks import distributed
 from ..probes.runtime.tensors import parameters_of
 from .backend import NO_GROUP, NO_NCCL, WITH_NCCL, Backend
+from .fallback import fall_back
 
 Function = Callable[..., Any]
 
@@ -74,13 +75,12 @@ class Joining:
 
     def _check(self, group: Any, device: str) -> None:
         if self._backend == "nccl" and device != "cuda":
-            Backend.decline(
-                f"NCCL moves CUDA tensors only, and the model is on the {device.upper()}"
-            )
-        if (own := backends_of(group).get(device)) != self._backend:
-            Backend.decline(
-                f"the script trains over a {own} group that it makes in a way of its own"
-            )
+            reason = f"NCCL moves CUDA tensors only, and the model is on the {device.upper()}"
+        elif (own := backends_of(group).get(device)) != self._backend:
+            reason = f"the script trains over a {own} group that it makes in a way of its own"
+        else:
+            return
+        fall_back(Backend.key, reason, "for one model")
 
 
 def _bound(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -1,46 +1,45 @@
 """Averages gradients after their backward pass, as DDP would have done during it."""
 
-from collections.abc import Iterator
-from datetime import timedelta
+from collections.abc import Iterator, Sequence
 
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from ..probes.runtime.private import default_store
-from ..probes.runtime.ranks import own_keys
 from . import private
 
-PATIENCE = timedelta(seconds=30)
 _BUCKET_BYTES = 25 << 20
 
 
-def meet(model: DistributedDataParallel, position: str, wait: bool) -> bool:
-    """Say that this rank is about to average here. With `wait`, return whether all others are.
+def average_gradients(model: DistributedDataParallel) -> None:
+    average(private.reduced_parameters(model), model.process_group)
+    private.forget_used_parameters(model)
 
-    A collective that only some ranks enter would hang, or pair with another of the script's.
-    """
-    ranks = dist.get_process_group_ranks(model.process_group)
-    store = own_keys(f"late_sync/{ranks[0]}/{position}", default_store())
-    if store.add("arrived", 1) == len(ranks):
-        store.set("all", "")
-    elif wait:
-        try:
-            store.wait(["all"], PATIENCE)
-        except RuntimeError:
-            return False
-    return True
+
+def drop_unused_gradients(
+    model: DistributedDataParallel, parameters: list[torch.Tensor], missed: list[torch.Tensor]
+) -> None:
+    """A reducer leaves zeros for what all ranks have missed, and an optimizer would step those."""
+    own = {id(parameter) for parameter in missed}
+    used = [id(parameter) not in own for parameter in parameters]
+    counts = _count(used, model.device, model.process_group)
+    for parameter, count in zip(parameters, counts, strict=True):
+        if not count:
+            parameter.grad = None
+
+
+def _count(flags: list[bool], device: torch.device, group: dist.ProcessGroup) -> list[int]:
+    counts = torch.tensor(flags, dtype=torch.int32).to(device)
+    dist.all_reduce(counts, group=group)
+    return counts.tolist()
 
 
 @torch.no_grad()
-def average_gradients(model: DistributedDataParallel) -> None:
-    group, parameters = model.process_group, private.reduced_parameters(model)
+def average(parameters: Sequence[torch.Tensor], group: dist.ProcessGroup) -> None:
     # A parameter that no rank has used keeps having no gradient.
-    used = torch.tensor([p.grad is not None for p in parameters], dtype=torch.int32)
-    used = used.to(parameters[0].device)
-    dist.all_reduce(used, group=group)
+    used = _count([p.grad is not None for p in parameters], parameters[0].device, group)
     dense = []
-    for parameter, count in zip(parameters, used.tolist(), strict=True):
+    for parameter, count in zip(parameters, used, strict=True):
         if not count:
             continue
         if parameter.grad is None:
@@ -54,7 +53,6 @@ def average_gradients(model: DistributedDataParallel) -> None:
         dist.all_reduce(flat, group=group)
         for gradient, part in zip(bucket, flat.split([g.numel() for g in bucket]), strict=True):
             gradient.copy_(part.view(gradient.shape))
-    private.forget_used_parameters(model)
 
 
 def _buckets(gradients: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:

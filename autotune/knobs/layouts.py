@@ -16,7 +16,9 @@ from ..errors import Declined
 from ..probes.runtime.events import Call, Runtime
 from ..probes.runtime.patching import when_imported
 from .channels_last import NO_CONVOLUTION, SHARDED, ChannelsLast
+from .fallback import fall_back
 from .fusing import before_each_step, match_layouts
+from .late_views import NO_VIEW, VIEWED, LateViews
 from .models import require_by_first_update
 
 Function = Callable[..., Any]
@@ -24,7 +26,8 @@ Function = Callable[..., Any]
 
 class Layouts:
     def __init__(self, runtime: Runtime, channels_last: bool) -> None:
-        self._channels_last, self._converted = channels_last, False
+        self._channels_last = channels_last
+        self._converted: Any = WeakIdKeyDictionary()
         self._seen: Any = WeakIdKeyDictionary()
         runtime.subscribe(["forward"], lambda call: self._meet(call.subject))
         if not channels_last:
@@ -33,6 +36,7 @@ class Layouts:
         runtime.patcher.wrap(DistributedDataParallel, "__init__", self._wrapping)
         runtime.subscribe(["forward", "inference", "backward"], ended=_name_the_key)
         before_each_step(runtime, match_layouts)
+        LateViews(runtime, self._converted)
         runtime.patcher.wrap(Optimizer, "state_dict", _saving_state)
 
         def patch(module: ModuleType) -> None:
@@ -52,7 +56,12 @@ class Layouts:
         if model in self._seen:
             return
         self._seen[model] = True
+        wrappers = (each for each in model.modules() if isinstance(each, DistributedDataParallel))
+        # DDP would misread the gradients of a weight whose layout changes under it.
+        wrapped = {layer for wrapper in wrappers for layer in wrapper.modules()}
         for layer in model.modules():
+            if self._channels_last and layer in wrapped:
+                continue
             if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d):
                 for weight in layer.parameters():
                     if not is_lazy(weight) and weight.dim() == 4:
@@ -61,19 +70,18 @@ class Layouts:
     def _convert(self, weight: nn.Parameter) -> None:
         if not self._channels_last:
             if not weight.is_contiguous():
-                ChannelsLast.decline("the script changes its weights' layout itself")
+                fall_back(ChannelsLast.key, "the script changes its weights' layout itself")
         elif type(weight) is not nn.Parameter:
-            ChannelsLast.decline(SHARDED)
+            fall_back(ChannelsLast.key, SHARDED, "for one model")
         else:
             weight.data = weight.data.to(memory_format=torch.channels_last)
-            self._converted = True
+            self._converted[weight] = True
 
 
 def _name_the_key(call: Call) -> None:
     error = None if call.returned else sys.exception()
-    if isinstance(error, RuntimeError) and "view size is not compatible" in str(error):
-        reason = "the model calls `.view` across an image's channels. Use `.reshape` there"
-        raise Declined(ChannelsLast.key, reason) from error
+    if isinstance(error, RuntimeError) and NO_VIEW in str(error):
+        raise Declined(ChannelsLast.key, VIEWED) from error
 
 
 def _saving_state(original: Function, optimizer: Optimizer) -> Any:

@@ -19,6 +19,8 @@ from ..errors import Declined
 from ..probes.runtime.events import Call, Runtime
 from ..probes.runtime.tensors import parameters_of, tensors_in
 from . import private
+from .buffers import SavedBuffers
+from .fallback import fall_back
 from .precision import Precision
 
 # GradScaler starts high and skips updates until the scale fits. We start low and climb quickly
@@ -31,6 +33,9 @@ _UPDATES_TO_CLIMB, _UPDATES_TO_GROW = 50, 2000
 class LossScaling:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
+        self.fallen_back = False
+        # As they were before this update's first forward pass.
+        self._buffers: dict[int, SavedBuffers] = {}
         self._scale, self._patience, self._good_updates = _FIRST_SCALE, _UPDATES_TO_CLIMB, 0
         self._optimizers: WeakSet[Optimizer] = WeakSet()
         # Models, and those of their inputs that collect a gradient.
@@ -47,6 +52,8 @@ class LossScaling:
 
     def include(self, model: nn.Module, inputs: object) -> None:
         self._sources[model] = True
+        if id(model) not in self._buffers:
+            self._buffers[id(model)] = SavedBuffers(model)
         for tensor in tensors_in(inputs):
             if tensor.requires_grad and tensor.is_leaf:
                 self._sources[tensor] = True
@@ -73,12 +80,17 @@ class LossScaling:
         return original(parameter, unscaled)
 
     def _backward(self, call: Call) -> None:
-        self._scaling = bool(self._sources)
-        if not self._scaling:
-            return  # The script has its own fp16 autocast, and with it its own scaling.
+        if self.fallen_back:
+            self._flags = []
+        # A script with its own fp16 autocast has no sources here, and its own scaling.
+        if self.fallen_back or not self._sources:
+            return
         if any(outer.label == "step" for outer in self._runtime.stack):
-            reason = "an update that overflows in fp16 cannot be skipped from inside its closure"
-            raise Declined(Precision.key, reason)
+            self._fall_back(
+                "an update that overflows in fp16 cannot be skipped from inside its closure"
+            )
+            return
+        self._scaling = True
         self._overflowed = None
         for gradients in (*self._gradients(stepped=True), *self._gradients(stepped=False)):
             private.scale(gradients, self._scale)
@@ -102,7 +114,9 @@ class LossScaling:
         if not self._flags or call.label == "zero_grad":
             return
         if any(isinstance(s, torch.amp.GradScaler) and s.is_enabled() for s in call.args[:1]):
-            raise Declined(Precision.key, "the script scales its loss itself, with a GradScaler")
+            self._fall_back("the script scales its loss itself, with a GradScaler")
+            self._flags = []
+            return
         if self._overflowed is None:
             # Where gradients are averaged after the backward pass, another rank's overflow has
             # arrived only now, and all must skip together.
@@ -123,10 +137,18 @@ class LossScaling:
             parameter, gradient = self._hidden.pop()
             parameter.grad = gradient
 
+    def _fall_back(self, reason: str) -> None:
+        fall_back(Precision.key, reason)
+        self.fallen_back = True
+
     def _adapt(self) -> None:
+        buffers, self._buffers = self._buffers, {}
         if self._overflowed:
+            # An activation that overflowed would stay in BatchNorm's statistics for good.
+            for saved in buffers.values():
+                saved.restore_where_not_finite()
             if self._scale <= 1:
-                raise Declined(Precision.key, "gradients overflow in fp16 without any loss scaling")
+                self._fall_back("gradients overflow in fp16 without any loss scaling")
             self._scale, self._patience, self._good_updates = self._scale / 2, _UPDATES_TO_GROW, 0
             return
         self._good_updates += 1

@@ -67,10 +67,7 @@ class Precision(Knob):
 
     def warning(self, value: Any, config: Config) -> str | None:
         if value == "fp16":
-            return (
-                "An update whose gradients overflow is skipped. The run stops if they overflow "
-                "without any loss scaling."
-            )
+            return "An update whose gradients overflow is skipped."
         return None
 
     def candidates(self, baseline: "Summary") -> Sequence[Any]:

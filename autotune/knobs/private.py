@@ -3,8 +3,9 @@
 The tests in `tests/knobs/` fail when torch moves one of them.
 """
 
+import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ MapFetcher, StreamFetcher = _utils.fetch._MapDatasetFetcher, _utils.fetch._Itera
 NEXT_DATA = "_next_data"
 # Gets each of the workers' batches as it is handed out.
 RECEIVED = "_process_data"
+BUILD_REDUCER = "_ddp_init_helper"
 REGISTER_BUILTIN_HOOK = "_register_builtin_comm_hook"
 
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
@@ -154,8 +156,120 @@ def awaits_first_backward(model: DistributedDataParallel) -> bool:
     return model.static_graph and not model._static_graph_delay_allreduce_enqueued
 
 
-def check_reduction_finished(model: DistributedDataParallel) -> None:
-    model._check_reducer_finalized()
+def has_finished_reduction(model: DistributedDataParallel) -> bool:
+    try:
+        model._check_reducer_finalized()
+    except RuntimeError:
+        return False
+    return True
+
+
+class _NoGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, parameter: torch.Tensor) -> torch.Tensor:
+        return parameter.new_zeros(())
+
+    @staticmethod
+    def backward(context: Any, *gradients: Any) -> None:
+        return None
+
+
+def finish_reduction(parameters: list[torch.Tensor]) -> None:
+    """Have the reducer take those that the last backward pass did not reach, as they are."""
+    for parameter in parameters:
+        # The script's own hooks expect a gradient.
+        hooks: Any = parameter._backward_hooks or {}
+        kept = dict(hooks)
+        hooks.clear()
+        try:
+            with _needing_gradients([parameter]), torch.enable_grad():
+                root = _NoGradient.apply(parameter)
+                torch.autograd.graph._engine_run_backward(
+                    (root,), (root.detach(),), False, False, (), True, True
+                )
+        except RuntimeError as error:
+            if "ready only once" not in str(error):
+                raise
+        finally:
+            hooks.update(kept)
+
+
+def build_reducer(
+    model: DistributedDataParallel,
+    parameters: list[torch.Tensor],
+    sparse: list[bool],
+    names: dict[int, str],
+) -> None:
+    model._remove_autograd_hooks()
+    # Its buckets go first, or there would be two copies of the gradients.
+    del model.reducer
+    model.logger = None
+    with _needing_gradients(parameters):
+        model._ddp_init_helper(parameters, sparse, names, model.static_graph)
+    model._has_rebuilt_buckets = False
+    if model.static_graph:
+        model.static_graph = False
+        model._set_static_graph()
+
+
+@contextlib.contextmanager
+def _needing_gradients(parameters: list[torch.Tensor]) -> Iterator[None]:
+    """A frozen parameter has no node for the reducer to hook."""
+    frozen = [parameter.requires_grad_() for parameter in parameters if not parameter.requires_grad]
+    try:
+        yield
+    finally:
+        for parameter in frozen:
+            parameter.requires_grad_(False)
+
+
+def innermost_saved_tensor_hooks() -> Any:
+    """The pack hook and the unpack hook."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def copies(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """In few kernels. Not for booleans."""
+    return list(torch._foreach_mul([each.detach() for each in tensors], 1)) if tensors else []
+
+
+def tensors_on_storage(tensor: torch.Tensor) -> int:
+    """How many share its memory, with itself."""
+    storage = tensor.untyped_storage()
+    return int(torch._C._storage_Use_Count(storage._cdata)) - 1
+
+
+def version_counter_of(tensor: torch.Tensor) -> torch.Tensor:
+    """An empty tensor whose version goes up with this one's."""
+    counter = tensor.detach()
+    counter.data = tensor.new_empty(0)
+    return counter
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._base is not None
+
+
+def frame_compiler() -> type:
+    """Dynamo calls one of these for each frame that it has no code for."""
+    from torch._dynamo.convert_frame import ConvertFrame
+
+    return ConvertFrame
+
+
+def eager_where_compiling_fails() -> Any:
+    """A context."""
+    from torch._dynamo import config
+
+    return config.patch(suppress_errors=True)
+
+
+def compile_backward_with_forward() -> None:
+    """Or a failure to compile would come in the middle of a backward pass."""
+    from torch._functorch import config
+
+    if hasattr(config, "force_non_lazy_backward_lowering"):
+        config.force_non_lazy_backward_lowering = True
 
 
 def listed_comm_hooks(model: DistributedDataParallel) -> list[Any]:

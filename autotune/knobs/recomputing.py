@@ -4,8 +4,8 @@ import contextlib
 import functools
 import sys
 import weakref
-from collections.abc import Callable
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import nn
@@ -16,6 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ..errors import Declined
 from ..probes.runtime.events import Call, Runtime
 from ..probes.runtime.private import compilations
+from ..probes.runtime.tensors import tensors_in
 from ..remedies.recompute import (
     NO_BLOCKS,
     NotRepeatable,
@@ -24,11 +25,17 @@ from ..remedies.recompute import (
     find_blocks,
     repeatable,
 )
+from . import private
 from .activation_checkpointing import ActivationCheckpointing
+from .agreement import fall_back_with_others
+from .fallback import fall_back
 from .models import require_by_first_update
 from .second_run import Attributes, attributes_of, changed_attribute
 
 Function = Callable[..., Any]
+
+_KEY = ActivationCheckpointing.key
+_IN_PLACE = "a block's input is changed in place, so it cannot be recomputed from that"
 
 
 class Recomputing:
@@ -40,11 +47,11 @@ class Recomputing:
         self._blocks: set[int] = set()
         self._unchecked: set[int] = set()
         self._unrepeated: set[int] = set()
-        self._side_effect: str | None = None
+        self._side_effects: list[tuple[nn.Module, str]] = []
         runtime.subscribe(["forward"], self._forward)
         runtime.subscribe(["backward"], ended=_name_the_key)
         runtime.subscribe(["backward"], ended=self._backward_ended)
-        require_by_first_update(runtime, ActivationCheckpointing.key, self._is_used, NO_BLOCKS)
+        require_by_first_update(runtime, _KEY, self._is_used, NO_BLOCKS)
 
     def _is_used(self) -> bool:
         # Compiled code leaves no trace of its calls.
@@ -72,13 +79,28 @@ class Recomputing:
         run = functools.partial(forward, block)
         if torch.compiler.is_compiling():
             return checkpointed(block, run, args, kwargs)
-        first = id(block) in self._unchecked
         self._unchecked.discard(id(block))
+        inputs = list(tensors_in((args, kwargs)))
+        versions = list(map(private.version_of, inputs))
+        activations = _Activations()
         try:
-            with repeatable(block) if first else contextlib.nullcontext():
-                return checkpointed(block, run, args, kwargs, self._second_run)
+            with repeatable(block):
+                output = checkpointed(
+                    block, run, args, kwargs, self._second_run, activations.held()
+                )
         except NotRepeatable as error:
-            ActivationCheckpointing.decline(str(error))
+            self._stop_recomputing(block, str(error))
+            return output
+        if list(map(private.version_of, inputs)) == versions:
+            activations.release()
+        else:
+            self._stop_recomputing(block, _IN_PLACE)
+        return output
+
+    def _stop_recomputing(self, block: nn.Module, reason: str) -> None:
+        """Only this block: the others may be what keeps the model within its memory."""
+        fall_back_with_others(block, _KEY, reason, f"for {type(block).__name__}")
+        self._blocks.discard(id(block))
 
     def _second_run(self, block: nn.Module) -> SpareStatistics:
         if id(block) in self._unrepeated:
@@ -88,20 +110,52 @@ class Recomputing:
     def _repeated(self, block: nn.Module, changed: str | None) -> None:
         self._unrepeated.discard(id(block))
         if changed:
-            self._side_effect = f"{type(block).__name__} sets `{changed}`"
+            self._side_effects.append((block, changed))
 
     def _backward_ended(self, call: Call) -> None:
-        if self._side_effect and call.returned:
-            ActivationCheckpointing.decline(
-                f"{self._side_effect}, such as a counter, as it runs, and would do so twice"
+        while self._side_effects and call.returned:
+            block, name = self._side_effects.pop()
+            self._stop_recomputing(
+                block,
+                f"{type(block).__name__} sets `{name}`, such as a counter, as it runs, and would "
+                "do so twice",
             )
 
 
 def forbid_recomputing(runtime: Runtime) -> None:
-    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-        ActivationCheckpointing.decline("the script checkpoints its activations itself")
+    def checking(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        # Our own split inside `forward` recomputes its parts.
+        if not (args and str(getattr(args[0], "__module__", "")).startswith(f"{__package__}.")):
+            fall_back(_KEY, "the script checkpoints its activations itself")
+        return original(*args, **kwargs)
 
-    runtime.patcher.wrap(checkpointing, "checkpoint", refuse)
+    runtime.patcher.wrap(checkpointing, "checkpoint", checking)
+
+
+class _Activations:
+    """What a block saves for its backward pass, until it is known that it can be recomputed."""
+
+    def __init__(self) -> None:
+        self._cells: list[list[torch.Tensor]] = []
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        drop, recompute = private.innermost_saved_tensor_hooks()
+
+        def pack(tensor: torch.Tensor) -> tuple[list[torch.Tensor], object]:
+            self._cells.append([tensor.detach()])
+            return self._cells[-1], drop(tensor)
+
+        def unpack(packed: tuple[list[torch.Tensor], object]) -> Any:
+            cell, handle = packed
+            return cell[0] if cell else recompute(handle)
+
+        with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+            yield
+
+    def release(self) -> None:
+        while self._cells:
+            self._cells.pop().clear()
 
 
 class _Watched(SpareStatistics):
@@ -127,7 +181,7 @@ def _name_the_key(call: Call) -> None:
     if isinstance(error, CheckpointError):
         reason = "a block computes something else the second time, as it does with a KV cache"
     elif isinstance(error, RuntimeError) and "modified by an inplace operation" in str(error):
-        reason = "a block's input is changed in place, so it cannot be recomputed from that"
+        reason = _IN_PLACE
     else:
         return
-    raise Declined(ActivationCheckpointing.key, reason) from error
+    raise Declined(_KEY, reason) from error

@@ -22,6 +22,7 @@ from ..remedies.checkpoint_files import Draft, Output, Replacement, replacement_
 from ..remedies.checkpoints import AsyncSaver, CheckpointFailed, fill
 from ..remedies.deflated_archive import is_deflated
 from . import file_guard, pending_saves
+from .fallback import fall_back
 
 Function = Callable[..., Any]
 
@@ -50,6 +51,11 @@ class Saving:
         atexit.register(self._at_exit)
 
     def _saving(self, original: Function, /, obj: object, f: Any, *args: Any, **kw: Any) -> None:
+        self._save(original, obj, f, *args, **kw)
+        if self._background and (isinstance(f, str | os.PathLike) or _is_real_file(f)):
+            self._background.saved()
+
+    def _save(self, original: Function, /, obj: object, f: Any, *args: Any, **kw: Any) -> None:
         if isinstance(f, str | os.PathLike):
             draft = self._draft_for(f)
         elif _is_real_file(f):
@@ -63,24 +69,26 @@ class Saving:
             if self._background:
                 self._background.saver.join()
             original(obj, f, *args, **kw)
-            if isinstance(f, str | os.PathLike):
+            if isinstance(f, str | os.PathLike) and not self._fallen_back:
                 self._tell(self._keys, f"{f} is saved as usual, since it {_IN_PLACE}")
         else:
             fill(draft, lambda: original(obj, draft, *args, **kw))
             if not draft.is_archive:
                 self._tell([COMPRESS], "the script asks for the old format, which has no such form")
             self._finish(draft)
-        if self._background:
-            self._background.check()
+
+    @property
+    def _fallen_back(self) -> bool:
+        return self._background is not None and self._background.fallen_back
 
     def _draft_for(self, path: str | os.PathLike[str]) -> Draft | None:
-        if self._background:
+        if self._background and not self._fallen_back:
             return self._background.begin(path)
-        output = None if private.skips_data() else replacement_for(path)
+        output = replacement_for(path) if self._compress and not private.skips_data() else None
         return Draft(output, compress=True) if output else None
 
     def _finish(self, draft: Draft) -> None:
-        if self._background and isinstance(draft.output, Replacement):
+        if self._background and not self._fallen_back and isinstance(draft.output, Replacement):
             if draft.overflowed:
                 self._tell([ASYNC], "there is too little free memory for a copy, so the save waits")
             self._background.submit(draft)
@@ -111,6 +119,8 @@ class _Background:
 
     def __init__(self, runtime: Runtime, compress: bool) -> None:
         self.saver = AsyncSaver(compress=compress)
+        # After a failed write, saves wait and raise as the script expects.
+        self.fallen_back = False
         self._just_saved = False
         self._handler = self._signalled
         runtime.on_update(self._updated)
@@ -142,15 +152,18 @@ class _Background:
         if file_guard.is_unguarded():
             self.saver.join()
 
-    def check(self) -> None:
-        try:
-            self.saver.check()
-        except CheckpointFailed:
+    def saved(self) -> None:
+        if self.fallen_back:
+            # There is a newer checkpoint now, so nothing relies on the lost one.
+            with contextlib.suppress(CheckpointFailed):
+                self.saver.wait()
             pending_saves.forget_failures()
-            raise
 
     def _updated(self, optimizer: object) -> None:
-        self.check()
+        if not self.fallen_back and (failure := self.saver.failure()):
+            self.saver.join()
+            fall_back(ASYNC, str(failure))
+            self.fallen_back = True
         if not self.saver.busy:
             self._release_signals()
 
@@ -161,7 +174,8 @@ class _Background:
         meets = self._just_saved or "barrier" in call.label or "object" in call.label
         if meets and call.label != "ddp_buffers" and not _on_one_node():
             self.saver.join()
-            self.check()
+            if not self.fallen_back:
+                self.saver.check()  # The other nodes cannot see that the file is missing.
 
     def _exiting(self, original: Function, /, status: int) -> None:
         succeeded = self.saver.succeeded()

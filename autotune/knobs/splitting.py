@@ -14,12 +14,15 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..errors import Declined
 from ..probes.runtime.events import Call, Runtime
 from ..probes.runtime.generators import states_outside_torch
 from ..probes.runtime.private import never_compiled, skip_frames
 from ..probes.runtime.tensors import leading_size, tensors_in
 from . import private
 from .accumulation import AccumulationSteps
+from .agreement import fall_back_with_others
+from .buffers import SavedBuffers
 from .models import around_models, require_by_first_update
 from .second_run import attributes_of, changed_attribute, close_to
 
@@ -35,6 +38,7 @@ class Splitting:
         self._passes: int | None = 0
         # For each model: the inputs that were once seen not to have a row for each sample.
         self._shared: Any = WeakIdKeyDictionary()
+        self._whole: Any = WeakIdKeyDictionary()
         around_models(runtime, self._calling, inside_ddp=True)
         runtime.subscribe(["backward"], self._backward)
         require_by_first_update(
@@ -66,10 +70,28 @@ class Splitting:
             self._parts, self._passes = self._steps // self._passes, None
 
     def _calling(self, call: Forward, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        parts = self._plan(call, model, (args, kwargs))
-        if not parts:
+        buffers = self._saved_buffers(model)
+        if buffers is None:
             return call(model, *args, **kwargs)
-        return _run(call, model, parts)
+        try:
+            if parts := self._plan(call, model, (args, kwargs)):
+                return _run(call, model, parts)
+        except Declined as declined:
+            if declined.key != AccumulationSteps.key:
+                raise
+            self._stop_splitting(model, buffers, declined.reason)
+        return call(model, *args, **kwargs)
+
+    @never_compiled
+    def _saved_buffers(self, model: nn.Module) -> SavedBuffers | None:
+        return None if self._parts < 2 or model in self._whole else SavedBuffers(model)
+
+    @never_compiled
+    def _stop_splitting(self, model: nn.Module, buffers: SavedBuffers, reason: str) -> None:
+        """The parts ran on copies of the input, so only the buffers have to be taken back."""
+        fall_back_with_others(model, AccumulationSteps.key, reason, f"for {type(model).__name__}")
+        self._whole[model] = True
+        buffers.restore()
 
     @never_compiled
     def _plan(self, call: Forward, model: nn.Module, inputs: Inputs) -> list[Inputs]:
@@ -102,13 +124,14 @@ def _run(call: Forward, model: nn.Module, parts: list[Inputs]) -> Any:
         return _output(call, model, part)
 
     skip_frames(forward.__code__)
-    before = _buffer_versions(model)
+    before, drawn = _buffer_versions(model), _draws()
     # Only the devices of its tensor arguments have their random state replayed.
     marker = torch.empty(0, device=next(model.parameters()).device)
     outputs = [checkpoint(forward, part, marker, use_reentrant=False) for part in parts[:-1]]
     # The backward pass starts with the last part, so recomputing that one would save nothing.
     outputs.append(forward(parts[-1]))
     _check_buffers(model, before)
+    _check_draws(drawn)
     return _joined(outputs, [leading_size(part) or 0 for part in parts])
 
 
@@ -195,19 +218,29 @@ def _copied(inputs: Inputs) -> Inputs:
 @contextlib.contextmanager
 def _leaving_no_trace(model: nn.Module, device: torch.device) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
-    before = states_outside_torch()
+    before = _draws()
     try:
         with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
             yield
-        if states_outside_torch() != before:
-            AccumulationSteps.decline(
-                "the model draws from `random` or NumPy, which recomputation cannot repeat"
-            )
+        _check_draws(before)
     finally:
         for module, training in modes:
             module.training = training
         # It would hand out these casts of the weights again, which have no gradient.
         torch.clear_autocast_cache()
+
+
+@never_compiled
+def _draws() -> object:
+    return states_outside_torch()
+
+
+@never_compiled
+def _check_draws(before: object) -> None:
+    if _draws() != before:
+        AccumulationSteps.decline(
+            "the model draws from `random` or NumPy, which recomputation cannot repeat"
+        )
 
 
 @never_compiled

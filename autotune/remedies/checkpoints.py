@@ -101,6 +101,11 @@ class AsyncSaver:
             (save_compressed if self._compress else torch.save)(obj, path)
         self.check()
 
+    def failure(self) -> CheckpointFailed | None:
+        """What `check` would raise, which stays for later."""
+        failed = (CheckpointFailed(each.path, each.error) for each in self._writes if each.error)
+        return next(failed, None)
+
     def check(self) -> None:
         """Raise `CheckpointFailed`, once, if a write has failed so far."""
         if any(write.error for write in self._writes):

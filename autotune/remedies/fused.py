@@ -27,10 +27,15 @@ def fuse_optimizer(optimizer: Optimizer) -> Optimizer:
 
 
 def fuse_next_step(optimizer: Optimizer) -> None:
-    for group in optimizer.param_groups:
-        if not group.get("fused"):
+    """A group that cannot be fused raises, once all others are."""
+    unfused = [group for group in optimizer.param_groups if not group.get("fused")]
+    obstacles = [_obstacle(group) for group in unfused]
+    for group, obstacle in zip(unfused, obstacles, strict=True):
+        if not obstacle:
             _fuse_group(optimizer, group)
     match_layouts(optimizer)
+    if reason := next(filter(None, obstacles), None):
+        raise CannotFuse(reason)
 
 
 def match_layouts(optimizer: Optimizer) -> None:
@@ -53,18 +58,19 @@ def steps_as_adam(optimizer: Optimizer) -> bool:
     return inspect.unwrap(type(optimizer).step) is inspect.unwrap(Adam.step)
 
 
-def _fuse_group(optimizer: Optimizer, group: dict[str, Any]) -> None:
+def _obstacle(group: dict[str, Any]) -> str | None:
     if group["differentiable"]:
-        raise CannotFuse("a differentiable optimizer has no fused kernel")
+        return "a differentiable optimizer has no fused kernel"
     for parameter in group["params"]:
         if not parameter.is_floating_point() or parameter.device.type not in ("cpu", "cuda"):
-            raise CannotFuse(
-                f"there is no fused kernel for {parameter.dtype} on {parameter.device.type}"
-            )
+            return f"there is no fused kernel for {parameter.dtype} on {parameter.device.type}"
         if torch.empty_like(parameter).stride() != parameter.stride():
-            raise CannotFuse(
-                "a parameter is a view with gaps, which the fused kernel would write over"
-            )
+            return "a parameter is a view with gaps, which the fused kernel would write over"
+    return None
+
+
+def _fuse_group(optimizer: Optimizer, group: dict[str, Any]) -> None:
+    for parameter in group["params"]:
         if "step" in (state := optimizer.state.get(parameter, {})):
             state["step"] = state["step"].to(parameter.device, torch.float32)
     group.update(fused=True, foreach=None)

@@ -57,8 +57,9 @@ def checkpointed(
     args: Any,
     kwargs: Any,
     second_run: Callable[[nn.Module], "SpareStatistics"] | None = None,
+    first_run: contextlib.AbstractContextManager[object] | None = None,
 ) -> Any:
-    """One call of the block's bound `forward`. `second_run` gives the context of the other."""
+    """One call of the block's bound `forward`, with a context for each of its two runs."""
     if torch.compiler.is_compiling():
         return checkpoint(lambda *inputs: forward(*inputs, **kwargs), *args, use_reentrant=False)
     return checkpoint(
@@ -67,7 +68,10 @@ def checkpointed(
         torch.empty(0, device=next((each.device for each in block.parameters()), None)),
         *args,
         use_reentrant=False,
-        context_fn=lambda: (contextlib.nullcontext(), (second_run or SpareStatistics)(block)),
+        context_fn=lambda: (
+            first_run or contextlib.nullcontext(),
+            (second_run or SpareStatistics)(block),
+        ),
     )
 
 

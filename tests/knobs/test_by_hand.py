@@ -1,10 +1,12 @@
 import ast
+import copy
 import importlib.util
 import json
 import subprocess
 import sys
 
 import pytest
+import torch
 
 from autotune.knobs import KNOBS
 from autotune.knobs.by_hand import by_hand
@@ -27,6 +29,7 @@ OTHERS = [
     {"precision": "bf16", "gradient_compression": "bf16"},
     {"precision": "fp16", "gradient_compression": "fp16"},
     {"precision": "fp32", "gradient_compression": "powersgd", "bucket_cap_mb": 0.002},
+    {"defer_gradient_sync": True, "static_graph": True},
 ]
 
 
@@ -46,7 +49,20 @@ def test_the_file_imports_only_torch_and_the_standard_library():
     imported = {
         alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names
     }
-    assert imported == {"contextlib", "gc", "torch", "torch.distributed"}
+    assert imported == {"contextlib", "functools", "gc", "torch", "torch.distributed"}
+    assert "from autotune" not in by_hand(MANY | OTHERS[2] | {"activation_checkpointing": True})
+
+
+def test_a_copy_of_a_split_network_runs_its_own_weights():
+    edits = {}
+    exec(by_hand({"accumulation_steps": 4}), edits)
+    network, inputs = torch.nn.Linear(3, 2), torch.randn(8, 3)
+    expected = network(inputs)
+    edits["split_forward"](network)
+    teacher = copy.deepcopy(network)
+    torch.nn.init.zeros_(network.weight)
+    torch.testing.assert_close(teacher(inputs), expected)
+    torch.testing.assert_close(network(inputs), network.bias.expand(8, 2))
 
 
 def test_what_has_no_code_becomes_a_comment():

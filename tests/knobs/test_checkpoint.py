@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from autotune.launch.plan import log_path
-from support.knobs import FOLDER, reports, toy_script
+from support.knobs import FOLDER, fallen_back, reports, toy_script
 from support.records import job, summary_of
 
 ASYNC, COMPRESS = {"async_checkpoint": True}, {"compress_checkpoint": True}
@@ -163,14 +163,35 @@ def test_a_kill_leaves_the_earlier_checkpoint_and_the_next_run_tidies_up(jobs, h
     assert sorted(os.listdir()) == ["last.pt", "train.py", "waits"]
 
 
-@pytest.mark.parametrize(
-    "then", ["os.remove('old.pt')", "while True: optimizer.step()", "pass", "os._exit(0)"]
-)
+def test_after_a_failed_write_training_goes_on_and_saves_wait(jobs):
+    script = jobs.script("""
+        import json, os, posix, resource, signal, threading, torch
+        optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)], 0.1)
+        optimizer.step()
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+        before = set(threading.enumerate())
+        torch.save(torch.ones(100_000), "lost.pt")
+        for writer in set(threading.enumerate()) - before:
+            writer.join()
+        optimizer.step()
+        torch.save("new", "new.pt")
+        written = posix.access("new.pt", os.F_OK)
+        try:
+            torch.save(torch.ones(100_000), "large.pt")
+        except RuntimeError:
+            print("REPORT", json.dumps(written))
+    """)
+    (written,), said = fallen_back(jobs, script, ranks=None, config=ASYNC)
+    assert written
+    assert "lost.pt was not saved: [Errno 27]" in said
+
+
+@pytest.mark.parametrize("then", ["os.remove('old.pt')", "pass", "os._exit(0)"])
 def test_a_failed_write_fails_the_run_and_spares_the_older_file(jobs, then):
     torch.save("old", "old.pt")
     script = jobs.script(f"""
         import os, resource, signal, torch
-        optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)], 0.1)
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
         torch.save(torch.ones(100_000), "new.pt")

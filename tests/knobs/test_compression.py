@@ -1,6 +1,8 @@
+import math
+
 import pytest
 
-from support.knobs import declined, reports, toy_script
+from support.knobs import declined, reports, same_weights, toy_script
 
 WRAP = """
     network = toy.Network()
@@ -49,3 +51,38 @@ def test_a_script_with_its_own_hook_is_declined(jobs):
     assert "own communication hook" in declined(
         jobs, script, config={"gradient_compression": "bf16"}
     )
+
+
+def with_outlier(jobs, size):
+    return toy_script(
+        jobs,
+        WRAP,
+        f"""
+        optimizer, skipped = torch.optim.SGD(model.parameters(), 0.1), []
+        for step, batch in enumerate(toy.loader_of(toy.Points(128))):
+            optimizer.zero_grad()
+            (toy.loss_of(model, batch) * ({size} if (rank, step) == (1, 4) else 1)).backward()
+            if nn.utils.clip_grad_norm_(model.parameters(), 1.0).isfinite():
+                optimizer.step()
+            else:
+                skipped.append(step)
+        toy.report(network, skipped=skipped)
+        """,
+    )
+
+
+def test_an_outlier_that_clipping_absorbs_does_not_overflow_in_fp16(jobs):
+    script = with_outlier(jobs, "1e9")
+    plain = reports(jobs, script)[0]
+    first, second = reports(jobs, script, config={"gradient_compression": "fp16"})
+    assert first["skipped"] == []
+    assert first["weights"] == second["weights"] == same_weights(plain, within=1e-3)
+
+
+@pytest.mark.parametrize("value", ["fp16", "powersgd"])
+def test_a_true_overflow_is_seen_on_all_ranks_and_in_that_update_only(jobs, value):
+    script = with_outlier(jobs, "torch.inf")
+    first, second = reports(jobs, script, config={"gradient_compression": value})
+    assert first["skipped"] == second["skipped"] == [4]
+    assert first["weights"] == second["weights"]
+    assert all(map(math.isfinite, first["weights"]))

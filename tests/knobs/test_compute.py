@@ -136,7 +136,7 @@ def test_the_lines_by_hand_do_the_same_and_false_refuses_them(jobs):
         jobs.script(source.read_text(), source.name)
     own = {"fused_optimizer": "fused_adamw", "channels_last": "channels_last"}
     own["activation_checkpointing"] = "recomputed"
-    words = ["pictures.py", "--habit=group-norm"]
+    words = ["pictures.py"]
 
     edited = reports(jobs, *words, *(f"--own={name}" for name in own.values()))[0]
     tuned = reports(jobs, *words, config=config)[0]

@@ -10,19 +10,26 @@ import pytest
 
 from autotune.config import check_config
 from autotune.knobs import KNOBS, Effect, effect_of
+from autotune.knobs.compression import POWER_SGD_START
 from autotune.knobs.sharding.knob import FSDP
 from autotune.launch.target import Target
 from autotune.verification import Verifier
 from support.knobs import CLASSIFIER, FLAGS, FOLDER
 
+# Within the updates that `verify` compares.
+SAVE = "--save-at=3"
 STYLES = {
-    "ordinary": [CLASSIFIER],
+    "ordinary": [CLASSIFIER, SAVE],
     "language": [FOLDER / "language.py"],
-    "own-amp": [CLASSIFIER, "--amp", "--workers=1", "--dropout=0.1", "--noise=0.1"],
-    "batch-norm-closure": [CLASSIFIER, "--batch-norm", "--closure"],
+    "own-amp": [CLASSIFIER, SAVE, "--amp", "--workers=1", "--dropout=0.1", "--noise=0.1"],
+    "batch-norm-closure": [CLASSIFIER, SAVE, "--batch-norm", "--closure"],
     "adversarial": [FOLDER / "adversarial.py"],
     "alone": [FOLDER / "alone.py"],
 }
+# For the keys that find nothing to change in those: convolutions, and a feed-forward pair.
+STYLES["convolutional"] = [FOLDER / "convolutional.py"]
+ON_CONVOLUTIONAL = [{"channels_last": True}, {"sharding": "tensor"}]
+CHECKPOINT_KEYS = ("async_checkpoint", "compress_checkpoint")
 
 DEFER = {"defer_gradient_sync": True}
 SPLIT = {"accumulation_steps": 4, "accumulation_args": []}
@@ -49,7 +56,7 @@ VALUES = {
     "env": [{"env": {"OMP_NUM_THREADS": 2}}],
     "balance": [{"balance": "speed"}, {"balance": "tokens"}],
     "cache_dataset": [{"cache_dataset": "memory"}],
-    **{key: [{key: True}] for key in ("async_checkpoint", "compress_checkpoint")},
+    **{key: [{key: True}] for key in CHECKPOINT_KEYS},
     "align_gc": [{"align_gc": True}],
     **{key: [{key: True}] for key in ("compile", "activation_checkpointing")},
     **{key: [{key: True}] for key in ("channels_last", "fused_optimizer")},
@@ -122,16 +129,17 @@ DECLINED = {
     ],
 }
 for style, reasons in DECLINED.items():
-    # Those with convolutions are in test_compute.py.
     DECLINED[style] = [*reasons, ({"channels_last": True}, "no 2-D convolution")]
-    # Feed-forward pairs are in sharding/test_tensor.py.
     DECLINED[style].append(({"sharding": "tensor"}, "no feed-forward pair"))
     if style != "language":
         DECLINED[style].append(({"balance": "tokens"}, "the same length"))
     if style not in ("language", "alone"):
         DECLINED[style].append(({"fused_optimizer": True}, "neither torch's Adam"))
+DECLINED["convolutional"] = []
 # Each micro-batch's loss is the mean over its own tokens.
 CAUGHT = {"language": [{"accumulation_args": FLAGS}]}
+# All-reduces of one model in an update, where they are not two.
+SYNCS = {"own-amp": 1}
 NUMBERS = {"gradient", "unclipped gradient", "weight change"}
 
 
@@ -146,14 +154,15 @@ def reason_to_decline(style, config):
 def cases():
     singles = [config for configs in VALUES.values() for config in configs]
     for style in STYLES:
-        for config in singles + PAIRS * (style in PAIRED_ON):
+        configs = singles + PAIRS * (style in PAIRED_ON)
+        for config in ON_CONVOLUTIONAL if style == "convolutional" else configs:
             alike = [part for part, _ in NO_HARDWARE] + [{"env": ...}]
             if style != "ordinary" and any(has(config, part) for part in alike):
                 continue
             name = "+".join(f"{key}={value}" for key, value in config.items())
             name = name.replace(" ", "").replace("'", "")
             quick = (
-                style == "ordinary"
+                style in ("ordinary", "convolutional")
                 and config in singles
                 and not {"sharding", "compile"} & {*config}
             )
@@ -180,6 +189,13 @@ def test_every_knob_has_cases(key):
     assert all(key in config for config in VALUES[key])
 
 
+def test_every_value_trains_in_some_style_unless_it_needs_other_hardware():
+    tried = [case.values for case in cases()]
+    trained = [config for style, config in tried if not reason_to_decline(style, config)]
+    never = [config for configs in VALUES.values() for config in configs if config not in trained]
+    assert sorted(never, key=str) == sorted((config for config, _ in NO_HARDWARE), key=str)
+
+
 @pytest.mark.parametrize(("style", "config"), list(cases()))
 def test_equivalent_or_declined(verifiers, style, config):
     result = verifiers[style].check(check_config(config))
@@ -193,10 +209,15 @@ def test_equivalent_or_declined(verifiers, style, config):
         assert result.outcome == "different", said
         assert "gradient" in failed
     elif config.get("gradient_compression") == "powersgd":
-        # Its error has no bound of its own. All else must hold, and ranks must agree.
-        assert result.outcome in ("same", "different"), said
+        # At rank 4 these gradients are far off, but only once the compression has begun.
+        assert result.outcome == "different", said
+        assert "gradient" in failed
         assert failed <= NUMBERS, said
+        first = min(check.update for check in result.checks if not check.passed)
+        assert first == POWER_SGD_START // SYNCS.get(style, 2) + 1, said
     else:
         assert result.outcome == "same", said
         strength = get_args(Effect).index
         assert strength(result.effect) <= strength(effect_of(config))
+        if {*CHECKPOINT_KEYS} & {*config}:
+            assert {"checkpoints", "saved state"} <= {check.name for check in result.checks}

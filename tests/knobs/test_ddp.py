@@ -1,7 +1,5 @@
-import pytest
-
 from autotune.knobs.ddp import bucket_layout
-from support.knobs import declined, reports, same_weights, toy_script
+from support.knobs import reports, same_weights, toy_script
 
 TRAIN = """
     network = toy.Network(width=64)
@@ -32,26 +30,3 @@ def test_bucket_size_and_views_change_the_buckets_and_not_the_weights(jobs):
     assert (tuned["buckets"], tuned["storages"], tuned["static"]) == (3, 3, True)
     assert len(bucket_layout(plain["sizes"], 0.01)) == 3
     assert tuned["weights"] == same_weights(plain, within=0)
-
-
-@pytest.mark.parametrize("late", ["skips", "adds"])
-def test_a_graph_that_changes_stops_before_its_step(jobs, late):
-    script = toy_script(
-        jobs,
-        f"skips = {late == 'skips'}",
-        """
-        class Branching(toy.Network):
-            def forward(self, points):
-                hidden = self.stem(points)
-                return self.head(hidden if (step == 3) == skips else self.blocks(hidden))
-
-        model = DDP(Branching(), find_unused_parameters=True)
-        optimizer = torch.optim.SGD(model.parameters(), 0.1)
-        for step, batch in enumerate(toy.loader_of(toy.Points())):
-            toy.loss_of(model, batch).backward()
-            optimizer.step()
-            assert step < 3
-        """,
-    )
-    message = declined(jobs, script, config={"static_graph": True})
-    assert "`static_graph`: this step uses other parameters" in message

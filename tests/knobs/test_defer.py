@@ -1,6 +1,6 @@
 import pytest
 
-from support.knobs import CLASSIFIER, declined, reports, same_weights, toy_script
+from support.knobs import CLASSIFIER, declined, fallen_back, reports, same_weights, toy_script
 
 DEFER = {"defer_gradient_sync": True}
 
@@ -45,19 +45,24 @@ def test_short_updates_and_late_reads_see_averaged_gradients(jobs):
         assert other["weights"] == same_weights(own)
 
 
-def test_a_late_read_on_one_rank_stops_and_names_its_line(jobs):
+def test_a_late_read_on_one_rank_ends_the_deferring_and_names_its_line(jobs):
     script = accumulating(
         jobs,
         before="""
-            import datetime, autotune.knobs.late_sync
-            autotune.knobs.late_sync.PATIENCE = datetime.timedelta(seconds=0.2)
+            import datetime, autotune.knobs.agreement
+            autotune.knobs.agreement.PATIENCE = datetime.timedelta(seconds=0.2)
         """,
-        between="if (rank, step, index) == (0, 5, 0): print(network.head.weight.grad.norm())",
+        between="if (rank, step, index) == (0, 3, 0) or rank == 0 < step - 3: "
+        "norms.append(network.head.weight.grad.norm().item())",
     )
     line = next(n for n, text in enumerate(script.read_text().split("\n"), 1) if ".grad." in text)
-    message = declined(jobs, script, config=DEFER)
-    assert "`defer_gradient_sync`: only some ranks use their gradients" in message
-    assert f"train.py:{line}" in message
+    plain = reports(jobs, script)[0]
+    (first, second), said = fallen_back(jobs, script, config=DEFER)
+    assert "`defer_gradient_sync` falls back" in said
+    assert f"train.py:{line}" in said
+    assert first["weights"] == second["weights"] == same_weights(plain)
+    assert first["norms"][1:] == pytest.approx(plain["norms"][1:], rel=1e-5)
+    assert len(first["norms"]) == 10
 
 
 def test_rank_0_may_log_the_final_gradient_and_evaluate_alone(jobs):

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from support.knobs import CLASSIFIER, declined, reports, same_weights, toy_script
+from support.knobs import CLASSIFIER, declined, fallen_back, reports, same_weights, toy_script
 
 FP16 = {"precision": "fp16"}
 
@@ -57,9 +57,30 @@ def test_an_overflow_on_one_rank_skips_that_update_on_all(jobs, others):
     assert all(map(math.isfinite, first["weights"]))
 
 
-@pytest.mark.slow
-def test_a_loss_that_no_scale_can_hold_stops_the_run(jobs):
-    assert "without any loss scaling" in declined(jobs, weighted(jobs, "1e9"), config=FP16)
+def test_a_loss_that_no_scale_can_hold_is_trained_on_in_float32(jobs):
+    script = weighted(jobs, "1e9 if step else 1")
+    (first, second), said = fallen_back(jobs, script, config=FP16)
+    assert "without any loss scaling" in said
+    # From 4096, the scale is halved twelve times.
+    assert first["moved"] == [True, *[False] * 13, True, True]
+    assert first["weights"] == second["weights"]
+    assert all(map(math.isfinite, first["weights"]))
+
+
+def test_an_activation_that_overflows_leaves_no_trace_in_batch_norm(jobs):
+    script = toy_script(
+        jobs,
+        """
+        network = toy.Network(norm=nn.BatchNorm1d)
+        optimizer = torch.optim.SGD(network.parameters(), 0.1)
+        for step, (points, labels) in enumerate(toy.loader_of(toy.Points(32))):
+            optimizer.zero_grad()
+            toy.loss_of(network, (points * (1e6 if step == 2 else 1), labels)).backward()
+            optimizer.step()
+        toy.report(network)
+        """,
+    )
+    assert all(map(math.isfinite, reports(jobs, script, config=FP16, ranks=1)[0]["weights"]))
 
 
 @pytest.mark.slow

@@ -82,7 +82,7 @@ def test_ddp():
     assert private.awaits_first_backward(model)
     model(torch.ones(1)).backward()
     assert not private.awaits_first_backward(model)
-    private.check_reduction_finished(model)
+    assert private.has_finished_reduction(model)
     private.forget_used_parameters(
         DistributedDataParallel(nn.Linear(1, 1), find_unused_parameters=True)
     )

@@ -155,6 +155,6 @@ def _propose_compression(job: Job, finding: Finding, left: float = 1.0) -> None:
     earlier = f"{finding.advice} " if finding.config else ""
     advice = (
         f"{earlier}Each all-reduce sends {format_bytes(size)} of gradients and holds the step up "
-        f"for {format_ms(exposed_ms)}. Sending them as fp16 halves the bytes, and rounds them."
+        f"for {format_ms(exposed_ms)}. Sending them as bf16 halves the bytes, and rounds them."
     )
-    propose(job, finding, Proposal("gradient_compression", "fp16", advice, job.speedup(halved)))
+    propose(job, finding, Proposal("gradient_compression", "bf16", advice, job.speedup(halved)))

@@ -1,13 +1,11 @@
 """Each kind of sharding in plain PyTorch, and in the words of the frameworks."""
 
+_SHARD = "model = shard(network, blocks)  # from the by_hand file, in place of the DDP wrap"
 EDITS = {
     "none": "pass  # the script's own DistributedDataParallel",
-    "zero1": "optimizer = ZeroRedundancyOptimizer(parameters, type(optimizer), **settings)",
-    "zero2": "fully_shard(part, reshard_after_forward=False)  # each block, then the model; no DDP",
-    "zero3": "fully_shard(part)  # each block, then the model; no DDP",
-    "hybrid": "fully_shard(part, mesh=nodes_by_devices)  # each block, then the model; no DDP",
-    "tensor": "parallelize_module(block, mesh, {up: ColwiseParallel(input_layouts=Shard(0)), "
-    "down: RowwiseParallel(output_layouts=Shard(0))})  # gradients / ranks; DDP for the rest",
+    "zero1": "optimizer = sharded(optimizer)  # from the by_hand file; save with its `whole_state`",
+    **dict.fromkeys(("zero2", "zero3", "hybrid"), _SHARD),
+    "tensor": "model = split(network, pairs)  # from the by_hand file, in place of the DDP wrap",
 }
 
 IN_FRAMEWORKS = {

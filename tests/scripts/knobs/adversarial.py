@@ -21,7 +21,9 @@ maker = DistributedDataParallel(toy.Network(outputs=toy.FEATURES))
 judge = DistributedDataParallel(toy.Network(outputs=1))
 maker_optimizer, judge_optimizer = (torch.optim.SGD(m.parameters(), 0.05) for m in (maker, judge))
 
-for real in DataLoader(Stream(rank, dist.get_world_size()), 16):
+for step, real in enumerate(DataLoader(Stream(rank, dist.get_world_size()), 16)):
+    if step == 1:
+        toy.save(maker.module, maker_optimizer)
     seeds = torch.randn(len(real), toy.FEATURES)
     judge_optimizer.zero_grad()
     softplus(-judge(real)).mean().backward()

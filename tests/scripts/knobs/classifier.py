@@ -24,6 +24,7 @@ add("--noise", type=float, default=0.0)
 add("--batch-norm", action="store_true")
 add("--amp", action="store_true", help="its own bf16 autocast, and no_sync")
 add("--closure", action="store_true", help="the last micro-batch runs inside optimizer.step")
+add("--save-at", type=int)
 add("--compile", action="store_true")
 args = parser.parse_args()
 
@@ -72,6 +73,8 @@ for step in range(1, args.steps + 1):
         optimizer.step()
     schedule.step()
     seen["collectives"] = toy.collectives() - before
+    if step == args.save_at:
+        toy.save(network, optimizer)
     if step % args.log_every == 0:
         print(step, loss.item())
 

@@ -61,6 +61,8 @@ for step in range(1, 7):
     nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
     model.zero_grad()
+    if step == 3:
+        toy.save(network, optimizer)
     if rank == 0 and step % args.log_every == 0:
         with torch.no_grad():
             print("validation", loss_of(model.module, *collate(lines[:8])).item())

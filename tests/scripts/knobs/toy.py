@@ -75,6 +75,11 @@ def loss_of(model, batch):
     return nn.functional.cross_entropy(model(points), labels)
 
 
+def save(network, optimizer):
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        torch.save({"model": network.state_dict(), "optimizer": optimizer.state_dict()}, "last.pt")
+
+
 def collectives():
     """How many this rank has started so far, DDP's own among them."""
     return dist.group.WORLD._get_sequence_number_for_group()
