@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 from . import knobs, provenance
 from .config import check_config, load_config
 from .errors import UsageError
+from .launch.children import is_left_out
 from .launch.plan import VARIABLE, Plan
 from .probes.runtime.patching import Patcher, when_imported
 from .probes.schedule import Window
@@ -94,7 +95,7 @@ class Probe:
         if self._entered:
             raise UsageError("autotune.Probe: a probe can be entered only once")
         self._entered = True
-        plan = Plan.from_environment() if VARIABLE in os.environ else Plan()
+        plan = _plan()
         # If the autotune command is measuring this process, that is the profile.
         if not (plan.window or plan.fingerprint):
             from .in_process import InProcess
@@ -135,5 +136,8 @@ class Probe:
 
 
 def _config_in_force() -> dict[str, Any]:
-    launched = Plan.from_environment().config if VARIABLE in os.environ else {}
-    return launched or _applied
+    return _plan().config or _applied
+
+
+def _plan() -> Plan:
+    return Plan.from_environment() if VARIABLE in os.environ and not is_left_out() else Plan()

@@ -120,7 +120,8 @@ def summarize_folder(
     if not records:
         raise AutotuneError(
             "the script ended without taking an optimizer step, so there was no step to measure "
-            "(for a loop that has no torch.optim optimizer, use autotune.Probe)"
+            "(for a loop that has no torch.optim optimizer, use autotune.Probe; if the script has "
+            "another program do the training, write `-- python SCRIPT`)"
         )
     return summarize_records(folder, records, environment, notes, dry_run)
 

@@ -10,6 +10,8 @@ from .records import write_json
 
 # What the supervisor has told the job. It is the same in all of its processes.
 PLAN_VARIABLE = "AUTOTUNE_PLAN"
+# The flags that a config has changed. A script may parse them, and then spawn the ranks.
+REWRITTEN_VARIABLE = "AUTOTUNE_REWRITTEN_FLAGS"
 
 Stage = Literal["starting", "warming up", "timing", "tracing", "comparing"]
 Document = TypeVar("Document")

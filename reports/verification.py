@@ -11,7 +11,8 @@ SCHEMA = 1
 Effect = Literal["exact", "resampled", "reordered", "recounted", "lossy"]
 NEED_CONSENT: tuple[Effect, ...] = ("lossy", "reordered", "recounted")
 
-# Only "same" passes. "inconclusive": the reference cannot be run, or does not agree with itself.
+# Only "same" passes. "inconclusive": the reference cannot be run, does not agree with itself, or
+# makes draws that hide any difference.
 # The last four say how the config's own run ended.
 Outcome = Literal[
     "same", "different", "inconclusive", "declined", "error", "out_of_memory", "timeout", "hang"

@@ -64,6 +64,16 @@ def prepare(config: Config, patcher: "Patcher") -> None:
         knob.prepare(config[knob.key], config, patcher)
 
 
+def release(config: Config) -> None:
+    for knob in used_by(config):
+        knob.release(config[knob.key])
+
+
+def prepare_child(config: Config, patcher: "Patcher") -> None:
+    for knob in used_by(config):
+        knob.prepare_child(config[knob.key], patcher)
+
+
 def install(config: Config, runtime: "Runtime", measured: bool = False) -> None:
     fallback.install(runtime, measured)
     for knob in used_by(config):

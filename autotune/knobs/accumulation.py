@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 from ..probes.flags.names import canonical
 from .base import Config, Effect, Footprint, Knob
-from .bystanders import takes_flags
 from .script_flags import is_flag_name, rewrite_flags, rewrite_variables
 from .traded_flags import (
     TradedFlag,
@@ -165,8 +164,7 @@ class AccumulationSteps(Knob):
         if flags := traded_flags(config):
             from .trading import Trading
 
-            if takes_flags(self.key, runtime):
-                Trading(value, flags, runtime)
+            Trading(value, flags, runtime)
         else:
             from .splitting import Splitting
 

@@ -4,7 +4,7 @@ import functools
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 import psutil
 import torch
@@ -27,6 +27,7 @@ from .balance_audit import Collate, ModelCall, Part
 from .balance_batches import Batch, Batches
 from .balance_gather import GatheredPass
 from .balance_tape import Tape
+from .fallback import fall_back
 from .models import Replicas, require_by_first_update
 from .values import NO_DDP, NO_LOADER
 
@@ -61,7 +62,9 @@ class Balancing:
         self._abandoned = self._paused = self._called = self._updated = False
         self._watch = Stopwatch(self._batches.device)
         self._bystanders: set[int] = set()
-        self._audited: WeakSet[nn.Module] = WeakSet()
+        # For each model, the modes of its layers in which it has been tried.
+        self._audited: WeakKeyDictionary[nn.Module, set[bytes]] = WeakKeyDictionary()
+        self._stopped = False
         self._audits, self._padding_tried = 0, False
         self._shapes: set[tuple[torch.Size, ...]] = set()
         self._forms: set[tuple[str, ...]] = set()
@@ -150,15 +153,21 @@ class Balancing:
         if len(losses) != 1 or list(tensors_in((call.args[1:2], call.kwargs.get("grad_tensors")))):
             raise Unbalanceable("the backward pass does not start from a single loss")
         self._watch.stop()
-        balancer, note = self._balancer_of(deal), None
+        balancer = self._balancer_of(deal)
+        note: str | int | None = None
         if not deal.everyones:
             raise Unbalanceable(deal.refusal)
         if self._abandoned and any(_ABANDONED in n.metadata for n in graph_from(losses[0].grad_fn)):
             raise Unbalanceable("one backward pass covers several batches")
         if balancer.steps < FIRST_STEPS:
             self._check_one_loader(self._batch)
-        self._audit_models(balancer, self._batch, deal, losses[0])
-        if not balancer.steps:
+        try:
+            self._audit_models(balancer, self._batch, deal, losses[0])
+        except Unbalanceable as error:
+            if not self._updated:
+                raise
+            note = str(error)
+        if not (balancer.steps or note):
             note = _dataset_digest(balancer, deal, self._batch.collate)
         if self._looks_at_memory(balancer):
             balancer.limit = self._rows_that_fit(balancer, deal)
@@ -173,7 +182,11 @@ class Balancing:
             return
         self._batches.fresh.clear()
         balancer = deal.source.balancer
-        if len(set(balancer.after_backward(deal, self._watch)) - {None}) > 1:
+        notes = balancer.after_backward(deal, self._watch)
+        if reason := next((note for note in notes if isinstance(note, str)), None):
+            fall_back(Balance.key, reason, "after the batches that are already drawn")
+            self._stopped = balancer.stopped = True
+        elif len(set(notes) - {None}) > 1:
             raise Unbalanceable("the ranks' datasets hold different samples under the same index")
         lengths = set(balancer.extents.values()) if balancer.steps == 1 else ()
         if len(lengths) == 1 and not self._updated:
@@ -192,6 +205,7 @@ class Balancing:
             known = Balancer(self._by, source, _stated_lengths(source.dataset))
             if self._by == "speed" and self._runtime in RECORDED:
                 known.policy = _Rehearsal(source.batch_size, dist.get_world_size())
+        known.stopped = self._stopped
         self._balancer = source.balancer = known
         return known
 
@@ -210,7 +224,11 @@ class Balancing:
     def _audit_models(
         self, balancer: Balancer, batch: Batch, deal: Deal, loss: torch.Tensor
     ) -> None:
-        calls = [each for each in self._calls if each.module not in self._audited]
+        if self._stopped:
+            return
+        # A script may keep BatchNorm frozen at first, and switch it on epochs later.
+        modes = {each.module: _modes(each.module) for each in self._calls}
+        calls = [c for c in self._calls if modes[c.module] not in self._audited.get(c.module, ())]
         if not self._padding_tried and self._audits < _MOST_AUDITS:
             shapes = tuple(each.shape[1:] for each in tensors_in(self._calls[0].inputs))
             calls = calls if shapes in self._shapes else self._calls
@@ -225,7 +243,7 @@ class Balancing:
         terms = terms_of(loss, len(deal.indices))
         for each in calls:
             balance_audit.check_model(each, part, terms)
-            self._audited.add(each.module)
+            self._audited.setdefault(each.module, set()).add(modes[each.module])
         self._audits += 1
         self._padding_tried |= part.padding > 0
 
@@ -282,6 +300,10 @@ def _dataset_digest(balancer: Balancer, deal: Deal, collate: Collate) -> int | N
             "cannot be compared"
         )
     return digest
+
+
+def _modes(model: nn.Module) -> bytes:
+    return bytes(bool(layer.training) for layer in model.modules())
 
 
 def _check_replicas(models: list[DistributedDataParallel]) -> None:

@@ -115,6 +115,14 @@ class Knob(ABC):
         """Runs in every Python process of the job as it starts, perhaps before torch is there."""
         return
 
+    def release(self, value: Any) -> None:
+        """In a child process that the config is not meant for, undo what it has inherited."""
+        return
+
+    def prepare_child(self, value: Any, patcher: "Patcher") -> None:
+        """Runs in place of `prepare` in such a child, if the key would otherwise trip it up."""
+        return
+
     @abstractmethod
     def install(self, value: Any, config: Config, runtime: "Runtime") -> None:
         """Patch torch, which has just been imported. The script has built nothing yet.

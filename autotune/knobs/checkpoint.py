@@ -75,6 +75,10 @@ class AsyncCheckpoint(_CheckpointKnob):
 
             FileGuard(patcher)
 
+    def prepare_child(self, value: Any, patcher: "Patcher") -> None:
+        """An evaluation may be told of a checkpoint that is still being written."""
+        self.prepare(value, {}, patcher)
+
 
 class CompressCheckpoint(_CheckpointKnob):
     key = "compress_checkpoint"

@@ -1,5 +1,6 @@
 """NCCL, gloo and thread variables."""
 
+import json
 import os
 import shlex
 import sys
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 
 Variables = Mapping[str, int | str]
 
+# What the variables would be without the config, for the script's child processes.
+_OWN = "AUTOTUNE_OWN_VARIABLES"
 _MOST_SOCKETS = 64
 _MOST_INTERFACES = 2
 _MOSTLY_COMPUTE = 0.5
@@ -78,16 +81,33 @@ class Env(Knob):
         if late and dist and dist.is_available() and dist.is_initialized():
             self.decline(f"{late[0]} comes too late, since the process group exists already")
         before = {name: os.environ.get(name) for name in wanted}
-        patcher.on_undo(lambda: _restore(before))
+        noted = {_OWN: os.environ.get(_OWN)}
+        patcher.on_undo(lambda: _restore(before | noted))
+        # A launcher has set ours already, unless a wrapper in between has set another value.
+        inherited = {name: text for name, text in _own().items() if name not in changed}
+        _note_own(before | inherited)
         os.environ.update(wanted)
 
         def setting(original: Callable[..., None], environ: object, name: Any, text: Any) -> None:
-            if name in wanted and text != wanted[name] and not in_loader_worker():
+            held = name in wanted and _OWN in os.environ and not in_loader_worker()
+            if held and text != wanted[name]:
+                _note_own(_own() | {name: text})
                 say_overridden(f"{name}={text}", wanted[name])
                 text = wanted[name]
             original(environ, name, text)
 
         patcher.wrap(type(os.environ), "__setitem__", setting)
+
+    def release(self, value: Any) -> None:
+        own = _own()
+        os.environ.pop(_OWN, None)
+        # torchrun gives each of several ranks one thread, unless it finds the variable set.
+        shares_node = os.environ.get("LOCAL_WORLD_SIZE", "1") != "1"
+        if "TORCHELASTIC_RUN_ID" in os.environ and shares_node and THREADS[0] in own:
+            own[THREADS[0]] = own[THREADS[0]] or "1"
+        # One that differs was given to this child by the script.
+        wanted = as_text(value)
+        _restore({name: text for name, text in own.items() if os.getenv(name) == wanted.get(name)})
 
     def install(self, value: Any, config: Config, runtime: "Runtime") -> None:
         from .exporting import hold_threads, hold_variables
@@ -117,6 +137,15 @@ def say_overridden(setting: str, wanted: object) -> None:
     if setting not in _said:
         _said.add(setting)
         print(f"autotune: `env` replaces the script's {setting} with {wanted}", file=sys.stderr)
+
+
+def _own() -> dict[str, str | None]:
+    own: dict[str, str | None] = json.loads(os.environ.get(_OWN, "{}"))
+    return own
+
+
+def _note_own(variables: Mapping[str, str | None]) -> None:
+    os.environ[_OWN] = json.dumps(variables)
 
 
 def _restore(before: Mapping[str, str | None]) -> None:

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 from ..probes.flags.names import canonical
 from .base import Config, Effect, Knob
-from .bystanders import takes_flags
 from .script_flags import is_flag_name, rewrite_flags, was_rewritten
 from .traded_flags import TradedFlag
 
@@ -57,8 +56,6 @@ class ScriptArgs(Knob):
     def install(self, value: Any, config: Config, runtime: "Runtime") -> None:
         from .models import require_by_first_update
 
-        if not takes_flags(self.key, runtime):
-            return
         for name in value:
             reason = (
                 f"the script has no argparse flag `{name}`, no other parser has one of that type, "

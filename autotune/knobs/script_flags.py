@@ -14,10 +14,7 @@ from ..probes.flags.names import canonical
 from ..probes.flags.parsers import on_parsed
 from ..probes.flags.variables import on_variables
 from ..probes.runtime.patching import Patcher
-from .bystanders import is_bystander
-
-# In the environment, since a script may parse its flags and then spawn the processes that train.
-_REWRITTEN = "AUTOTUNE_REWRITTEN_FLAGS"
+from ..probes.status import REWRITTEN_VARIABLE
 
 Source = Literal["command line", "parser", "variable"]
 Rewrite = Callable[..., Sequence[Any] | None]
@@ -37,8 +34,6 @@ def is_flag_name(name: object) -> bool:
 
 def rewrite_flags(patcher: Patcher, key: str, names: Sequence[str], change: Rewrite) -> None:
     """Give these flags the values `change(*theirs)`, which may be applied more than once."""
-    if is_bystander():
-        return
     on_parsed(patcher, partial(_rewrite, key, names, change, "parser"))
     try:
         # Only those that are there: adding a flag could break any process that we run in.
@@ -49,7 +44,7 @@ def rewrite_flags(patcher: Patcher, key: str, names: Sequence[str], change: Rewr
 
 def rewrite_variables(patcher: Patcher, key: str, names: Sequence[str], change: Rewrite) -> None:
     """For flags that `rewrite_flags` does not reach. The caller must check that it took effect."""
-    done = is_bystander()
+    done = False
 
     def found(flags: list[Flag]) -> None:
         nonlocal done
@@ -85,7 +80,7 @@ def _rewrite(
         # Only the first to rewrite a flag has seen the script's own value.
         own = earlier.own if (earlier := rewritten(key, name)) else str(flag.value)
         noted[f"{key}={canonical(name)}"] = Change(own, str(value), source)
-    os.environ[_REWRITTEN] = json.dumps(noted)
+    os.environ[REWRITTEN_VARIABLE] = json.dumps(noted)
     return True
 
 
@@ -97,7 +92,7 @@ def _takes(source: Source, flag: Flag, value: Any) -> bool:
 
 
 def _noted() -> Any:
-    return json.loads(os.environ.get(_REWRITTEN, "{}"))
+    return json.loads(os.environ.get(REWRITTEN_VARIABLE, "{}"))
 
 
 def _converted(key: str, action: argparse.Action, value: Any) -> Any:

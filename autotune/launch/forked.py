@@ -93,7 +93,7 @@ def _execute(words: list[str], main: ModuleType) -> None:
 
 def _start() -> None:
     """Also watch for variables that are set before `import torch`, where they come too late."""
-    inside.start()
+    lineage = inside.start()
     folder, environment, patcher = Plan.from_environment().folder, dict(os.environ), Patcher()
 
     def importing(original: Callable[..., Any], name: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -101,6 +101,7 @@ def _start() -> None:
             patcher.undo()
             if folder and environment != dict(os.environ):
                 status.mark(Path(folder), NEEDS_COLD_START)
+            lineage.imported_torch()
         return original(name, *args, **kwargs)
 
     patcher.wrap(builtins, "__import__", importing)

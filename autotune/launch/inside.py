@@ -1,7 +1,7 @@
 """Carries out the plan inside each Python process of a job.
 
 Launchers, loader workers and compile workers come through here too. They take no optimizer step,
-so nothing ever happens in them.
+so nothing ever happens in them. Other children of the script are left out: see `children.py`.
 """
 
 import atexit
@@ -24,7 +24,8 @@ from ..probes.flags import ScriptFlags
 from ..probes.runtime.patching import Patcher, when_imported
 from ..provenance import warn_if_elsewhere
 from . import scratch
-from .plan import APPLIED, CONFIRMATION, LOGGED_VARIABLE, REACHED, Plan, log_path
+from .children import Lineage
+from .plan import APPLIED, CONFIRMATION, LOGGED_VARIABLE, REACHED, RESTARTED, Plan, log_path
 
 if TYPE_CHECKING:
     from ..probes.runtime.events import Runtime
@@ -39,18 +40,23 @@ Save = Callable[[], object]
 Began = Callable[["Peers", Save, Save], None]
 
 
-def start() -> None:
-    plan = Plan.from_environment()
+def start() -> Lineage:
+    plan, lineage = Plan.from_environment(), Lineage()
     folder = Path(plan.folder) if plan.folder else None
     real_run = not (plan.logs or plan.window or plan.fingerprint)
     if folder and real_run and not folder.is_dir():
         folder = None  # We are on another node, where nobody would read it or remove it.
+    if lineage.left_out:
+        _stand_aside(plan)
+        return lineage
+    if folder and (plan.window or plan.fingerprint):
+        _refuse_restart(folder)
     if folder and plan.logs:
         if os.environ.get("RANK", "").isdigit():
             _log_to_file(folder, int(os.environ["RANK"]))
         # A crash in C code would otherwise leave no trace in the log.
         faulthandler.enable(2, all_threads=False)
-    _report_exceptions(folder, saves=bool(plan.window))
+    _report_exceptions(folder, lineage, saves=bool(plan.window))
     scratch.enter()
     if plan.fingerprint:
         seed_by_default()
@@ -62,10 +68,24 @@ def start() -> None:
     # After the knobs, to see the flags as the script gets them.
     flags = ScriptFlags(patcher) if plan.window else None
 
+    with_torch = Patcher()
+
+    def leave() -> None:
+        """The flags stay as they are, since this child shares the script's globals."""
+        with_torch.undo()
+        if plan.config:
+            knobs.release(plan.config)
+
+    lineage.watch_multiprocessing(patcher, leave)
+
     def torch_imported(torch: ModuleType) -> None:
         from ..probes.runtime.events import Runtime
 
+        if lineage.left_out:
+            return
         runtime = Runtime()
+        with_torch.on_undo(runtime.close)
+        lineage.follow(runtime)
         began = _watch(folder, runtime) if folder and (plan.window or plan.fingerprint) else None
         attach_recorder = None
         if folder and began and plan.fingerprint:
@@ -81,7 +101,30 @@ def start() -> None:
         if folder and began and plan.window:
             _measure(plan, folder, runtime, flags, began)
 
+    # A forked rank has torch before its script asks for it, and tells `lineage` when that does.
+    if "torch" not in sys.modules:
+        when_imported("torch", lambda torch: lineage.imported_torch())
     when_imported("torch", torch_imported)
+    return lineage
+
+
+def _stand_aside(plan: Plan) -> None:
+    """Neither tune nor measure this process, but keep it off the user's files."""
+    scratch.enter()
+    if plan.fingerprint:
+        seed_by_default()  # It may make the script's data.
+    if plan.config:
+        from .. import knobs
+
+        knobs.release(plan.config)
+        knobs.prepare_child(plan.config, Patcher())
+
+
+def _refuse_restart(folder: Path) -> None:
+    """A second attempt would resume from the first one's files, and pass for a run that worked."""
+    if "LOCAL_RANK" in os.environ and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0":
+        status.mark(folder, RESTARTED)
+        os._exit(1)
 
 
 def _confirm(folder: Path | None, runtime: "Runtime") -> None:
@@ -166,12 +209,12 @@ def _log_to_file(folder: Path, rank: int) -> None:
             os.dup2(log.fileno(), number)
 
 
-def _report_exceptions(folder: Path | None, saves: bool) -> None:
+def _report_exceptions(folder: Path | None, lineage: Lineage, saves: bool) -> None:
     previous = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
         declined = error if isinstance(error, Declined) else None
-        if folder and not isinstance(error, KeyboardInterrupt):
+        if folder and not lineage.left_out and not isinstance(error, KeyboardInterrupt):
             if saves:
                 # A launcher ends the other ranks when one fails, before they have saved.
                 with contextlib.suppress(ValueError):

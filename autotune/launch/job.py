@@ -15,7 +15,7 @@ from . import failures
 from .failures import JobFailure
 from .hangs import Watchdog
 from .nodes.crew import Follower, current_crew
-from .plan import OWN_LAUNCH, SALVAGE, USERS_LAUNCH, Plan, log_path
+from .plan import OWN_LAUNCH, RESTARTED, SALVAGE, USERS_LAUNCH, Plan, log_path
 from .processes import Exit, Processes
 from .results import redacting_logs
 from .scratch import Scratch, ScratchReport
@@ -111,6 +111,8 @@ class _Supervisor:
             if failed := next((node.failed for node in self._nodes if node.failed), None):
                 self._salvage(failed.rank)
                 return failed
+            if status.marked(self.folder, RESTARTED):
+                return JobFailure("error", "a rank failed, and the launcher restarted the job")
             if not running or time.monotonic() > done_at + _AFTER_DONE_S or self.watchdog.lingers():
                 return None
             if status.all_done(self.folder):

@@ -11,13 +11,16 @@ from typing import Any
 from ..errors import UsageError
 from ..probes.fingerprint.format import Request
 from ..probes.schedule import Window
-from ..probes.status import PLAN_VARIABLE
+from ..probes.status import PLAN_VARIABLE, REWRITTEN_VARIABLE
 from ..provenance import TunedOn
 
 VARIABLE = PLAN_VARIABLE
 HOOK_FOLDER = Path(__file__).parent / "hook"
 # Set once a process's output goes to its rank's log, so that its children leave it there.
 LOGGED_VARIABLE = "AUTOTUNE_LOGGED_RANK"
+# What the training script tells its descendants: see `children.py`. A script that we start with no
+# launcher finds the second there.
+TRAINER_VARIABLE, BARE_TARGET = "AUTOTUNE_TRAINING_SCRIPT", "target"
 # The status mark of a script that sets variables before it imports torch.
 NEEDS_COLD_START = "needs-cold-start"
 # More status marks. The first two say who starts the ranks, and are absent on a node that does
@@ -27,6 +30,8 @@ OWN_LAUNCH, USERS_LAUNCH = "own-launch", "users-launch"
 REACHED, SALVAGE = "reached", "salvage"
 # Some process of a real run has made an update with the config applied.
 APPLIED = "applied"
+# The user's launcher has restarted a job that was being measured.
+RESTARTED = "restarted"
 CONFIRMATION = "autotune: the config is applied"
 HANG_VARIABLE = "AUTOTUNE_HANG_SECONDS"
 _HANG_SECONDS = 30.0
@@ -50,6 +55,8 @@ class Plan:
     def environment(self) -> dict[str, str]:
         path = os.pathsep.join(filter(None, (str(HOOK_FOLDER), os.environ.get("PYTHONPATH"))))
         variables = {VARIABLE: json.dumps(dataclasses.asdict(self)), "PYTHONPATH": path}
+        # We may ourselves descend from a job, as when a script submits its own continuation.
+        variables |= {TRAINER_VARIABLE: "", REWRITTEN_VARIABLE: "{}"}
         if self.fingerprint:
             # The order of a set of strings, such as a vocabulary, is a random draw too.
             variables["PYTHONHASHSEED"] = os.environ.get("PYTHONHASHSEED", "0")

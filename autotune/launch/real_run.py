@@ -19,7 +19,7 @@ from ..probes import status
 from ..provenance import TunedOn
 from .failures import declined_in, wants_ranks
 from .leader import when_parent_dies
-from .plan import APPLIED, CONFIRMATION, VARIABLE, Plan
+from .plan import APPLIED, BARE_TARGET, CONFIRMATION, TRAINER_VARIABLE, VARIABLE, Plan
 from .target import Target
 
 # Schedulers warn of pre-emption with these, and scripts save a checkpoint when they come.
@@ -28,9 +28,13 @@ _FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, sign
 _FATAL_TO_TORCHRUN = (signal.SIGUSR1, signal.SIGUSR2)
 # With -I or -E Python ignores PYTHONPATH, and with -S it imports no `sitecustomize`.
 _DEAF_PYTHON = re.compile(r"python[\d.]*( -[a-zA-Z]+)*? -[bBdiOPqsuv]*[IES]")
-_UNCONFIRMED = (
+_UNTUNED = (
     "autotune: WARNING: no process was seen to train with the config, so the command may have "
-    f"trained UNTUNED. Its ranks need PYTHONPATH and {VARIABLE} from the environment, and a Python "
+    "trained UNTUNED."
+)
+_AS_LAUNCHER = "If the script has another program do the training, write `-- python SCRIPT`."
+_UNCONFIRMED = (
+    f"{_UNTUNED} Its ranks need PYTHONPATH and {VARIABLE} from the environment, and a Python "
     "without -I, -E or -S. Ranks on another node, in a container or in a queued job cannot be seen "
     f'from here: if the config reaches them, rank 0 prints "{CONFIRMATION}" at its first update.'
 )
@@ -50,6 +54,9 @@ def train(
         code = _wait_for(target, plan)
         failures = status.read_failures(Path(plan.folder))
         declined = declined_in(Path(plan.folder))
+        applied = status.marked(Path(plan.folder), APPLIED)
+    if config and not (applied or code):
+        print(f"{_UNTUNED} {_AS_LAUNCHER}", file=sys.stderr)
     if code and declined:
         # The ranks have said so, but torchrun has buried that under its own report.
         if not target.bare:
@@ -78,9 +85,12 @@ def _run_command(target: Target, plan: Plan) -> int:
 def _wait_for(target: Target, plan: Plan) -> int:
     # A launcher that is killed leaves its ranks behind, so it is asked instead.
     if_we_are_killed = signal.SIGKILL if target.bare else signal.SIGTERM
+    environment = {**os.environ, **plan.environment()}
+    if target.bare:
+        environment[TRAINER_VARIABLE] = BARE_TARGET
     process = subprocess.Popen(
         target.command(),
-        env={**os.environ, **plan.environment()},
+        env=environment,
         close_fds=False,
         preexec_fn=lambda: when_parent_dies(if_we_are_killed),
     )

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .leader import Child, Tree
-from .plan import LOGGED_VARIABLE, log_path
+from .plan import BARE_TARGET, LOGGED_VARIABLE, TRAINER_VARIABLE, log_path
 from .target import Target
 
 
@@ -35,7 +35,7 @@ def build_tree(
         return Tree([child], environment, os.getcwd(), launcher=True)
     argv = [sys.executable, "-u", *target.python_words()]
     if target.bare:
-        child = Child(argv, {}, str(log_path(folder, 0)), None)
+        child = Child(argv, {TRAINER_VARIABLE: BARE_TARGET}, str(log_path(folder, 0)), None)
         return Tree([child], environment, os.getcwd(), launcher=False)
     children = []
     for local_rank in range(target.local_ranks):

@@ -189,6 +189,8 @@ class Balancer:
         self._lengths = lengths
         self.extents: dict[int, Extent] = {}
         self.steps = 0
+        # All ranks must set it at the same point. No batch that is drawn later is dealt anew.
+        self.stopped = False
         self._timed: tuple[Deal, Stopwatch] | None = None
         # For each term: whether it is a mean over samples, once unequal batches have shown that.
         self._means: dict[tuple[str, ...], list[bool]] = {}
@@ -197,6 +199,8 @@ class Balancer:
         self._heard: list[Any] | None = None
 
     def split(self, deal: Deal) -> Split | None:
+        if self.stopped:
+            return None
         if isinstance(self.policy, BySpeed):
             sizes = self.policy.sizes
             whole = len(deal.indices) == self.batch_size
@@ -288,7 +292,7 @@ class Balancer:
 
     def measure(self, indices: list[int]) -> list[tuple[int, int, int]]:
         """Each index whose length is needed and not yet known, with its `Extent`."""
-        if isinstance(self.policy, BySpeed) or self._lengths is not None:
+        if isinstance(self.policy, BySpeed) or self._lengths is not None or self.stopped:
             return []
         new = [index for index in indices if index not in self.extents]
         samples = load(self.on_the_side, new) if new else []

@@ -1,7 +1,5 @@
 """Measures what the link between ranks can do, and says which bucket size suits it."""
 
-import itertools
-import os
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -12,13 +10,10 @@ import torch.distributed as dist
 from ..probes.bandwidth import LARGEST_BYTES, SMALLEST_BYTES, private_group, time_all_reduce
 from ..probes.network import backends_of
 from ..probes.records import LinkTiming
-from ..probes.runtime.private import default_store
-from ..probes.runtime.ranks import own_keys
+from ..probes.runtime.attempts import fresh_keys
 from .buckets import best_cap
 
 __all__ = ["LinkTiming", "bucket_cap_for", "measure_link"]
-
-_calls: dict[tuple[int, ...], "itertools.count[int]"] = {}
 
 
 def measure_link(
@@ -46,9 +41,7 @@ def measure_link(
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     ranks = tuple(dist.get_process_group_ranks(group))
-    number = next(_calls.setdefault(ranks, itertools.count()))
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # The store outlives a restart.
-    store = own_keys(f"measure-link/{attempt}/{hash(ranks)}/{number}", default_store())
+    store = fresh_keys("measure-link", ranks, timeout)
     own = private_group(store, backend, ranks.index(dist.get_rank()), len(ranks), timeout)
     timings = time_all_reduce(own, device, seconds, largest_bytes)
     # No rank closes the group while another is still in its last collective.

@@ -39,6 +39,18 @@ def with_workers(config: Config, workers: int) -> dict[str, Any]:
     return {**rest, "num_workers": workers} if "script_args" in rest else rest
 
 
+def regrouping_part(config: Config) -> dict[str, Any]:
+    """The keys that may change which samples share a loss, and so how much each counts."""
+    keys = ("script_args", "accumulation_steps", "accumulation_args", "balance")
+    return _valid_part(config, [key for key in keys if key in config])
+
+
+def exact_model_part(config: Config) -> dict[str, Any]:
+    """The keys that recompute or split the model, and claim to keep its random draws."""
+    keys = [key for key in ("activation_checkpointing", "sharding") if key in config]
+    return _valid_part(config, keys)
+
+
 def stand_ins(config: Config) -> list[dict[str, Any]]:
     """References for a script that does not fit: the mildest and smallest first.
 

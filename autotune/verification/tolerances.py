@@ -34,8 +34,8 @@ LOSSY_FIRST, LOSSY_LATER, LOSSY_MOVEMENT = 0.1, 0.25, 0.75
 LOSSY_TENSOR = 0.75
 LOSSY_UPDATES = 5
 
-# Against other random draws: a distance may be this many times theirs, and the gradient's norm
-# may be off by this share plus this many standard errors. Beyond the last, nothing is shown.
+# Against other random draws: a distance of more than this many times theirs is a difference, and
+# so is a gradient's norm that is off by this share plus this many standard errors, up to the last.
 DRAWS_MARGIN = 2
 SCALE_SLACK, SCALE_ERRORS, SCALE_DECISIVE = 0.05, 3, 0.4
 

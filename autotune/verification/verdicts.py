@@ -33,8 +33,13 @@ _ORDER = (
 _HOW: dict[Draws, str] = {
     "natural": "",
     "pinned": " with dropout off and augmentation fixed per sample in both runs",
+    "fixed": " with dropout off, and augmentation and the model's own noise fixed in both runs",
+    "unrounded": " with autocast off and the random draws fixed in both runs",
     "redrawn": " against a run with other random draws",
 }
+
+# Any other outcome says only that a part of a config does not run without the rest.
+_NO_PASS = ("different", "inconclusive")
 
 
 @dataclass
@@ -87,9 +92,7 @@ def _same(evidence: Evidence, checks: dict[str, Check]) -> str:
     equal = format_list([n for n in ("samples", "global batch", "learning rate") if n in checks])
     gradient = checks["gradient"]
     error = format_error(gradient.error)
-    if evidence.draws == "redrawn":
-        numbers = "gradients and weights differ about as much as other random draws make them"
-    elif evidence.bounded:
+    if evidence.bounded:
         bound = format_error(gradient.tolerance)
         numbers = f"the first gradients are within their bound ({error} off, {bound} allowed)"
         numbers += f"{_HOW[evidence.draws]}, with a finite loss"
@@ -108,7 +111,7 @@ def _same(evidence: Evidence, checks: dict[str, Check]) -> str:
 def with_other_keys(whole: Verification, rest: Verification) -> Verification:
     """Add what the config showed without its lossy keys."""
     keys = format_list([f"`{key}`" for key in rest.config])
-    if rest.outcome == "different":
+    if rest.outcome in _NO_PASS:
         verdict = f"{rest.verdict} That is with {keys} alone, which no lossy key may hide."
         return replace(rest, config=whole.config, effect=whole.effect, verdict=verdict)
     if not rest.passed:
@@ -147,6 +150,15 @@ def reordered(
         reorders=reorders,
         checks=[epoch, *rest.checks] if rest else checks,
     )
+
+
+def with_exact_keys(whole: Verification, exact: Verification) -> Verification:
+    """Add what a resampled config's exact keys showed alone, with the script's own draws."""
+    if exact.outcome not in _NO_PASS:
+        return whole
+    keys = format_list([f"`{key}`" for key in exact.config])
+    verdict = f"{exact.verdict} That is with {keys} alone, and dropout on."
+    return replace(exact, config=whole.config, effect=whole.effect, verdict=verdict)
 
 
 def did_not_run(blank: Verification, failure: JobFailure) -> Verification:

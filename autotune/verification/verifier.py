@@ -20,7 +20,13 @@ from .runner import RunFailed, Runner
 from .runs import Run
 from .verdicts import Evidence
 
-_TITLES: dict[Draws, str] = {"natural": "", "pinned": ", draws pinned", "redrawn": ", other draws"}
+_TITLES: dict[Draws, str] = {
+    "natural": "",
+    "pinned": ", draws pinned",
+    "fixed": ", noise fixed",
+    "redrawn": ", other draws",
+    "unrounded": ", autocast off",
+}
 _REPEATS = {0: "", 1: " again", -1: " once more"}
 # How many overflows take a GradScaler from its first scale to none.
 _HALVINGS = 16
@@ -73,7 +79,12 @@ class Verifier:
         rest = parts.without_lossy_keys(config)
         hidden = rest and rest not in (config, self._reference)
         if whole.passed and hidden and not parts.lossy_part(self._reference):
-            return verdicts.with_other_keys(whole, self._check(rest))
+            return verdicts.with_other_keys(whole, self.check(rest))
+        # With dropout off, a recomputation that draws other masks would pass.
+        exact = {**self._reference, **parts.exact_model_part(config)}
+        pinned = whole.passed and whole.effect == "resampled"
+        if pinned and exact not in (config, self._reference):
+            return verdicts.with_exact_keys(whole, self._check(exact))
         return whole
 
     def _blank(self, config: Config) -> Verification:
@@ -157,21 +168,54 @@ class Verifier:
             self._fixes_seeds = bool(check and not check.passed)
 
     def _gather(self, config: Config) -> Evidence:
+        evidence = self._with_draws_pinned(config)
+        part = parts.regrouping_part(config)
+        if part and _rests_on_rounding(evidence):
+            return self._without_autocast({**self._reference, **part}, evidence)
+        return evidence
+
+    def _without_autocast(self, part: Config, evidence: Evidence) -> Evidence:
+        """Half precision rounds by more than a loss that weights its samples otherwise may show."""
+        try:
+            unrounded = self._compare(part, "unrounded", lossy=False)[1]
+        except (RunFailed, Inconclusive):
+            return evidence  # It does not fit in fp32, or has kernels that need half precision.
+        return evidence if _passes(unrounded.checks) else unrounded
+
+    def _with_draws_pinned(self, config: Config) -> Evidence:
+        """Take out no more chance than is needed for the runs to match."""
         lossy = parts.lossy_part(config) != parts.lossy_part(self._reference)
         natural, evidence = self._compare(config, "natural", lossy)
         # A lossy key may share the config with a resampled one, or change the draws itself.
         may_redraw = {knobs.effect_of(config), knobs.effect_of(self._reference)} != {"exact"}
-        if not may_redraw or not _fails_only(evidence.checks, {"samples", *_NUMBERS}):
+        if not may_redraw:
             return evidence
-        pinned = natural
-        if _matters(natural, self._reference_run("pinned")):
-            pinned, evidence = self._compare(config, "pinned", lossy)
+        comparison = natural
+        stages: tuple[Draws, ...] = ("pinned", "fixed")
+        for draws in stages:
+            if not _fails_only(evidence.checks, {"samples", *_NUMBERS}):
+                break
+            if _matters(comparison, self._reference_run(draws)):
+                comparison, evidence = self._compare(config, draws, lossy)
+        if evidence.draws == "fixed" and _passes(evidence.checks):
+            self._require_same_noise(config)
         if not _fails_only(evidence.checks, _NUMBERS):
             return evidence
-        return self._against_draws(pinned, evidence) or evidence
+        return self._against_draws(comparison, evidence) or evidence
+
+    def _require_same_noise(self, config: Config) -> None:
+        """A flag may set how often the model masks something, which fixed noise would hide."""
+        flags = config.get("script_args")
+        if flags and flags != self._reference.get("script_args"):
+            alone = {**self._reference, "script_args": flags}
+            if not _passes(self._compare(alone, "pinned", lossy=False)[1].checks):
+                raise Inconclusive("draws noise inside its model, which `script_args` changes")
 
     def _against_draws(self, pinned: Comparison, evidence: Evidence) -> Evidence | None:
-        """None unless draws that could not be pinned have a say in the gradient."""
+        """None unless draws that could not be pinned have a say in the gradient.
+
+        They may excuse a difference, and so can never show that there is none.
+        """
         redrawn = self._reference_run("redrawn")
         # With other draws a later epoch may come in another order, which is not the noise we want.
         reordered = structure.samples(pinned.reference, redrawn)
@@ -182,6 +226,12 @@ class Verifier:
         slack = tolerances.rounding(pinned.reference.arithmetic, first=False)
         slack = tolerances.LOSSY_FIRST if evidence.bounded else slack
         numbers = Comparison(pinned.reference, redrawn, pinned.run).against_draws(slack)
+        if _passes(numbers):
+            gradient = next(check for check in numbers if check.name == "gradient")
+            raise Inconclusive(
+                "makes random draws that the config changes and that cannot be pinned, as mixup "
+                f"over other micro-batches does: the gradient is {gradient.detail}"
+            )
         kept = [check for check in evidence.checks if check.name not in _NUMBERS]
         return dataclasses.replace(evidence, checks=kept + numbers, draws="redrawn")
 
@@ -260,6 +310,20 @@ def _checks(comparison: Comparison, lossy: bool) -> list[Check]:
         if all(check.passed for check in checks):
             raise
         return checks
+
+
+def _passes(checks: list[Check]) -> bool:
+    return all(check.passed for check in checks)
+
+
+def _rests_on_rounding(evidence: Evidence) -> bool:
+    """Whether these runs passed only by the wider tolerance of their autocast."""
+    formats = evidence.run.arithmetic
+    autocasts = "float32" in formats and formats & {"bfloat16", "float16"}
+    if evidence.bounded or not autocasts or not _passes(evidence.checks):
+        return False
+    error = next(check.error for check in evidence.checks if check.name == "gradient")
+    return (error or 0) > tolerances.rounding(["float32"], first=True)
 
 
 def _fails_only(checks: list[Check], names: set[str]) -> bool:

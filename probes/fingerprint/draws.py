@@ -1,22 +1,23 @@
 """Takes chance out of a run, so that a config that only changes random draws can be held to exact.
 
 Dropout is turned off, and a sample's augmentation depends on its index alone: not on the worker
-that loads it, nor on its batch. Without a loader, `sampling` does the like for the loop's draws.
+that loads it, nor on its batch. The loop's own draws are left to `loop_draws` or, without a loader,
+to `sampling`.
 """
 
 import contextlib
 import itertools
-import random
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch.nn import functional
 
 from ..runtime.events import Call, Runtime
-from ..runtime.generators import draws_aside
-from . import private, sampling
+from ..runtime.generators import draws_aside, seed_host
+from . import model_noise, private, sampling
+from .format import Draws
+from .loop_draws import LoopDraws
 from .samples import index_digest
 from .seeding import seed_for
 
@@ -27,7 +28,7 @@ _DROPOUTS = (
 _DROPOUT_P_POSITION = 4
 
 
-def pin(runtime: Runtime) -> set[float]:
+def pin(runtime: Runtime, draws: Draws) -> set[float]:
     """Return a set that collects the dropout rates that the script asks for, outside graphs."""
     rates: set[float] = set()
 
@@ -53,31 +54,45 @@ def pin(runtime: Runtime) -> set[float]:
         note(kwargs.pop("dropout_p", 0.0))
         return original(*args, **kwargs)
 
+    def recurrent(original: Callable[..., None], layer: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(layer, *args, **kwargs)
+        note(layer.dropout)
+        layer.dropout = 0.0
+
     for name in _DROPOUTS:
         runtime.patcher.wrap(functional, name, dropout)
     runtime.patcher.wrap(functional, "scaled_dot_product_attention", attention)
     runtime.patcher.wrap(private.MapFetcher, "fetch", _fetch)
+    runtime.patcher.wrap(torch.nn.RNNBase, "__init__", recurrent)
+    # First, since `sampling` takes its patches off again when it sees a loader.
+    if draws != "pinned":
+        model_noise.fix(runtime)
     sampling.pin(runtime)
     return rates
 
 
-def redraw(runtime: Runtime) -> None:
-    """Give the draws that `pin` leaves another seed, but keep the first weights and the samples."""
+def pin_loop(runtime: Runtime, draws: Draws) -> None:
+    """Call it once the knobs are installed."""
+    LoopDraws(runtime, salt="redrawn" if draws == "redrawn" else "")
+    if draws == "redrawn":
+        _redraw_without_loader(runtime)
+
+
+def _redraw_without_loader(runtime: Runtime) -> None:
+    """Give the model's draws another seed. Those outside it are likely to pick the samples."""
     seeds = (seed_for("redrawn", count) for count in itertools.count())
     scope = contextlib.ExitStack()
     has_loader = False
 
     def fetched(call: Call) -> None:
         nonlocal has_loader
-        if call.label == "next":
-            has_loader = True
-            _seed(next(seeds), device=True)
+        has_loader = True
 
     def forward(call: Call) -> None:
-        # Without a loader, draws outside the model are likely to be what picks the samples.
         if not has_loader:
             scope.enter_context(draws_aside())
-            _seed(next(seeds), device=True)
+            seed_host(seed := next(seeds))
+            torch.cuda.manual_seed_all(seed)
 
     runtime.subscribe(["data"], ended=fetched)
     runtime.subscribe(["forward"], forward, lambda call: scope.close())
@@ -88,14 +103,14 @@ class _SeededByIndex:
         self._dataset = dataset
 
     def __getitem__(self, index: Any) -> Any:
-        _seed(index_digest(index) % (1 << 32))
+        seed_host(index_digest(index) % (1 << 32))
         return self._dataset[index]
 
     def __getitems__(self, indices: list[Any]) -> Any:
         batched = getattr(self._dataset, "__getitems__", None)
         if batched is None or isinstance(self._dataset, torch.utils.data.Subset):
             return [self[index] for index in indices]
-        _seed(index_digest(list(map(index_digest, indices))))
+        seed_host(index_digest(list(map(index_digest, indices))))
         return batched(indices)
 
 
@@ -106,11 +121,3 @@ def _fetch(original: Callable[..., Any], fetcher: Any, indices: Any) -> Any:
             return original(fetcher, indices)
     finally:
         fetcher.dataset = dataset
-
-
-def _seed(seed: int, device: bool = False) -> None:
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
-    if device:
-        torch.cuda.manual_seed_all(seed)

@@ -12,9 +12,10 @@ SCHEMA = 1
 # A sketch is a square of this many projections a side.
 SIDE = 6
 
-# `pinned` turns dropout off and ties each sample's augmentation to its index. `redrawn` does the
-# same, and gives all remaining draws another seed once training has begun.
-Draws = Literal["natural", "pinned", "redrawn"]
+# `pinned` turns dropout off, ties each sample's augmentation to its index and seeds the loop anew
+# for each update. `fixed` also gives all samples the same noise inside the model. The last two are
+# like `fixed`: one with another seed for the draws that are left, and one with autocast off.
+Draws = Literal["natural", "pinned", "fixed", "redrawn", "unrounded"]
 # The digests of one sample: as it is; without what may be padding at its end, and at its start;
 # and with one element of each of those left on.
 Sample = list[int]

@@ -5,6 +5,7 @@
 
 from typing import Any
 
+import torch
 from torch.utils.data._utils import fetch
 
 from ..runtime.private import RESET_ITERATOR as RESET_ITERATOR
@@ -19,6 +20,10 @@ WRAPPER_NAMES = frozenset(
 def collate_all(iterator: Any, collate: Any) -> None:
     """Also a last batch that is short. Call it before fetchers or workers are made."""
     iterator._collate_fn, iterator._drop_last = collate, False
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 def is_strided(placement: Any) -> bool:

@@ -55,13 +55,15 @@ class Recorder:
             self._runtime.wrap(utils.clip_grad, name, self._clip, utils)
         self._runtime.wrap(torch.serialization, "save", self._save, torch)
         self._runtime.wrap(torch.autocast, "__enter__", self._autocast)
-        self._dropout = None if request.draws == "natural" else draws.pin(runtime)
+        if request.draws == "unrounded":
+            runtime.patcher.wrap(torch.autocast, "__init__", _without_autocast)
+        self._dropout = None if request.draws == "natural" else draws.pin(runtime, request.draws)
 
     def attach(self, on_first_update: Callable[[Peers], object]) -> None:
         runtime, self._on_first_update = self._runtime, on_first_update
         self._samples = Samples(runtime, self._streams.trained_on)
-        if self._request.draws == "redrawn":
-            draws.redraw(runtime)
+        if self._request.draws != "natural":
+            draws.pin_loop(runtime, self._request.draws)
         runtime.subscribe(["forward"], self._forward)
         runtime.subscribe(["backward"], ended=self._backward)
         runtime.subscribe(["optimizer"], self._step_began, self._step_ended)
@@ -188,6 +190,18 @@ class Recorder:
         if self._peers is not None:
             self._fingerprint.saves.append(describe_save(obj, len(self._fingerprint.updates)))
         return original(obj, *args, **kw)
+
+
+def _without_autocast(
+    original: Callable[..., None],
+    context: object,
+    /,
+    device_type: str,
+    dtype: torch.dtype | None = None,
+    enabled: bool = True,
+    cache_enabled: bool | None = None,
+) -> None:
+    original(context, device_type, dtype, False, cache_enabled)
 
 
 def _sketches(tensors: Named) -> Sketches:

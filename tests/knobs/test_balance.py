@@ -8,7 +8,15 @@ from autotune.config import check_config
 from autotune.errors import UsageError
 from autotune.verification import verify
 from support.jobs import SCRIPTS
-from support.knobs import CLASSIFIER, FOLDER, declined, reports, same_weights, toy_script
+from support.knobs import (
+    CLASSIFIER,
+    FOLDER,
+    declined,
+    fallen_back,
+    reports,
+    same_weights,
+    toy_script,
+)
 
 UNEVEN = FOLDER / "uneven.py"
 SPEED, TOKENS = {"balance": "speed"}, {"balance": "tokens"}
@@ -105,6 +113,32 @@ def test_speed_works_with_a_batch_sampler_of_the_scripts_own(jobs):
     found = run(jobs, f"{flags} --slow-ms 25", SPEED)
     assert_same_training(found, run(jobs, flags))
     assert found[1]["sizes"][-1] < 8
+
+
+def test_batch_norm_that_is_switched_on_later_ends_the_dealing(jobs):
+    script = toy_script(
+        jobs,
+        """
+        network = nn.Sequential(nn.Linear(1, 4), nn.BatchNorm1d(4)).eval()
+        model = DDP(network)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        class Lines(list):
+            lengths = [50 if index % 4 == 0 else 1 + index % 3 for index in range(96)]
+        samples = Lines(torch.tensor([float(index)]) for index in range(96))
+        sampler, moved = torch.utils.data.DistributedSampler(samples, shuffle=False), []
+        for step, inputs in enumerate(DataLoader(samples, 4, sampler=sampler)):
+            network.train(step >= 8)
+            moved.append(sorted(inputs.flatten().tolist()) != list(sampler)[4 * step :][:4])
+            model(inputs / 96).square().mean().backward()
+            optimizer.step()
+        toy.report(moved=moved)
+        """,
+    )
+    found, said = fallen_back(jobs, script, config=TOKENS)
+    assert "BatchNorm" in said
+    for rank in found:
+        assert any(rank["moved"][:8])
+        assert rank["moved"][9:] == [False] * 3
 
 
 GROUPED = """

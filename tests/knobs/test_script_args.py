@@ -78,29 +78,3 @@ def test_flags_are_traded_once_under_torchrun(tmp_path):
     words = "--batch-size", "12", "--gradient_accumulation_steps", "1", "--steps=3"
     result = cli("run", "--config", config, "--nproc-per-node", 2, CLASSIFIER, *words, cwd=tmp_path)
     assert result.stdout.count('"samples": 12, "passes": 4') == 2
-
-
-def test_another_program_that_the_script_runs_keeps_its_flags(jobs):
-    parsing = """
-        import argparse, multiprocessing, subprocess, sys
-        parser = argparse.ArgumentParser()
-        parser.add_argument("--tile", default="own")
-        parser.add_argument("--role", default="trainer")
-        args = parser.parse_args()
-        print(args.role if __name__ == "__main__" else "spawned", args.tile, flush=True)
-    """
-    jobs.script(parsing, "evaluate.py")
-    training = """
-        if __name__ == "__main__" and args.role == "trainer":
-            import torch
-            torch.optim.SGD([torch.ones(1, requires_grad=True)]).step()
-            subprocess.run([sys.executable, "evaluate.py", "--role=evaluation", "--tile=given"])
-            subprocess.run([sys.executable, __file__, "--role=relaunched"])
-            child = multiprocessing.get_context("spawn").Process(target=int)
-            child.start()
-            child.join()
-    """
-    config = {"script_args": {"tile": "tuned"}}
-    (log,) = jobs.train(jobs.script(parsing + training), config=config, ranks=1)
-    expected = {"trainer tuned", "evaluation given", "relaunched tuned", "spawned tuned"}
-    assert expected <= set(log.splitlines())

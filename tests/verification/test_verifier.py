@@ -50,6 +50,14 @@ def test_an_exact_change_passes_where_sums_round_otherwise(verifier, name, flags
     assert result.world_size == ranks
 
 
+@slow
+def test_a_scripts_own_bf16_hides_no_small_fault(verifier):
+    result = verifier("--bf16").check(flag(fault="slightly-scaled"))
+
+    assert result.outcome == "different", result.verdict
+    assert "is 1.002 times the reference's. It was compared with autocast off" in result.verdict
+
+
 def test_the_verdict_says_what_was_compared_and_no_more(verifier):
     result = verifier().check(MERGED)
 
@@ -147,14 +155,44 @@ class TestResampled:
 
         assert failed(result)[0] == check
 
-    @slow
-    def test_draws_that_cannot_be_pinned_are_held_to_other_draws(self, verifier):
-        jittery = verifier("--jitter 0.1 --augment 0.2")
-        result = jittery.check({**MERGED, "num_workers": 1})
-        assert_passes(result, "resampled")
-        assert "other random draws" in result.verdict
+    def test_noise_inside_the_model_is_fixed_and_hides_no_fault(self, verifier):
+        noisy = verifier("--jitter 0.1 --drop-path 0.2 --augment 0.2")
 
-        assert failed(jittery.check(flag(fault="unscaled")))[0] == "gradient scale"
+        result = noisy.check({**MERGED, "num_workers": 1})
+
+        assert_passes(result, "resampled")
+        assert named(result, "gradient").error < 1e-5
+        assert "the model's own noise fixed" in result.verdict
+        assert failed(noisy.check({**MERGED, **flag(average="tokens")}))[0] == "gradient"
+
+    @slow
+    @pytest.mark.parametrize(
+        "config",
+        [{"accumulation_steps": 4, "activation_checkpointing": True}, {"balance": "speed"}],
+    )
+    def test_stochastic_depth_is_the_same_in_any_part_of_a_batch(self, verifier, config):
+        assert_passes(verifier("--drop-path 0.2").check(config), "resampled")
+
+    @slow
+    def test_mixup_is_exact_with_workers_and_proves_nothing_across_micro_batches(self, verifier):
+        mixing = verifier(f"--mixup --lazy-sampler {self.RANDOM}")
+
+        result = mixing.check({"num_workers": 1, "accumulation_steps": 4})
+        assert_passes(result, "resampled")
+        assert named(result, "gradient").error < 1e-5
+
+        result = mixing.check(MERGED)
+        assert (result.passed, result.outcome) == (False, "inconclusive"), result.verdict
+        assert "cannot be pinned" in result.verdict
+
+    @slow
+    def test_exact_keys_are_also_checked_with_dropout_on(self, verifier):
+        forgetful = verifier(f"--fault forgets-masks {self.RANDOM}")
+
+        result = forgetful.check({"num_workers": 1, "activation_checkpointing": True})
+
+        assert result.outcome == "different", result.verdict
+        assert "`activation_checkpointing` alone, and dropout on" in result.verdict
 
 
 class TestLossy:

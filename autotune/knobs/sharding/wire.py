@@ -7,7 +7,6 @@ collective. The group is unknown to torch.distributed, so it outlives `destroy_p
 import contextlib
 import itertools
 import json
-import os
 import threading
 from collections.abc import Callable
 from datetime import timedelta
@@ -15,9 +14,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.distributed_c10d import PrefixStore
 
-from ...probes.runtime.private import default_store
+from ...probes.runtime.attempts import fresh_keys
 from ...probes.runtime.tensors import dtype_name
 from .knob import give_up
 
@@ -41,9 +39,7 @@ class Wire:
         self._answer = answer
         self._tags = itertools.count(_QUESTIONS + 1)
         self._interrupted = False
-        # The launcher's store outlives a restart of the ranks.
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        store = PrefixStore(f"autotune/sharding/{attempt}/{ranks[0]}", default_store())
+        store = fresh_keys("sharding", ranks)
         self._group: Any = dist.ProcessGroupGloo(store, self.index, len(ranks), _FOREVER)
         self._thread = threading.Thread(target=self._listen, name="autotune-shards", daemon=True)
         self._thread.start()

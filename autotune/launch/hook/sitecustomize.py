@@ -42,7 +42,14 @@ def _start() -> None:
         inside.start()
     except Exception as error:
         # Other Python programs in the job, such as a wrapper script, are none of our business.
-        sys.meta_path.insert(0, _RefuseTorch(error))
+        if not (isinstance(error, ModuleNotFoundError) and _is_harmless()):
+            sys.meta_path.insert(0, _RefuseTorch(error))
+
+
+def _is_harmless() -> bool:
+    """Whether the script of a real run has started this program, perhaps in another venv."""
+    from_script = os.environ.get("AUTOTUNE_TRAINING_SCRIPT", "").startswith("{")
+    return from_script and "AUTOTUNE_SCRATCH_LAYOUT" not in os.environ
 
 
 if __name__ == "sitecustomize":

@@ -26,6 +26,9 @@ add("--clip", choices=["torch", "by-hand", "no"], default="torch")
 add("--dropout", type=float, default=0.0)
 add("--augment", type=float, default=0.0, help="the share of words that are swapped at random")
 add("--jitter", type=float, default=0.0, help="noise drawn inside the model")
+add("--drop-path", type=float, default=0.0, help="the share of samples that skip a block")
+add("--mixup", action="store_true", help="each sentence gets words of another in its micro-batch")
+add("--lazy-sampler", action="store_true", help="draws each index as it is asked for it")
 add("--entropy", type=float, default=0.0, help="noise that no seed controls")
 add("--batch-norm", action="store_true")
 add("--bf16", action="store_true")
@@ -85,12 +88,23 @@ class Tagger(nn.Module):
             generator = torch.Generator().manual_seed(int.from_bytes(os.urandom(4)))
             hidden = hidden + args.entropy * torch.randn(hidden.shape, generator=generator)
         for block in self.blocks:
-            hidden = hidden + block(hidden)
+            change, kept = block(hidden), 1 - args.drop_path
+            if args.drop_path and self.training:
+                change = change * change.new_empty(len(change), 1, 1).bernoulli_(kept) / kept
+            hidden = hidden + change
         hidden = self.norm(hidden.flatten(0, 1)).view_as(hidden)
         return self.head(hidden + 1e-3 * self.offset)
 
 
+class LazySampler(DistributedSampler):
+    def __iter__(self):
+        return (int(torch.randint(len(self.dataset), ())) for _ in range(len(self)))
+
+
 def loss_of(model, words, tags):
+    if args.mixup:
+        swapped = torch.rand(words.shape) < np.random.beta(1, 4)
+        words = torch.where(swapped, words[torch.randperm(len(words))], words)
     with torch.autocast("cpu", torch.bfloat16) if args.bf16 else contextlib.nullcontext():
         logits = model(words)
     losses = nn.functional.cross_entropy(logits.float().mT, tags, reduction="none")
@@ -129,11 +143,14 @@ def main():
     if not args.unseeded:
         torch.manual_seed(100 * args.seed + rank)
     data = Sentences()
-    sampler = DistributedSampler(data, rank=0 if args.fault == "duplicates" else rank)
+    sampling = LazySampler if args.lazy_sampler else DistributedSampler
+    sampler = sampling(data, rank=0 if args.fault == "duplicates" else rank)
     loader = DataLoader(
         data, args.batch, sampler=sampler, collate_fn=collate, num_workers=args.workers
     )
     network = Tagger()
+    if args.fault == "forgets-masks":
+        torch.set_rng_state = torch.random.set_rng_state = lambda state: None
     if args.fault == "small-tensor":
         network.offset.register_hook(lambda gradient: gradient * 2)
     decay = 0.0 if args.fault == "no-decay" else 0.01
@@ -150,6 +167,8 @@ def main():
             loss = loss_of(model, *next(batches))
             if args.fault == "nan" and step == 2:
                 loss = loss * float("nan")
+            if args.fault == "slightly-scaled":
+                loss = loss * 1.002
             (loss if args.fault == "unscaled" else loss / args.accumulate).backward()
         clip(model)
         optimizer.step()
