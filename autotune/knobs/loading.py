@@ -129,7 +129,7 @@ class Loading:
         return iterator
 
     def _evaluates(self, tuned: TunedLoader) -> bool:
-        model = self._model and self._model()
+        model = self._model() if self._model is not None else None
         trains = torch.is_grad_enabled() and (model is None or model.training)
         return not trains and tuned.label not in self._trained_on
 

@@ -183,7 +183,7 @@ def finish_reduction(parameters: list[torch.Tensor]) -> None:
         hooks.clear()
         try:
             with _needing_gradients([parameter]), torch.enable_grad():
-                root = _NoGradient.apply(parameter)
+                root = _NoGradient.apply(parameter)  # type: ignore[no-untyped-call]
                 torch.autograd.graph._engine_run_backward(
                     (root,), (root.detach(),), False, False, (), True, True
                 )

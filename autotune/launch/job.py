@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..probes import status
-from ..redaction import without_secrets
+from ..reports.redaction import without_secrets
 from . import failures
 from .failures import JobFailure
 from .hangs import Watchdog

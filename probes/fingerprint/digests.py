@@ -59,7 +59,7 @@ def _digest(field: Any) -> int:
         flat = (
             field.detach().to_dense().cpu().flatten().clone(memory_format=torch.contiguous_format)
         )
-        return xxh3_64_intdigest(flat.view(torch.uint8).numpy())
+        return xxh3_64_intdigest(flat.view(torch.uint8).numpy().data)
     if hasattr(field, "__array_interface__") and not (array := np.asarray(field)).dtype.hasobject:
         return xxh3_64_intdigest(array.tobytes())
     if isinstance(field, (*_SCALARS, list, np.ndarray)):

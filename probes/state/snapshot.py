@@ -25,7 +25,7 @@ from .methods import method_contents
 
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 _C_VALUES: Any = (ctypes.c_int.__mro__[1], ctypes.Array, ctypes.Structure)
-_DICT_VIEWS = (type({}.keys()), type({}.values()), type({}.items()))
+_DICT_VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
 _PLUMBING = {"builtins", "weakref", "ctypes", "_ctypes", "_cffi_backend", "_struct", "_contextvars"}
 _LARGEST_MAP_READ = 64 << 20
 # A comparison that takes longer costs more than it saves.
@@ -159,7 +159,8 @@ class _Digester(pickle.Pickler):
         if issubclass(kind, np.ndarray):
             return self._array(value)
         if (shared := _shared_bytes(value)) is not None:
-            return self._hash(shared, shared=True)
+            self._hash(shared, shared=True)
+            return None
         if value is os.environ or package_of(kind.__module__) == "autotune":
             # The variables that code names are compared there. Ours is a wrapper or a cache.
             return kind.__name__, getattr(value, "dataset", None)
@@ -234,7 +235,8 @@ class _Digester(pickle.Pickler):
             return dict(value) if kind is types.MappingProxyType else list(value)
         # The script's own `__getstate__` may leave out what its samples depend on.
         own = object.__getstate__(value) if attributes and is_followed(kind.__module__) else None
-        if own and kind.__new__ is object.__new__:
+        constructor: object = kind.__new__
+        if own and constructor is object.__new__:
             return own
         try:
             reduce = copyreg.dispatch_table.get(kind)
@@ -266,7 +268,7 @@ def _is_no_frame(value: object) -> bool:
 
 def _path_of(handle: Any) -> str | None:
     try:
-        path = handle.name if isinstance(handle, io.IOBase) else handle.filename
+        path = getattr(handle, "name" if isinstance(handle, io.IOBase) else "filename")
     except Exception:
         return None
     # A log grows with every line, and is not data.

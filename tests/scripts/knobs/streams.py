@@ -79,7 +79,8 @@ for epoch in range(3):
     if KIND == "datasets":
         stream.set_epoch(epoch)
     epochs.append([])
-    for numbers, workers in loader:
+    for batch in loader:
+        numbers, workers = batch
         optimizer.zero_grad()
         model(torch.tensor(numbers)[:, None] / 100).pow(2).mean().backward()
         optimizer.step()
