@@ -11,7 +11,8 @@ from ..private import flatten, unflatten, version_of
 from . import private
 from .knob import decline
 
-# A write through `.data` shows only in the values, and comparing those waits for the device.
+# A write through `.data` shows only in the values. They are compared in every call, but reading the
+# result waits for a GPU.
 _FIRST_CALLS, _EVERY = 3, 100
 
 
@@ -19,6 +20,7 @@ class BlockHooks:
     def __init__(self, unit: private.Unit, passing: Callable[[], bool]) -> None:
         self._unit, self._passing = unit, passing
         self._calls = 0
+        self._differs: torch.Tensor | None = None
         self._stamps: list[tuple[int, int]] = []
         self.keys = list(unit.wrap_hooks(self._wrap))
 
@@ -42,20 +44,22 @@ class BlockHooks:
     def _check_unchanged(self, module: nn.Module) -> None:
         """What has been gathered is a copy, and is about to be thrown away."""
         self._calls += 1
-        thorough = self._calls <= _FIRST_CALLS or not self._calls % _EVERY
-        if self._stamps != self._stamp() or (thorough and not self._matches_shards()):
+        self._compare_with_shards()
+        due = self._calls <= _FIRST_CALLS or not self._calls % _EVERY
+        differs = self._differs is not None and (due or self._differs.is_cpu) and self._differs
+        if differs or self._stamps != self._stamp():
             name = type(module).__name__
             decline(f"{name} changes a parameter in its forward pass. zero1 allows that")
 
     @torch.no_grad()
-    def _matches_shards(self) -> bool:
+    def _compare_with_shards(self) -> None:
         for whole, sharded in self._unit.gathered():
             mesh, shard = sharded.device_mesh, private.shard_of(sharded)
             height = -(-len(whole) // mesh.size(mesh.ndim - 1))
             rows = whole[mesh.get_local_rank(mesh.ndim - 1) * height :][: len(shard)]
-            if shard.numel() and not torch.allclose(rows, shard, 0, 0, equal_nan=True):
-                return False
-        return True
+            if shard.numel():
+                differs = ((rows != shard) & ~shard.isnan()).any()
+                self._differs = differs if self._differs is None else self._differs | differs
 
 
 def _without_views(output: Any) -> Any:

@@ -1,11 +1,15 @@
 """A model whose parameters we replace with shards, unseen by the script that built it."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Iterator
 
+import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ..private import tensors_on_storage
+from . import private
 from .kept import aliases_of, forward_to
 from .knob import decline
 
@@ -17,6 +21,8 @@ class HeldModel:
         self.dissolved = False
         self.last_forward: list[str] = []
         self.parameters: list[nn.Parameter] = []
+        # Of which the script keeps a view: the successor, its old memory and that memory's owners.
+        self.viewed: list[tuple[nn.Parameter, torch.Tensor, int]] = []
         # The hooks and attributes that sharding has left on its modules, which no copy must get.
         self.hook_keys: set[int] = set()
         self.added: set[str] = set()
@@ -34,12 +40,21 @@ class HeldModel:
         aliases = aliases_of(replaced)
         for alias, _ in aliases:
             alias.data = alias.new_empty(0)
+        # Several parameters may lie in one buffer, as an RNN's do under cuDNN.
+        owners = Counter(map(private.storage_id, replaced))
+        viewed = [
+            (parameter, count)
+            for parameter in replaced
+            if tensors_on_storage(parameter) > (count := owners[private.storage_id(parameter)])
+        ]
+        memories = [(parameter, parameter.data, count) for parameter, count in viewed]
         for parameter in replaced:
             parameter.data = parameter.data.contiguous()
         yield
         after = dict(self.module.named_parameters())
         successors = {id(old): after[name] for name, old in before.items() if old in replaced}
         self.parameters = list(successors.values())
+        self.viewed = [(successors[id(old)], memory, count) for old, memory, count in memories]
         for alias, old in aliases:
             forward_to(alias, successors[id(old)].detach())
         for position, old in enumerate(managed):

@@ -44,10 +44,16 @@ def aliases_of(parameters: Iterable[nn.Parameter]) -> list[tuple[torch.Tensor, n
     def place(tensor: torch.Tensor) -> object:
         return private.storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.dtype
 
-    places = {place(parameter): parameter for parameter in parameters}
+    # An array's base must keep its memory, so it is served as any other view is.
+    places = {place(each): each for each in parameters if not may_back_an_array(each)}
     tensors = [each for each in gc.get_objects() if type(each) is torch.Tensor]
     plain = [each for each in tensors if private.has_storage(each) and not each.requires_grad]
     return [(each, places[place(each)]) for each in plain if place(each) in places]
+
+
+def may_back_an_array(tensor: torch.Tensor) -> bool:
+    """`numpy()` forbids resizing the memory that it shares."""
+    return not tensor.untyped_storage().resizable()
 
 
 def forward_to(kept: torch.Tensor, successor: torch.Tensor) -> None:

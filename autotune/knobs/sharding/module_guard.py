@@ -36,7 +36,8 @@ class ModuleGuard:
         while self._handed_out:
             reference, parameter = self._handed_out.pop()
             if (kept := reference()) is not None:
-                kept.data = kept.cpu()  # A forgotten checkpoint must not fill the device.
+                # A forgotten checkpoint must neither fill the device nor count as a view.
+                kept.data = kept.to("cpu", copy=True)
                 forward_to(kept, parameter.detach())
 
     @contextlib.contextmanager

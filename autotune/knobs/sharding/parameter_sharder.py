@@ -47,7 +47,7 @@ class ParameterSharder(Sharder, Generic[Model]):
         self.updating = False
         self.route: Route | None = None
         self._of: WeakKeyDictionary[DistributedDataParallel, Model] = WeakKeyDictionary()
-        self._pass_failed = False
+        self._pass_failed = self._stepped = False
         self._last_backward: list[str] = []
         # Whether a forward pass awaits its backward pass.
         self._pending = False
@@ -79,6 +79,8 @@ class ParameterSharder(Sharder, Generic[Model]):
             sharded = shard()
             for parameter in sharded.parameters:
                 self.wholes.add(parameter)
+            while sharded.viewed:
+                self.wholes.hold_viewed(*sharded.viewed.pop())
         self._of[model] = sharded
         self.sharded.add(sharded)
         self.hook_keys |= sharded.hook_keys
@@ -130,6 +132,7 @@ class ParameterSharder(Sharder, Generic[Model]):
     @contextlib.contextmanager
     def stepping(self, optimizer: Optimizer) -> Iterator[None]:
         self._weights_will_change()
+        self._stepped = True
         with on_shards(optimizer):
             yield
 
@@ -148,11 +151,14 @@ class ParameterSharder(Sharder, Generic[Model]):
             doing = (
                 f"has changed {len(changed)} sharded tensors itself (to {checksum:08x}) and {doing}"
             )
-        with self.lockstep.together(doing, writes), self.wholes.changing(changed):
+        self._stepped = False
+        with self.lockstep.together(doing, writes):
             self._modules.take_back()
-            if any(whole.name[0] == "parameter" for whole in changed):
-                self._weights_will_change()
-            yield
+            with self.wholes.changing(changed):
+                if any(whole.name[0] == "parameter" for whole in changed):
+                    self._weights_will_change()
+                yield
+        self.wholes.refresh(self._stepped)
 
     @contextlib.contextmanager
     def update(self, doing: str) -> Iterator[None]:

@@ -121,7 +121,8 @@ class TensorGuard:
         aliased = set(map(private.storage_id, plain))
         for whole, _ in lent.values():
             shared = private.storage_id(whole.tensor) in aliased
-            if whole.touched or shared or getattr(function, "__name__", "") in _GIVES_MEMORY:
+            whole.exposed |= getattr(function, "__name__", "") in _GIVES_MEMORY
+            if whole.touched or shared:
                 self._wholes.hold(whole)
         return result if same is None else same
 
@@ -155,6 +156,7 @@ class TensorGuard:
             decline("the script keeps a parameter's `.data` and assigns another. Clone the first")
         if (value.shape, value.dtype) != (target.shape, target.dtype):
             decline("the script gives a sharded tensor another shape or type")
+        self._wholes.forget(target)  # Views keep the old values.
         whole = self._wholes.get(target)
         whole.tensor.detach().copy_(value.detach())
         self._wholes.hold(whole)

@@ -1,7 +1,8 @@
 """Whole tensors for the script, gathered by this rank alone when the script wants them.
 
 What the script changes in one goes back into the shards when the ranks next meet, provided that
-all have made the same change.
+all have made the same change. One of which the script keeps a view is gathered again after each
+change, since under DDP that view would follow training.
 """
 
 import contextlib
@@ -17,8 +18,9 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ...probes.runtime.tensors import parameters_of
-from ..private import version_of
+from ..private import tensors_on_storage, version_of
 from . import private
+from .kept import may_back_an_array
 from .knob import OWN_SHARDING, decline
 from .sharder import Sharder
 from .wire import Answer, Refused
@@ -33,10 +35,19 @@ class Whole:
     sharded: Any
     tensor: nn.Parameter
     version: int
+    # Whether NumPy or the like has its memory, whose writes count no version.
+    exposed: bool = False
+    # How many tensors on its memory are no view of the script's.
+    owners: int = 1
 
     @property
     def touched(self) -> bool:
-        return version_of(self.tensor) != self.version
+        unseen = self.exposed or may_back_an_array(self.tensor)
+        return unseen or version_of(self.tensor) != self.version
+
+    @property
+    def viewed(self) -> bool:
+        return tensors_on_storage(self.tensor) > self.owners
 
 
 class Wholes:
@@ -88,6 +99,17 @@ class Wholes:
         """Keep it until the ranks next meet."""
         self._held[whole.name] = whole
 
+    def hold_viewed(self, sharded: Any, memory: torch.Tensor, owners: int) -> None:
+        """`memory` is where the parameter lay before the wrap."""
+        tensor = nn.Parameter(memory, requires_grad=sharded.requires_grad)
+        if tensor.requires_grad:
+            tensor.register_hook(_refuse_gradient)
+        name = "parameter", self._numbers[sharded], 0, ""
+        self.hold(Whole(name, sharded, tensor, version_of(tensor), exposed=True, owners=owners))
+
+    def forget(self, sharded: Any) -> None:
+        self._held.pop(self.name_of(sharded), None)
+
     def holds(self, sharded: Any) -> bool:
         return bool(self._held) and self.name_of(sharded) in self._held
 
@@ -120,14 +142,29 @@ class Wholes:
         with private.unguarded(), torch.no_grad():
             for whole in changed:
                 private.shard_of(whole.sharded).copy_(self.own_slice(whole.tensor, whole.sharded))
-        for table in (self._held, self._gradients, self._names):
-            table.clear()
+            self._held = {name: whole for name, whole in self._held.items() if whole.viewed}
+        self._gradients.clear()
+        self._names.clear()
         try:
             yield
         finally:
             with private.unguarded():
                 numbered = self._parameters.items()
                 self._gradients = {n: p.grad for n, p in numbered if p.grad is not None}
+
+    def refresh(self, stepped: bool) -> None:
+        """The shards have changed: gradients, and if `stepped`, also all the others."""
+        if not self._held:
+            return
+        with private.unguarded():
+            self._names = {_place(tensor): name for name, tensor in self._everything()}
+            for name, whole in list(self._held.items()):
+                if self._names.get(_place(whole.sharded)) != name:
+                    del self._held[name]
+                    continue
+                if stepped or name[0] == "gradient":
+                    whole.tensor.data.copy_(self._gather(name, whole.sharded, torch.device("cpu")))
+                whole.version = version_of(whole.tensor)
 
     def own_slice(self, whole: torch.Tensor, like: Any) -> torch.Tensor:
         return self._slice(whole.detach(), like, self._sharder.lockstep.wire.index)

@@ -66,6 +66,8 @@ def changes_weights_in_forward():
     def limit(layer, inputs):
         layer.weight.data.clamp_(-0.1, 0.1)
 
+    for _ in range(3):
+        update()
     network.layers[1].register_forward_pre_hook(limit)
 
 
