@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 from weakref import WeakSet
 
@@ -11,6 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from .. import status
 from ..records import write_json
 from ..runtime.events import Call, Runtime, has_closure
+from ..runtime.patching import when_imported
 from ..runtime.private import compilations, never_compiled
 from ..runtime.ranks import Peers
 from ..runtime.tensors import dtype_name, parameters_of, tensors_in
@@ -54,6 +56,7 @@ class Recorder:
         for name in ("clip_grad_norm_", "clip_grad_value_"):
             self._runtime.wrap(utils.clip_grad, name, self._clip, utils)
         self._runtime.wrap(torch.serialization, "save", self._save, torch)
+        when_imported("safetensors.torch", self._watch_safetensors)
         self._runtime.wrap(torch.autocast, "__enter__", self._autocast)
         if request.draws == "unrounded":
             runtime.patcher.wrap(torch.autocast, "__init__", _without_autocast)
@@ -187,9 +190,20 @@ class Recorder:
             status.report_progress(self._folder, progress)
 
     def _save(self, original: Callable[..., Any], /, obj: object, *args: Any, **kw: Any) -> Any:
-        if self._peers is not None:
-            self._fingerprint.saves.append(describe_save(obj, len(self._fingerprint.updates)))
+        self._note_save(obj)
         return original(obj, *args, **kw)
+
+    def _watch_safetensors(self, module: ModuleType) -> None:
+        def save(original: Callable[..., Any], /, tensors: object, *args: Any, **kw: Any) -> Any:
+            self._note_save(tensors)
+            return original(tensors, *args, **kw)
+
+        for name in ("save", "save_file"):
+            self._runtime.wrap(module, name, save)
+
+    def _note_save(self, saved: object) -> None:
+        if self._peers is not None:
+            self._fingerprint.saves.append(describe_save(saved, len(self._fingerprint.updates)))
 
 
 def _without_autocast(

@@ -95,6 +95,14 @@ def test_enough_steps_reach_the_evaluation_and_the_save(verifier, jobs):
     assert not list(jobs.project.iterdir())
 
 
+@slow
+def test_a_safetensors_file_is_compared_too(verifier):
+    result = verifier("--steps 4 --save model.safetensors").check(flag(fault="stale-checkpoint"))
+
+    assert failed(result) == ["checkpoints", "saved state"]
+    assert "`head.weight` is not the weight that the run has then" in result.verdict
+
+
 def test_a_crash_after_the_last_update_is_not_a_pass(verifier):
     result = verifier("--steps 4 --save model.pt").check(flag(fault="crash-at-the-end"))
 

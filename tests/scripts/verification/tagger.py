@@ -193,7 +193,11 @@ def main():
         moments = optimizer.state_dict()["state"]
         if args.fault == "half-the-moments":
             moments[1]["exp_avg"][WORDS // 2 :] = 0
-        if args.save and args.fault != "lost-checkpoint":
+        if args.save and args.save.endswith(".safetensors"):
+            from safetensors.torch import save_file
+
+            save_file(state, args.save)
+        elif args.save and args.fault != "lost-checkpoint":
             torch.save({"model": state, "moments": moments}, args.save)
     dist.destroy_process_group()
 
