@@ -27,7 +27,7 @@ def test_random_changes_reach_training_or_the_key_is_declined_by_name(first, cou
 def test_ordinary_datasets_get_workers_that_persist(jobs):
     for package in ("datasets", "h5py", "pandas", "lightning"):
         pytest.importorskip(package)
-    found = reports(jobs, FOLDER / "ordinary_datasets.py", config=PERSISTENT, ranks=None)[0]
+    found = reports(jobs, FOLDER / "ordinary_datasets.py", config=PERSISTENT, ranks=1)[0]
     assert len(found) == 7
     # Two workers, neither of them the rank, for all three epochs.
     assert found == {name: {"workers": 2, "in_rank": False, "samples": 36} for name in found}
@@ -70,7 +70,7 @@ def test_augmentation_that_follows_the_workers_seed_is_not_frozen(jobs, value, l
                 return random.Random({value} + 100 * index).random()
     """
     script = epochs_of(jobs, dataset, f"num_workers=2, {loader}")
-    tuned = reports(jobs, script, config={"persistent_workers": True}, ranks=None)[0]
+    tuned = reports(jobs, script, config={"persistent_workers": True}, ranks=1)[0]
     assert len(set(tuned["values"])) == 24
 
 
@@ -87,7 +87,7 @@ def test_a_change_that_is_found_late_says_for_how_many_batches(jobs):
     script = epochs_of(
         jobs, dataset, each_step="if step == 4: dataset.labels[:] = [epoch + 1] * 20"
     )
-    (found,), said = fallen_back(jobs, script, config={"num_workers": 1}, ranks=None)
+    (found,), said = fallen_back(jobs, script, config={"num_workers": 1}, ranks=1)
     expected = [epoch + (index >= 10) for epoch in range(3) for index in range(20)]
     wrong = sum(a != b for a, b in zip(found["values"], expected, strict=True)) // 2
     assert "`num_workers`" in said
