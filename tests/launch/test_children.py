@@ -76,7 +76,7 @@ def test_a_script_that_starts_ranks_passes_the_config_on_and_another_program_is_
         subprocess.run([sys.executable, "other.py", "wrapped"])
         import torch
         subprocess.run([sys.executable, "other.py", "evaluation"])
-        subprocess.run([sys.executable, "other.py", "rank"], env={**os.environ, "RANK": "1"})
+        subprocess.run([sys.executable, "other.py", "rank"], env={**os.environ, "RANK": "0"})
         between = "import os, sys; os.system(f'LOCAL_RANK=0 {sys.executable} other.py nested')"
         subprocess.run([sys.executable, "-c", between])
         os.environ["OPENBLAS_NUM_THREADS"] = "5"

@@ -172,20 +172,23 @@ def check_the_search(report, result):
 
 
 def test_text_from_a_script_stays_text(tmp_path):
-    summary = straggler_summary(verdict=HTML, environment=Environment(command=[HTML]))
+    # Of a command, only a path that exists is shown with such characters.
+    script = tmp_path / "<img src=x> <b>.py"
+    script.touch()
+    summary = straggler_summary(verdict=HTML, environment=Environment(command=[str(script)]))
     summary.operators = [Operator(name=HTML, calls=1, ms=1, most_ms=1, most_on_rank=0)]
     for rank in summary.ranks:
         rank.trace = TraceTotals(file=HTML)
         rank.loaders = [Loader(dataset=HTML, trains=True)]
         rank.collectives[0].name = HTML
         rank.collectives[0].sizes = [SizeClass(bytes=1024, count=1, ms=1, bus_gb_per_s=1)]
-    search = search_result(command=[HTML])
+    search = search_result(command=[str(script)])
     search.recommended.changes[0].value = search.trials[4].reason = HTML
     check = Check(name="gradients", passed=False, detail=HTML)
     failed = Verification(passed=False, updates=1, verdict=HTML, checks=[check], detail=HTML)
     expected = [
-        (summary, {"Overview": 2, "Communication": 2, "Data": 1, "Operators": 3}),
-        (search, {"Search": 3}),
+        (summary, {"Overview": 1, "Communication": 2, "Data": 1, "Operators": 3}),
+        (search, {"Search": 2}),
         (failed, {"Verification": 3}),
     ]
     folder = tmp_path / "<b>"
@@ -199,6 +202,8 @@ def test_text_from_a_script_stays_text(tmp_path):
                 assert page.locator("main").text_content().count(SHOWN) == times, view
                 assert "\x1b" not in page.locator("main").text_content()
                 assert page.locator("body :is(b, img, a[href=x], svg text a)").count() == 0
+                shows_command = view in ("Overview", "Search")
+                assert (script.name in page.locator("main").text_content()) == shows_command
         assert page.title() == "<b>"
 
 

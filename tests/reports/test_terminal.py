@@ -1,5 +1,6 @@
 import io
 import re
+import shlex
 from pathlib import Path
 
 import pytest
@@ -173,7 +174,7 @@ def test_text_from_a_script_stays_text():
     result = search_result(declined=[DeclinedValue(key="env", value=MARKUP, reason=MARKUP)])
     result.trials[4].reason = MARKUP
     for document, places in ((summary, 5), (result, 4)):
-        text = screen(document, width=400, next_command=MARKUP)
+        text = screen(document, width=400, next_command=shlex.quote(MARKUP))
         assert text.count("[bold]a[/x] :smile: <b>b</b>") == places
         assert "\x1b" not in text
         assert "\r" not in text

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import multiprocessing
 import random
 
 import torch
@@ -56,9 +57,7 @@ def hub_stream():
 
 
 def collate(samples):
-    worker = get_worker_info()
-    numbers = [sample["number"] for sample in samples]
-    return numbers, torch.tensor(worker.num_workers if worker else 0)
+    return [sample["number"] for sample in samples]
 
 
 torch.manual_seed(0)
@@ -72,20 +71,20 @@ stream = makers.get(KIND, Stream)()
 model = torch.nn.Linear(1, 1)
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
 loader = DataLoader(stream, 4, collate_fn=collate, num_workers=args.workers)
-epochs = []
+epochs, workers = [], 0
 for epoch in range(3):
     if KIND == "set_epoch":
         stream.epoch = epoch
     if KIND == "datasets":
         stream.set_epoch(epoch)
     epochs.append([])
-    for batch in loader:
-        numbers, workers = batch
+    for numbers in loader:
+        workers = max(workers, len(multiprocessing.active_children()))
         optimizer.zero_grad()
         model(torch.tensor(numbers)[:, None] / 100).pow(2).mean().backward()
         optimizer.step()
         epochs[-1] += numbers
         if KIND == "changed" and len(epochs[-1]) == SHARD:
             stream.offset += 1000
-found = {"epochs": epochs, "workers": int(workers), "after": torch.rand(()).item()}
+found = {"epochs": epochs, "workers": workers, "after": torch.rand(()).item()}
 print("REPORT", json.dumps(found))
