@@ -59,13 +59,11 @@ class GradientCompression(Knob):
         return f"{source_of('compression', _HOOKS[value])}\n\n{call}"
 
     def in_framework(self, value: Any, config: Config, framework: str) -> str | None:
-        # Accelerate takes only torch's hooks, of which fp16's overflows and PowerSGD's hangs.
-        if framework == "accelerate":
-            argument = "comm_hook=DDPCommunicationHookType.BF16"
-            return ddp_argument(framework, argument) if value == "bf16" else None
+        # Accelerate's arguments take only torch's own hooks. The model that it prepares takes ours.
+        if framework != "lightning":
+            return None
         argument = f"ddp_comm_hook={_HOOKS[value]}, ddp_comm_state={_state(value, 'None')}"
-        setting = ddp_argument(framework, argument)
-        return f"{setting}  # on CUDA only" if framework == "lightning" else setting
+        return f"{ddp_argument(framework, argument)}  # on CUDA only"
 
     def warning(self, value: Any, config: Config) -> str | None:
         if value == "powersgd":

@@ -229,8 +229,8 @@ class Verifier:
         if _passes(numbers):
             gradient = next(check for check in numbers if check.name == "gradient")
             raise Inconclusive(
-                "makes random draws that the config changes and that cannot be pinned, as mixup "
-                f"over other micro-batches does: the gradient is {gradient.detail}"
+                "makes random draws that cannot be pinned, as mixup does, and that may hide what "
+                f"the config changes: the gradient is {gradient.detail}"
             )
         kept = [check for check in evidence.checks if check.name not in _NUMBERS]
         return dataclasses.replace(evidence, checks=kept + numbers, draws="redrawn")

@@ -143,7 +143,7 @@ RESTARTS = """
         if not attempt and step == 2:
             raise ValueError("the first attempt fails")
     exchange.post(attempt)
-    os.write(1, f"heard {exchange.collect()}, {type(model.module).__name__}\\n".encode())
+    os.write(1, f"heard {exchange.collect()}, {type(next(model.parameters())).__name__}\\n".encode())
     dist.barrier()
 """
 TORCHRUN = BIN / "python", "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"
@@ -154,7 +154,7 @@ def test_an_elastic_restart_gets_the_config_and_none_of_the_last_attempts_state(
     (jobs.project / "config.yaml").write_text("sharding: zero3\n")
     words = "--", *TORCHRUN, "--max-restarts=1", jobs.script(RESTARTS)
     result = cli("run", "--config", "config.yaml", *words, timeout=600)
-    assert result.stdout.count("heard [1, 1], FSDPLinear") == 2
+    assert result.stdout.count("heard [1, 1], DTensor") == 2
 
 
 @pytest.mark.slow

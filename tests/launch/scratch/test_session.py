@@ -28,7 +28,8 @@ def test_only_the_kernel_stops_a_raw_system_call(project, mode):
         libc = ctypes.CDLL("libc.so.6")
         libc.unlink(b"removed")
         openat2, how = 437, struct.pack("3Q", os.O_WRONLY | os.O_TRUNC, 0, 0)
-        libc.syscall(openat2, -100, b"raw", how, len(how))
+        # libm leads to libc past the preloaded library.
+        ctypes.CDLL("libm.so.6").syscall(openat2, -100, b"raw", how, len(how))
         """,
         untouched=False,
     )

@@ -62,12 +62,11 @@ if FRAMEWORK == "lightning":
     Trainer(max_epochs=9, logger=False, enable_progress_bar=False, **options).fit(Module(), loader)
 else:
     from accelerate import Accelerator, DistributedDataParallelKwargs
-    from accelerate.utils import DDPCommunicationHookType  # noqa: F401
 
     handlers = [DistributedDataParallelKwargs(find_unused_parameters=True)]
     accelerator = Accelerator(**arguments("Accelerator", cpu=True, kwargs_handlers=handlers))
     model, optimizer = accelerator.prepare(network, torch.optim.SGD(network.parameters(), 0.1))
-    exec("\n".join(edit for edit in EDITS if edit.startswith("loader = ")))
+    exec("\n".join(edit for edit in EDITS if edit.startswith(("loader = ", "from "))))
     for index, (inputs,) in enumerate(loader):
         last = LOOP != "manual" or index % 2 == 1
         context = accelerator.accumulate(model)
