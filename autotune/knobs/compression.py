@@ -59,11 +59,12 @@ class GradientCompression(Knob):
         return f"{source_of('compression', _HOOKS[value])}\n\n{call}"
 
     def in_framework(self, value: Any, config: Config, framework: str) -> str | None:
-        # Accelerate's arguments take only torch's own hooks. The model that it prepares takes ours.
-        if framework != "lightning":
-            return None
+        # Accelerate's arguments take only torch's own hooks, which overflow or refuse gloo.
+        if framework == "accelerate":
+            return f"{self.hand_edit(value, config)}  # after accelerator.prepare"
         argument = f"ddp_comm_hook={_HOOKS[value]}, ddp_comm_state={_state(value, 'None')}"
-        return f"{ddp_argument(framework, argument)}  # on CUDA only"
+        setting = ddp_argument(framework, argument)
+        return setting and f"{setting}  # on CUDA only"
 
     def warning(self, value: Any, config: Config) -> str | None:
         if value == "powersgd":
