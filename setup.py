@@ -1,9 +1,9 @@
-"""Builds the scratch layer's preloaded library. All else is in pyproject.toml."""
+"""Finds the packages, and builds the preloaded library. All else is in pyproject.toml."""
 
 import sys
 from glob import glob
 
-from setuptools import Extension, setup
+from setuptools import Extension, find_namespace_packages, setup
 
 SOURCES = "autotune/launch/scratch/native"
 
@@ -20,4 +20,10 @@ library = Extension(
     optional=True,
 )
 
-setup(ext_modules=[library] if sys.platform == "linux" else [])
+roots = {"autotune": "autotune", "probes": "autotune.probes", "reports": "autotune.reports"}
+packages = [*roots.values()]
+for folder, root in roots.items():
+    found = find_namespace_packages(folder, exclude=["*__pycache__"])
+    packages += [f"{root}.{name}" for name in found]
+
+setup(packages=packages, ext_modules=[library] if sys.platform == "linux" else [])

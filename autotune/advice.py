@@ -8,7 +8,7 @@ from .config import check_config
 from .errors import Declined
 from .framework_fixes import put_in_framework
 from .knobs import KNOBS
-from .knobs.values import training_loaders
+from .knobs.common.values import training_loaders
 from .probes.records import RankRecord
 from .reports.summary import Environment, Refusal, Summary
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 from . import knobs, provenance
 from .config import check_config, load_config
 from .errors import UsageError
-from .launch.children import is_left_out
+from .launch.in_rank.children import is_left_out
 from .launch.plan import VARIABLE, Plan
 from .probes.runtime.patching import Patcher, when_imported
 from .probes.schedule import Window
@@ -42,9 +42,9 @@ def apply(config: str | os.PathLike[str] | Mapping[str, Any]) -> None:
     patcher = Patcher()
 
     def install(torch: object) -> None:
-        from .probes.runtime.events import Runtime
+        from .probes.runtime.sources import new_runtime
 
-        runtime = Runtime()
+        runtime = new_runtime()
         patcher.on_undo(runtime.close)
         knobs.install(settings, runtime)
         if tuned:

@@ -11,9 +11,9 @@ from .advice import without_a_launch
 from .config import check_config
 from .errors import Declined
 from .knobs.base import Config
-from .launch.failures import JobFailure
-from .launch.job import run_job
+from .launch.local.failures import JobFailure
 from .launch.plan import Plan
+from .launch.supervisor.job import run_job
 from .launch.target import Target
 from .probes.schedule import Window
 from .reports.summary import Refusal, Summary

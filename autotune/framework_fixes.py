@@ -8,8 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from .knobs import KNOBS
-from .knobs.ddp import ddp_argument
-from .knobs.values import training_loaders
+from .knobs.common.values import ddp_argument, training_loaders
 from .reports.summary import Finding, Kind, Summary
 
 # The share of the training time that saves may keep.

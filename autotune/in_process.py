@@ -14,10 +14,10 @@ import msgspec
 from .advice import without_a_launch
 from .errors import AutotuneError
 from .folders import check_unused, new_folder
-from .launch.parcels import Outbox, Parcel, deliver
-from .launch.results import read_records, redact_records
-from .probes.runtime.events import Runtime
+from .launch.file_transfer import Outbox, Parcel, deliver
+from .launch.local.results import read_records, redact_records
 from .probes.runtime.ranks import Peers
+from .probes.runtime.sources import new_runtime
 from .probes.schedule import Window
 from .probes.session import Session
 from .profiling import save, summarize_records
@@ -31,7 +31,7 @@ class InProcess:
         check_unused(output)
         self._output = output
         self._scratch = Path(tempfile.mkdtemp(prefix="autotune-"))
-        self._runtime = Runtime()
+        self._runtime = new_runtime()
         self.session = Session(self._runtime, window, self._scratch)
 
     def conclude(self, config: Mapping[str, Any], together: bool) -> tuple[Path, Summary] | None:

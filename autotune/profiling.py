@@ -10,10 +10,10 @@ from .advice import DryRun, advise, without_a_launch
 from .analysis.traces import Trace, TraceError, read_trace
 from .dry_run import DryRuns
 from .errors import AutotuneError
-from .launch.attempt import run_or_relaunch
-from .launch.failures import JobFailure
+from .launch.local.failures import JobFailure
+from .launch.local.results import read_records, redact_records
 from .launch.plan import REACHED, Plan
-from .launch.results import read_records, redact_records
+from .launch.supervisor.attempt import run_or_relaunch
 from .launch.target import Target
 from .probes import status
 from .probes.records import RankRecord

@@ -5,9 +5,9 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from .launch.job import run_job
+from .launch.local.results import read_records
 from .launch.plan import Plan
-from .launch.results import read_records
+from .launch.supervisor.job import run_job
 from .launch.target import Target
 from .probes.records import RankRecord, record_path, write_json
 from .probes.schedule import Window

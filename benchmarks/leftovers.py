@@ -20,10 +20,10 @@ from pathlib import Path
 
 import psutil
 
-from autotune.launch.job import run_job
+from autotune.launch.local.warm import WarmParent
 from autotune.launch.plan import HANG_VARIABLE, Plan, log_path
+from autotune.launch.supervisor.job import run_job
 from autotune.launch.target import Target
-from autotune.launch.warm import WarmParent
 from autotune.probes.schedule import Window
 
 SCRIPT = Path(__file__).resolve().parents[1] / "tests" / "scripts" / "launch" / "faulty.py"

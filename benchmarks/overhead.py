@@ -23,7 +23,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 from workloads import print_header, print_row
 
-from autotune.probes.runtime.events import Runtime
+from autotune.probes.runtime.sources import new_runtime
 from autotune.probes.schedule import Window
 from autotune.probes.session import Session
 
@@ -33,7 +33,7 @@ WARMUP, STEPS = 6, 6
 @contextlib.contextmanager
 def timers():
     """As under `autotune profile`, with a window that outlasts the block."""
-    runtime = Runtime()
+    runtime = new_runtime()
     with tempfile.TemporaryDirectory() as folder:
         runtime.on_update(Session(runtime, Window(warmup=3, steps=10**6), Path(folder)).update)
         yield

@@ -15,10 +15,10 @@ from pathlib import Path
 import optuna
 from workloads import WORKLOADS, document, in_turn, own_clock_ms, print_header, print_row
 
-from autotune.launch.job import run_job
+from autotune.launch.local.warm import WarmParent
 from autotune.launch.plan import Plan
+from autotune.launch.supervisor.job import run_job
 from autotune.launch.target import Target
-from autotune.launch.warm import WarmParent
 from autotune.reports.units import format_config
 
 MERGED = ["--batch", "64", "--accumulate", "1"]

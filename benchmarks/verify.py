@@ -16,8 +16,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT / "tests"))
 
+from autotune.launch.local.warm import WarmParent  # noqa: E402
 from autotune.launch.target import Target  # noqa: E402
-from autotune.launch.warm import WarmParent  # noqa: E402
 from autotune.verification import Verifier  # noqa: E402
 from support.changes import EXACT, MERGED, TAGGER, WRONG  # noqa: E402
 

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from .observer import Observer
 from .records import LoaderRecord, RankRecord, Step
-from .runtime import private
+from .runtime import private, seams
 from .runtime.events import Call
 from .runtime.tensors import leading_size, tensors_in
 from .samples import samples_used
@@ -85,7 +85,7 @@ class Data(Observer):
         self.subscribe(["forward"], self._forward)
         self.subscribe(["inference"], self._inference)
         self.subscribe(["backward"], self._backward)
-        self.after(private.LoaderIterator, private.NEXT_INDEX, self._drew)
+        self.after(seams.ITERATOR_NEXT_INDEX, self._drew)
 
     def prefetching(self) -> tuple[int, int]:
         """How many steps a full queue can feed, and after how many the workers' turns repeat."""

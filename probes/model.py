@@ -7,13 +7,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader
 
 from .call_sites import Samplings
 from .observer import Observer, Training
 from .parameters import trained_parameters
 from .records import ModelRecord, RankRecord
-from .runtime import private
+from .runtime import private, seams
 from .runtime.events import Call
 from .runtime.tensors import dtype_name, parameters_of
 
@@ -39,11 +38,11 @@ class Model(Observer):
         self._startup_s = 0.0
         self._samplings = Samplings()
         self.subscribe(["data"], self._samplings.fetching)
-        self.after(DataLoader, "__init__", self._samplings.built)
+        self.after(seams.LOADER_INIT, self._samplings.built)
         self.subscribe(["forward"], self._forward)
         self.subscribe(["optimizer"], self._optimizer, self._optimizer)
-        self.after(DistributedDataParallel, "__init__", self._wrapped)
-        self.after(torch.autocast, "__enter__", self._autocasting)
+        self.after(seams.DDP_INIT, self._wrapped)
+        self.after(seams.Seam(torch.autocast, "__enter__"), self._autocasting)
 
     def start(self) -> None:
         self._timing = True

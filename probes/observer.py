@@ -12,6 +12,7 @@ from torch.compiler import is_compiling
 from .records import Phase, RankRecord, Step
 from .runtime import private
 from .runtime.events import Runtime, Subscriber
+from .runtime.seams import Seam
 
 
 @dataclass
@@ -64,8 +65,8 @@ class Observer:
         self._subscribers += filter(None, (began, ended))
         self.runtime.subscribe(phases, began, ended, self.fail)
 
-    def after(self, owner: object, name: str, callback: Callable[..., object]) -> None:
-        """Call back with the result and the arguments of each call of `owner.name`."""
+    def after(self, seam: Seam, callback: Callable[..., object]) -> None:
+        """Call back with the result and the arguments of each call."""
 
         def build(original: Callable[..., Any]) -> Callable[..., Any]:
             def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -76,7 +77,7 @@ class Observer:
 
             return wrapper
 
-        private.skip_frames(self.runtime.patcher.wrap_directly(owner, name, build).__code__)
+        seam.wrap_directly(self.runtime.patcher, build)
 
     def guard(self, function: Callable[..., object]) -> Callable[..., None]:
         return functools.partial(self.attempt, function)

@@ -14,7 +14,7 @@ from .lines import LineSampler
 from .memory import census
 from .observer import Observer
 from .records import ANNOTATION, CENSUS_ANNOTATION, RankRecord, Step
-from .runtime import private
+from .runtime import private, seams
 from .runtime.events import Call
 from .timers import TIMED
 
@@ -35,7 +35,7 @@ class Tracing(Observer):
         patcher = self.runtime.patcher
         patcher.wrap(torch.autograd.profiler.profile, private.PREPARE_TRACE, self._preparing)
         patcher.wrap(torch.profiler.profile, "step", self._stepping)
-        self.after(torch.autograd.profiler.profile, "__exit__", self._exited)
+        self.after(seams.Seam(torch.autograd.profiler.profile, "__exit__"), self._exited)
 
     def start(self) -> None:
         self._timing = True

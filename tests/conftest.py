@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from autotune.launch.warm import WarmParent
+from autotune.launch.local.warm import WarmParent
 from support.jobs import Jobs
 
 

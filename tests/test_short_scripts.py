@@ -1,6 +1,6 @@
 import pytest
 
-from autotune.launch.results import read_records
+from autotune.launch.local.results import read_records
 from autotune.probes.schedule import Window
 from autotune.profiling import profile
 from support.knobs import toy_script

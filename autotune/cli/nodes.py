@@ -24,15 +24,15 @@ def across_nodes(target: "Target", allow_write: Sequence[Path]) -> Iterator[None
     if not target.spans_nodes:
         yield
         return
-    from ..launch.nodes import meeting
-    from ..launch.nodes.crew import Crew
+    from ..launch.nodes import rendezvous
+    from ..launch.nodes.followers import Crew
     from ..launch.nodes.messages import Goodbye
 
-    listener = meeting.listen(target)
+    listener = rendezvous.listen(target)
     if listener is None:
         raise typer.Exit(_follow(target, allow_write))
     with listener:
-        joined = meeting.gather(listener, target, lambda text: say(f"autotune: {text}"))
+        joined = rendezvous.gather(listener, target, lambda text: say(f"autotune: {text}"))
     crew, goodbye = Crew(target.local_ranks, joined), Goodbye(0)
     try:
         with crew.installed():
@@ -53,7 +53,7 @@ def across_nodes(target: "Target", allow_write: Sequence[Path]) -> Iterator[None
 
 
 def _follow(target: "Target", allow_write: Sequence[Path]) -> int:
-    from ..launch.nodes.meeting import connect
+    from ..launch.nodes.rendezvous import connect
     from ..launch.nodes.serving import serve
 
     first = f"the first node ({target.rdzv_endpoint})"

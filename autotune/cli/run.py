@@ -16,7 +16,7 @@ def run(
 ) -> None:
     """Train for real with a config applied. Nothing is measured, cut short or redirected."""
     from ..config import load_config
-    from ..launch.real_run import train
+    from ..launch.supervisor.real_run import train
     from ..launch.target import Target
     from ..provenance import tuned_on
     from ..reports.redaction import for_terminal

@@ -17,7 +17,7 @@ def view(
     browser: Annotated[bool, typer.Option(help="Open a browser, if there is a display.")] = True,
 ) -> None:
     """Show the results in TensorBoard, on this machine only."""
-    from ..launch import viewer
+    from ..launch.supervisor import viewer
 
     port = viewer.start(folder, port)
     stop = viewer.stop_request()

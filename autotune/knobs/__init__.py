@@ -2,26 +2,26 @@
 
 from typing import TYPE_CHECKING, get_args
 
-from . import fallback
-from .accumulation import AccumulationArgs, AccumulationSteps
-from .activation_checkpointing import ActivationCheckpointing
-from .align_gc import AlignGc
-from .backend import Backend
-from .balance import Balance
+from .accumulation.knob import AccumulationArgs, AccumulationSteps
+from .activation_checkpointing.knob import ActivationCheckpointing
+from .align_gc.knob import AlignGc
+from .backend.knob import Backend
+from .balance.knob import Balance
 from .base import Config, Effect, Knob
-from .cache_dataset import CacheDataset
-from .channels_last import ChannelsLast
-from .checkpoint import AsyncCheckpoint, CompressCheckpoint
-from .compile import Compile
-from .compression import GradientCompression
-from .ddp import BucketCap, BucketView, StaticGraph
-from .defer import DeferGradientSync
-from .env import Env
-from .fused_optimizer import FusedOptimizer
-from .loader import NumWorkers, PersistentWorkers, PinMemory, PrefetchFactor
-from .precision import Precision
-from .script_args import ScriptArgs
-from .sharding import Sharding
+from .cache.knob import CacheDataset
+from .channels_last.knob import ChannelsLast
+from .checkpoint.knob import AsyncCheckpoint, CompressCheckpoint
+from .common import fallback
+from .compile.knob import Compile
+from .compression.knob import GradientCompression
+from .dataloader.knob import NumWorkers, PersistentWorkers, PinMemory, PrefetchFactor
+from .ddp.knob import BucketCap, BucketView, StaticGraph
+from .defer_sync.knob import DeferGradientSync
+from .env.knob import Env
+from .fused_optimizer.knob import FusedOptimizer
+from .precision.knob import Precision
+from .script_args.knob import ScriptArgs
+from .sharding.knob import Sharding
 
 if TYPE_CHECKING:
     from ..probes.runtime.events import Runtime

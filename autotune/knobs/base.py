@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NoReturn
 
 from ..errors import Declined
-from .values import COMPUTE, share_of
+from .common.values import COMPUTE, share_of
 
 if TYPE_CHECKING:
     from ..probes.runtime.events import Runtime

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import AutotuneError
-from ..launch.attempt import run_or_relaunch
-from ..launch.failures import JobFailure
+from ..launch.local.failures import JobFailure
+from ..launch.local.warm import WarmParent
 from ..launch.plan import NEEDS_COLD_START, Plan
+from ..launch.supervisor.attempt import run_or_relaunch
 from ..launch.target import Target
-from ..launch.warm import WarmParent
 from ..probes import status
 from ..probes.schedule import Window
 from ..profiling import summarize_folder

@@ -8,7 +8,7 @@ from typing import Any
 from ..config import check_config, check_key, parse_value, spelled_right
 from ..errors import UsageError
 from ..knobs import KNOBS
-from ..knobs.script_flags import is_flag_name
+from ..knobs.common.script_flags import is_flag_name
 from ..reports.verification import NEED_CONSENT, Effect
 from ..sizes import bytes_in
 

@@ -8,7 +8,7 @@ from .. import knobs
 from ..config import check_config
 from ..errors import UsageError
 from ..knobs.base import Config, Effect
-from ..knobs.loader import KEYS as LOADER_KEYS
+from ..knobs.dataloader.constants import KEYS as LOADER_KEYS
 
 # Single changes that may let a script fit, each before those that change more.
 _SAVERS: tuple[Config, ...] = (

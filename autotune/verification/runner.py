@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..knobs.base import Config
-from ..launch.attempt import run_or_relaunch
-from ..launch.failures import JobFailure
+from ..launch.local.failures import JobFailure
+from ..launch.local.warm import WarmParent
 from ..launch.plan import NEEDS_COLD_START, Plan
+from ..launch.supervisor.attempt import run_or_relaunch
 from ..launch.target import Target
-from ..launch.warm import WarmParent
 from ..probes import status
 from ..probes.fingerprint.format import Request, read_fingerprints
 from .runs import Run, join

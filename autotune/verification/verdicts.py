@@ -7,7 +7,7 @@ from typing import get_args
 from msgspec.structs import replace
 
 from ..knobs import effect_of
-from ..launch.failures import JobFailure
+from ..launch.local.failures import JobFailure
 from ..probes.fingerprint.format import Draws
 from ..reports.units import format_config, format_count, format_list
 from ..reports.verification import Check, Effect, Verification

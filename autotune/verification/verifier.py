@@ -9,8 +9,8 @@ from typing import Any
 
 from .. import knobs
 from ..knobs.base import Config
+from ..launch.local.warm import WarmParent
 from ..launch.target import Target
-from ..launch.warm import WarmParent
 from ..probes.fingerprint.format import Draws, Request
 from ..probes.status import Progress
 from ..reports.verification import Check, Verification

@@ -13,9 +13,10 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from ..runtime import seams
 from ..runtime.events import Call, Runtime
 from ..runtime.generators import draws_aside, seed_host
-from . import model_noise, private, sampling
+from . import model_noise, sampling
 from .format import Draws
 from .loop_draws import LoopDraws
 from .samples import index_digest
@@ -62,7 +63,7 @@ def pin(runtime: Runtime, draws: Draws) -> set[float]:
     for name in _DROPOUTS:
         runtime.patcher.wrap(functional, name, dropout)
     runtime.patcher.wrap(functional, "scaled_dot_product_attention", attention)
-    runtime.patcher.wrap(private.MapFetcher, "fetch", _fetch)
+    seams.MAP_FETCH.wrap(runtime.patcher, _fetch)
     runtime.patcher.wrap(torch.nn.RNNBase, "__init__", recurrent)
     # First, since `sampling` takes its patches off again when it sees a loader.
     if draws != "pinned":

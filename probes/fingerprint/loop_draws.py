@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch.utils.data import DataLoader
 
-from ..runtime import private
+from ..runtime import private, seams
 from ..runtime.events import Runtime
 from ..runtime.generators import HostStates, host_states, seed_host, set_host_states
 from ..runtime.patching import Function
@@ -31,8 +31,8 @@ class LoopDraws:
         # Of the script's own state, so that ranks that drew alike still do, and no others.
         self._digest: int | None = None
         self._updates = self._epochs = 0
-        runtime.wrap(DataLoader, "__iter__", self._starting)
-        runtime.wrap(private.LoaderIterator, "__next__", self._fetching)
+        seams.LOADER_ITER.wrap(runtime.patcher, self._starting)
+        seams.ITERATOR_NEXT.wrap(runtime.patcher, self._fetching)
         runtime.on_update(self._updated)
 
     @private.never_compiled

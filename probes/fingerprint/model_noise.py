@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ..runtime import seams
 from ..runtime.events import Runtime
 from ..runtime.patching import Function
 from . import private
@@ -31,7 +32,7 @@ def fix(runtime: Runtime) -> None:
             waiting = False
             _replace(runtime)
 
-    runtime.patcher.wrap(torch.optim.Optimizer, "__init__", building)
+    seams.OPTIMIZER_INIT.wrap(runtime.patcher, building)
 
 
 def _replace(runtime: Runtime) -> None:

@@ -6,11 +6,7 @@
 from typing import Any
 
 import torch
-from torch.utils.data._utils import fetch
 
-from ..runtime.private import RESET_ITERATOR as RESET_ITERATOR
-
-MapFetcher = fetch._MapDatasetFetcher
 # What wrappers add to the names of the parameters inside them.
 WRAPPER_NAMES = frozenset(
     {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from ..runtime import private as runtime_private
+from ..runtime import seams
 from ..runtime.events import Call, Runtime
 from ..runtime.tensors import tensors_in
-from . import private
 from .format import Sample
 
 
@@ -27,9 +27,8 @@ class Samples:
         self._evaluated = False
         self._fetched: list[Sample] = []
         self._inputs: list[Sample] = []
-        iterator = runtime_private.LoaderIterator
-        runtime.patcher.wrap(iterator, runtime_private.NEXT_INDEX, self._next_index)
-        runtime.patcher.wrap(iterator, private.RESET_ITERATOR, self._reset)
+        seams.ITERATOR_NEXT_INDEX.wrap(runtime.patcher, self._next_index)
+        seams.ITERATOR_RESET.wrap(runtime.patcher, self._reset)
         runtime.subscribe(["data"], ended=self._handed_out)
         runtime.subscribe(["inference"], self._inference)
 

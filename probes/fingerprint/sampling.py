@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..runtime import seams
 from ..runtime.events import Call, Runtime
 from ..runtime.patching import Function, Patcher
 
@@ -29,7 +30,7 @@ _PYTHON = ("randint", "randrange", "choice", "choices", "random", "uniform", "ga
 def pin(runtime: Runtime) -> None:
     """From when the first optimizer is built, so that the first weights stay as they are."""
     streams = _Streams(runtime)
-    runtime.patcher.wrap(torch.optim.Optimizer, "__init__", streams.building)
+    seams.OPTIMIZER_INIT.wrap(runtime.patcher, streams.building)
     runtime.patcher.wrap(np.random, "default_rng", streams.new_generator)
     runtime.patcher.on_undo(streams.stop)
     runtime.subscribe(["data"], streams.stop)

@@ -10,8 +10,8 @@ from weakref import WeakKeyDictionary
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from ..runtime import seams
 from ..runtime.events import Runtime
-from ..runtime.private import RESET_ITERATOR, LoaderIterator
 from ..state.snapshot import Uncomparable
 from ..state.watch import Watch
 from . import private
@@ -53,10 +53,10 @@ class Streams:
         self._sources: dict[int, _Source] = {}
         self._source_of: WeakKeyDictionary[object, _Source] = WeakKeyDictionary()
         self._trained: dict[int, _Source] = {}
-        runtime.patcher.wrap(LoaderIterator, "__init__", self._starting)
+        seams.ITERATOR_INIT.wrap(runtime.patcher, self._starting)
         if request.epoch_seconds:
-            runtime.patcher.wrap(LoaderIterator, RESET_ITERATOR, self._resetting)
-            runtime.patcher.wrap(LoaderIterator, "__next__", self._next)
+            seams.ITERATOR_RESET.wrap(runtime.patcher, self._resetting)
+            seams.ITERATOR_NEXT.wrap(runtime.patcher, self._next)
 
     def trained_on(self, iterator: object) -> None:
         if source := self._source_of.get(iterator):

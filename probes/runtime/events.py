@@ -51,7 +51,9 @@ OnError = Callable[[Exception], object]
 class Runtime:
     """The events of one process. Torch is patched only for the phases that have a subscriber."""
 
-    def __init__(self) -> None:
+    def __init__(self, sources: Mapping[Phase, Callable[["Runtime"], None]]) -> None:
+        """`sources` has, for each phase, what patches torch to publish it."""
+        self._sources = sources
         self.patcher = Patcher()
         # Other threads do not hold up the step, so their calls pass unseen.
         self.thread = threading.get_ident()
@@ -175,9 +177,7 @@ class Runtime:
         return True
 
     def _install(self, phase: Phase) -> None:
-        from .sources import SOURCES
-
-        source = SOURCES[phase]
+        source = self._sources[phase]
         if source not in self._installed:
             self._installed.add(source)
             source(self)

@@ -15,18 +15,22 @@ UNTOUCHED_MODULES = ("posix", "_io")
 
 Opener = Callable[[str, int], int]
 
+_builtins: dict[tuple[str, str], "Builtin"] = {}
+
 
 class Builtin:
     """Replaces a built-in function. A plain wrapper would not do: kept in a class, it binds."""
 
-    def __init__(self, home: str, original: Call, around: Call) -> None:
+    def __init__(self, home: str, original: Call) -> None:
         functools.update_wrapper(self, original)
         self.__module__ = home
-        self._original = original
-        self._around = around
+        self._original = self._call = original
+
+    def wrap(self, around: Call) -> None:
+        self._call = functools.partial(around, self._call)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._around(self._original, *args, **kwargs)
+        return self._call(*args, **kwargs)
 
     def __reduce__(self) -> str:
         return self._original.__name__
@@ -35,28 +39,36 @@ class Builtin:
         return repr(self._original)
 
 
-def replace_builtins(table: dict[str, Call], open_file: Call, opener: Opener) -> None:
-    """Wrap the functions of `os` that `table` names, and `open`. `io.FileIO` gets the opener."""
-    replacements: dict[int, object] = {
-        id(io.open): Builtin("io", io.open, open_file),
-        id(io.FileIO): _file_io(opener),
-    }
+def wrap_file_functions(table: dict[str, Call], open_file: Call) -> None:
+    """Wrap `open`, and the functions of `os` that `table` names. `io.FileIO` calls `os.open`.
+
+    Each is replaced once. A later caller's wrappers run around an earlier one's.
+    """
+    replacements: dict[int, object] = {} if _builtins else {id(io.FileIO): _file_io()}
     capabilities = (
         os.supports_dir_fd,
         os.supports_fd,
         os.supports_follow_symlinks,
         os.supports_effective_ids,
     )
-    for name, around in table.items():
-        if original := getattr(os, name, None):
-            replacements[id(original)] = replacement = Builtin("os", original, around)
+    wanted = [(os, name, around) for name, around in table.items() if hasattr(os, name)]
+    for module, name, around in [(io, "open", open_file), *wanted]:
+        key = module.__name__, name
+        if key not in _builtins:
+            original = getattr(module, name)
+            replacements[id(original)] = _builtins[key] = Builtin(module.__name__, original)
             for functions in capabilities:
                 if original in functions:
-                    functions.add(replacement)
+                    functions.add(_builtins[key])
+        _builtins[key].wrap(around)
     _rebind(replacements)
 
 
-def _file_io(default_opener: Opener) -> type:
+def _open_descriptor(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o666)
+
+
+def _file_io() -> type:
     native = io.FileIO
 
     class Native(type(native)):  # type: ignore[misc]
@@ -73,7 +85,7 @@ def _file_io(default_opener: Opener) -> type:
             closefd: bool = True,
             opener: Opener | None = None,
         ) -> None:
-            super().__init__(file, mode, closefd, opener or default_opener)
+            super().__init__(file, mode, closefd, opener or _open_descriptor)
 
     return FileIO
 

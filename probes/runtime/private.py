@@ -1,6 +1,7 @@
 """Every use of torch's private API by the runtime and the probes.
 
-The tests in `tests/probes/` fail when torch moves one of them.
+`seams.py` names the private methods that are patched. The tests in `tests/probes/`
+fail when torch moves one of them.
 """
 
 import json
@@ -15,13 +16,15 @@ import torch.distributed as dist
 from torch.compiler import is_dynamo_compiling
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import dataloader
+from torch.utils.data._utils import fetch
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 LoaderIterator = dataloader._BaseDataLoaderIter
+WorkerIterator = dataloader._MultiProcessingDataLoaderIter
+RankIterator = dataloader._SingleProcessDataLoaderIter
+MapFetcher, StreamFetcher = fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher
 NEXT_INDEX = "_next_index"
-RESET_ITERATOR = "_reset"
-SYNC_BUFFERS = "_sync_module_buffers"
 # Every profiler that is about to record goes through this method of `autograd.profiler.profile`.
 PREPARE_TRACE = "_prepare_trace"
 

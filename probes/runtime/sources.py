@@ -12,7 +12,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.compiler import is_compiling
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
@@ -20,9 +19,9 @@ from torch.optim.optimizer import (
 from torch.utils.data import DataLoader
 
 from ..records import Phase
-from . import private
+from . import private, seams
 from .events import Call, Runtime
-from .patching import when_imported
+from .patching import Function, when_imported
 
 _COLLECTIVES = (
     *("all_reduce", "reduce", "broadcast", "barrier", "monitored_barrier", "gather", "scatter"),
@@ -34,7 +33,6 @@ _COLLECTIVES = (
 
 _SEQUENCES = (list, tuple)
 
-Function = Callable[..., Any]
 Subject = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
 
@@ -47,6 +45,10 @@ def _observe(
     subject: Subject | None = None,
     also: Sequence[object] = (),
 ) -> None:
+    _wrap(runtime, owner, name, _observer(runtime, phase, label, subject), also)
+
+
+def _observer(runtime: Runtime, phase: Phase, label: str, subject: Subject | None) -> seams.Build:
     stack = runtime.stack
 
     def build(original: Function) -> Function:
@@ -62,7 +64,7 @@ def _observe(
 
     if subject:
         private.skip_frames(subject.__code__, callees_too=True)
-    _wrap(runtime, owner, name, build, also)
+    return build
 
 
 def _wrap(
@@ -95,11 +97,10 @@ def _data(runtime: Runtime) -> None:
         loader = reference() if reference else None
         return args[0] if loader is None else loader
 
-    wrapper = runtime.patcher.wrap(private.LoaderIterator, "__init__", remember)
-    for function in (remember, wrapper):
-        private.skip_frames(function.__code__)
-    _observe(runtime, DataLoader, "__iter__", "data", "iter", _self)
-    _observe(runtime, private.LoaderIterator, "__next__", "data", "next", loader_of)
+    seams.ITERATOR_INIT.wrap(runtime.patcher, remember)
+    seams.LOADER_ITER.wrap_directly(runtime.patcher, _observer(runtime, "data", "iter", _self))
+    fetching = _observer(runtime, "data", "next", loader_of)
+    seams.ITERATOR_NEXT.wrap_directly(runtime.patcher, fetching)
 
 
 def _forward(runtime: Runtime) -> None:
@@ -187,7 +188,8 @@ def _optimizer(runtime: Runtime) -> None:
     # After an overflow the scaler skips the optimizer, but the step has still been taken.
     _observe(runtime, torch.amp.GradScaler, "step", "optimizer", "step", scaled)
     _observe(runtime, torch.amp.GradScaler, "unscale_", "optimizer", "unscale", scaled)
-    _observe(runtime, torch.optim.Optimizer, "zero_grad", "optimizer", "zero_grad", _self)
+    zeroing = _observer(runtime, "optimizer", "zero_grad", _self)
+    seams.OPTIMIZER_ZERO_GRAD.wrap_directly(runtime.patcher, zeroing)
     utils = torch.nn.utils
     for name in ("clip_grad_norm_", "clip_grad_value_"):
         _observe(runtime, utils.clip_grad, name, "optimizer", "clip", also=[utils])
@@ -206,14 +208,8 @@ def _comm(runtime: Runtime) -> None:
         if hasattr(dist.distributed_c10d, name):
             _collective(runtime, name)
     _observe(runtime, dist.Work, "wait", "comm", "wait")
-    _observe(
-        runtime,
-        DistributedDataParallel,
-        private.SYNC_BUFFERS,
-        "comm",
-        "ddp_buffers",
-        lambda args, kwargs: args[0].process_group,
-    )
+    syncing = _observer(runtime, "comm", "ddp_buffers", lambda args, kwargs: args[0].process_group)
+    seams.DDP_SYNC_BUFFERS.wrap_directly(runtime.patcher, syncing)
 
 
 def _collective(runtime: Runtime, name: str) -> None:
@@ -241,7 +237,7 @@ def _checkpoint(runtime: Runtime) -> None:
     when_imported("safetensors.torch", observe("save_file"))
 
 
-SOURCES: dict[Phase, Callable[[Runtime], None]] = {
+_SOURCES: dict[Phase, Callable[[Runtime], None]] = {
     "data": _data,
     "forward": _forward,
     "inference": _forward,
@@ -250,3 +246,8 @@ SOURCES: dict[Phase, Callable[[Runtime], None]] = {
     "comm": _comm,
     "checkpoint": _checkpoint,
 }
+
+
+def new_runtime() -> Runtime:
+    """A runtime whose events come from torch."""
+    return Runtime(_SOURCES)

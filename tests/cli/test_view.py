@@ -12,7 +12,7 @@ import pytest
 
 from autotune.cli.view import view
 from autotune.errors import AutotuneError, UsageError
-from autotune.launch import viewer
+from autotune.launch.supervisor import viewer
 from support.browser import Report, browser_page
 from support.documents import MARKUP, search_result, store, straggler_summary
 

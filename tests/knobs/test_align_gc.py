@@ -1,6 +1,6 @@
 import pytest
 
-from autotune.knobs.align_gc import ALIGNED_EVERY
+from autotune.knobs.align_gc.knob import ALIGNED_EVERY
 from support.knobs import declined, reports, toy_script
 
 ALIGN = {"align_gc": True}

@@ -114,7 +114,7 @@ def test_ranks_whose_datasets_differ_do_not_share_and_the_limit_is_heeded(jobs, 
             labels.update(batch[1].tolist())
             toy.loss_of(model, batch).backward()
             optimizer.step()
-        from autotune.remedies.cache_store import node_store
+        from autotune.remedies.cache.store import node_store
         toy.report(labels=list(labels), full=node_store("memory").full)
         """,
     )

@@ -8,7 +8,7 @@ import pytest
 from autotune.config import check_config
 from autotune.errors import Declined, UsageError
 from autotune.knobs import KNOBS
-from autotune.knobs.traded_flags import recognised_flags
+from autotune.knobs.common.traded_flags import recognised_flags
 from autotune.reports.summary import PARTS, Environment, Loader, RankSummary, Setup, Summary
 
 FLAGS = {"batch_size": 8, "eval_batch_size": 8, "gradient_accumulation_steps": 4, "epochs": 4}

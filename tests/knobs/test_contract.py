@@ -10,8 +10,8 @@ import pytest
 
 from autotune.config import check_config
 from autotune.knobs import KNOBS, Effect, effect_of
-from autotune.knobs.compression import POWER_SGD_START
-from autotune.knobs.sharding.knob import FSDP
+from autotune.knobs.common.values import FSDP
+from autotune.knobs.compression.constants import POWER_SGD_START
 from autotune.launch.target import Target
 from autotune.verification import Verifier
 from support.knobs import CLASSIFIER, FLAGS, FOLDER

@@ -1,4 +1,4 @@
-from autotune.knobs.ddp import bucket_layout
+from autotune.knobs.ddp.knob import bucket_layout
 from support.knobs import reports, same_weights, toy_script
 
 TRAIN = """

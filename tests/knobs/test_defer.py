@@ -49,8 +49,8 @@ def test_a_late_read_on_one_rank_ends_the_deferring_and_names_its_line(jobs):
     script = accumulating(
         jobs,
         before="""
-            import datetime, autotune.knobs.agreement
-            autotune.knobs.agreement.PATIENCE = datetime.timedelta(seconds=0.2)
+            import datetime, autotune.knobs.common.agreement
+            autotune.knobs.common.agreement.PATIENCE = datetime.timedelta(seconds=0.2)
         """,
         between="if (rank, step, index) == (0, 3, 0) or rank == 0 < step - 3: "
         "norms.append(network.head.weight.grad.norm().item())",

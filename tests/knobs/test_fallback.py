@@ -8,7 +8,7 @@ def guarded(jobs, fires):
     return toy_script(
         jobs,
         f"""
-        from autotune.knobs.fallback import fall_back
+        from autotune.knobs.common.fallback import fall_back
 
         model = DDP(toy.Network())
         optimizer = torch.optim.SGD(model.parameters(), 0.1)

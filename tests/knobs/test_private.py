@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
-from autotune.knobs import private
+from autotune.knobs.common import private
 
 
 def test_tensors():
@@ -32,7 +32,6 @@ def test_loaders():
     loader = DataLoader(range(2), num_workers=1, persistent_workers=True)
     iterator = iter(loader)
     assert private.kept_iterator(loader) is iterator
-    assert callable(getattr(iterator, private.RESET_ITERATOR))
     assert not private.is_idle(iterator)
     assert [int(next(iterator)) for _ in range(2)] == [0, 1]
     assert private.is_idle(iterator)
@@ -78,7 +77,6 @@ def test_ddp():
     model = DistributedDataParallel(network, static_graph=True)
     assert [id(each) for each in private.reduced_parameters(model)] == [id(network.weight)]
     assert (private.is_joining(model), private.listed_comm_hooks(model)) == (False, [])
-    assert callable(getattr(model, private.REGISTER_BUILTIN_HOOK))
     assert private.awaits_first_backward(model)
     model(torch.ones(1)).backward()
     assert not private.awaits_first_backward(model)

@@ -128,7 +128,7 @@ def test_ranks_agree_on_a_new_name_after_restarts_with_other_world_sizes():
 RESTARTS = """
     import os, torch
     import torch.distributed as dist
-    from autotune.remedies.exchange import Exchange
+    from autotune.remedies.balance.exchange import Exchange
     rank, attempt = int(os.environ["RANK"]), int(os.environ["TORCHELASTIC_RESTART_COUNT"])
     # What a node sees that was restarted because of another.
     os.environ["TORCHELASTIC_RESTART_COUNT"] = str(attempt * rank)
@@ -143,7 +143,8 @@ RESTARTS = """
         if not attempt and step == 2:
             raise ValueError("the first attempt fails")
     exchange.post(attempt)
-    os.write(1, f"heard {exchange.collect()}, {type(next(model.parameters())).__name__}\\n".encode())
+    kind = type(next(model.parameters())).__name__
+    os.write(1, f"heard {exchange.collect()}, {kind}\\n".encode())
     dist.barrier()
 """
 TORCHRUN = BIN / "python", "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"

@@ -5,9 +5,9 @@ import psutil
 import pytest
 
 from autotune.errors import UsageError
-from autotune.launch.hangs import Watchdog
-from autotune.launch.results import read_records
-from autotune.launch.whereabouts import Lookout
+from autotune.launch.in_rank.stack_dump import Lookout
+from autotune.launch.local.results import read_records
+from autotune.launch.supervisor.hangs import Watchdog
 from autotune.probes.schedule import Window
 from autotune.probes.status import Pulse, report_pulse
 from support.processes import FAULTY
@@ -101,7 +101,7 @@ def test_a_busy_rank_does_not_list_the_machines_processes(monkeypatch, spins):
     # Against a thread that wants the GIL that takes seconds, in which the rank seems frozen.
     listed = []
     monkeypatch.setattr(psutil.Process, "children", lambda *_, **__: listed.append(True) or [])
-    monkeypatch.setattr("autotune.launch.whereabouts._places", set)
+    monkeypatch.setattr("autotune.launch.in_rank.stack_dump._places", set)
     lookout = Lookout(Pulse(0, 1, "node"), patience_s=30)
     lookout.spins = spins
     for _ in range(4):

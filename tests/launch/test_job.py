@@ -8,10 +8,10 @@ import sys
 import psutil
 import pytest
 
-from autotune.launch.job import run_job
+from autotune.launch.local.results import read_records
+from autotune.launch.local.warm import WarmParent
 from autotune.launch.plan import Plan, log_path
-from autotune.launch.results import read_records
-from autotune.launch.warm import WarmParent
+from autotune.launch.supervisor.job import run_job
 from autotune.probes.schedule import Window
 from support.jobs import SCRIPTS
 from support.processes import FAULTY

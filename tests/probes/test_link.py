@@ -3,7 +3,7 @@ from datetime import timedelta
 import pytest
 import torch.distributed as dist
 
-from autotune.launch.results import read_records
+from autotune.launch.local.results import read_records
 from autotune.probes.link import all_arrive
 from autotune.probes.schedule import Window
 from autotune.reports.markdown import to_markdown

@@ -11,9 +11,9 @@ from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
-from autotune.probes.runtime import private
-from autotune.probes.runtime.events import Runtime
+from autotune.probes.runtime import private, seams
 from autotune.probes.runtime.patching import Patcher
+from autotune.probes.runtime.sources import new_runtime
 
 
 @pytest.fixture
@@ -106,7 +106,7 @@ def test_the_step_that_creates_the_state_for_a_checkpoint_is_no_update(kind):
     model, steps, updates = nn.Linear(2, 2), [], []
     optimizer = kind(model.parameters())
     optimizer.register_step_post_hook(lambda *_: steps.append("step"))
-    runtime = Runtime()
+    runtime = new_runtime()
     runtime.on_update(updates.append)
     try:
         get_optimizer_state_dict(model, optimizer)
@@ -135,7 +135,7 @@ def test_the_default_store_is_reachable():
 
 @pytest.mark.usefixtures("group")
 def test_ddp_shows_its_buckets_hook_and_buffer_broadcast(patcher):
-    broadcasts = results_of(patcher, DistributedDataParallel, private.SYNC_BUFFERS)
+    broadcasts = results_of(patcher, DistributedDataParallel, seams.DDP_SYNC_BUFFERS.name)
     layers = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8))
     model = DistributedDataParallel(layers, bucket_cap_mb=1e-6)
     assert not private.has_comm_hook(model)

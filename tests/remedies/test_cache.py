@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.utils.data import Subset
 
-from autotune.remedies.cache import CachedDataset, StaleSample, Uncacheable
+from autotune.remedies.cache.dataset import CachedDataset, StaleSample, Uncacheable
 
 SCALE = 1
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.nn import functional as fn
 
-from autotune.remedies.loss_terms import Unbalanceable, terms_of, weigh, weights_for
-from autotune.remedies.splits import plain, resized
+from autotune.remedies.balance.loss_terms import Unbalanceable, terms_of, weigh, weights_for
+from autotune.remedies.balance.splits import plain, resized
 
 RANKS, BATCH = 3, 4
 

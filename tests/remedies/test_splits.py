@@ -5,9 +5,9 @@ import random
 import pytest
 import torch
 
-from autotune.knobs.balancing import rows_that_fit
-from autotune.remedies.lengths import extent_of, stand_in
-from autotune.remedies.splits import BySpeed, ByTokens, Extent, plain, resized
+from autotune.knobs.balance.patch import rows_that_fit
+from autotune.remedies.balance.lengths import extent_of, stand_in
+from autotune.remedies.balance.splits import BySpeed, ByTokens, Extent, plain, resized
 
 
 def simulate(pace, steps, ranks=2, noise=0.0, limit=32):

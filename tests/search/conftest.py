@@ -8,7 +8,7 @@ import pytest
 
 from autotune import knobs
 from autotune.errors import Declined
-from autotune.launch.failures import JobFailure
+from autotune.launch.local.failures import JobFailure
 from autotune.launch.target import Target
 from autotune.reports.verification import Verification
 from autotune.search import proof, results, running

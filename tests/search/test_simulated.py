@@ -6,7 +6,7 @@ from optuna.storages.journal import JournalFileBackend, JournalStorage
 
 from autotune.config import load_config
 from autotune.errors import AutotuneError, UsageError
-from autotune.launch.failures import JobFailure
+from autotune.launch.local.failures import JobFailure
 from autotune.search.space import identity
 from support.records import GIB
 

@@ -8,9 +8,9 @@ import textwrap
 from pathlib import Path
 
 from autotune.config import check_config
-from autotune.launch.job import run_job
+from autotune.launch.local.results import read_records
 from autotune.launch.plan import Plan, log_path
-from autotune.launch.results import read_records
+from autotune.launch.supervisor.job import run_job
 from autotune.launch.target import Target
 from autotune.probes.schedule import Window
 

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from autotune.launch.job import run_job
 from autotune.launch.plan import Plan, log_path
+from autotune.launch.supervisor.job import run_job
 from autotune.probes.fingerprint.format import Request
 from autotune.verification import Verifier
 from support.changes import STYLES, flag

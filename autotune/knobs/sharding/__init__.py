@@ -1,5 +1,1 @@
 """Splits the optimizer's state, the gradients and the parameters of a DDP script between ranks."""
-
-from .knob import Sharding
-
-__all__ = ["Sharding"]

@@ -6,18 +6,17 @@ So they keep their fused kernels, and can have sharded and whole parameters side
 import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor.experimental import implicit_replication
 from torch.optim import Optimizer
 
+from ...probes.runtime import seams
 from . import private
+from .full_state.shard_owner import ShardOwner
 from .kept import successor_of
-
-if TYPE_CHECKING:
-    from .parameter_sharder import ParameterSharder
 
 Function = Callable[..., Any]
 
@@ -59,7 +58,7 @@ def _stand_in(parameter: torch.Tensor) -> torch.Tensor:
 
 
 class Gradients:
-    def __init__(self, sharder: "ParameterSharder[Any]") -> None:
+    def __init__(self, sharder: ShardOwner[Any]) -> None:
         self._sharder = sharder
         utils = torch.nn.utils
         for name in ("clip_grad_norm_", "clip_grad_value_"):
@@ -67,7 +66,7 @@ class Gradients:
         sharder.wrap(utils.clip_grad, private.TOTAL_NORM, self._measuring)
         sharder.wrap(utils.clip_grad, private.CLIP_WITH_NORM, self._scaling)
         sharder.wrap(torch.amp.GradScaler, private.UNSCALE, self._unscaling)
-        sharder.wrap(Optimizer, "zero_grad", self._zeroing)
+        seams.OPTIMIZER_ZERO_GRAD.wrap(sharder.runtime.patcher, self._zeroing)
         sharder.wrap(torch.nn.Module, "zero_grad", self._zeroing)
 
     def _clipping(self, original: Function, /, parameters: Any, *args: Any, **kwargs: Any) -> Any:

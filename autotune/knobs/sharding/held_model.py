@@ -8,10 +8,10 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..private import tensors_on_storage
+from ..common.private import tensors_on_storage
 from . import private
+from .errors import decline
 from .kept import aliases_of, forward_to
-from .knob import decline
 
 
 class HeldModel:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..private import flatten, unflatten
+from ..common.private import flatten, unflatten
 from . import private
 
 # Code that knows what a shard is, and code that only passes a call on.

@@ -1,29 +1,17 @@
-"""The `sharding` key."""
+"""Declares `sharding`."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 from ..base import UNSHOWN, Config, Footprint, Knob
-from ..values import check_choice, ddp_setup_of, setup_of, share_of
+from ..common.values import FSDP, check_choice, ddp_setup_of, setup_of, share_of
 from . import by_hand
+from .constants import COMPILED, KEY, OWN_SHARDING, PER_PARAMETER
 
 if TYPE_CHECKING:
     from ...probes.runtime.events import Runtime
     from ...reports.summary import Summary
 
-# The values that put FSDP in the place of DDP.
-FSDP = ("zero2", "zero3", "hybrid")
-# Optimizers that update each element by itself, and those that need all of a parameter.
-ELEMENTWISE = (
-    *("Adadelta", "Adagrad", "Adam", "Adamax", "AdamW", "ASGD"),
-    *("NAdam", "RAdam", "RMSprop", "Rprop", "SGD"),
-)
-PER_PARAMETER = ("Adafactor", "Muon", "SparseAdam")
-
-ONE_RANK = "a single rank has no other to share its state with"
-OWN_SHARDING = "the script shards its model itself"
-OWN_HOOK = "the script's communication hook needs DDP's all-reduce. zero1 keeps that"
-COMPILED = "torch.compile cannot follow a hidden tensor that is split between ranks"
 
 _DDP_KEYS = (
     *("bucket_cap_mb", "gradient_as_bucket_view", "static_graph"),
@@ -38,7 +26,7 @@ _NOT_WITH_TENSOR = {
 
 
 class Sharding(Knob):
-    key = "sharding"
+    key = KEY
     relieves = ("memory", "optimizer")
 
     def check(self, value: Any) -> None:
@@ -126,7 +114,7 @@ class Sharding(Knob):
 
             Zero1(runtime, syncs_late=bool(config.get("defer_gradient_sync")))
         elif value in FSDP:
-            from .fsdp import Fsdp
+            from .fsdp.sharder import Fsdp
 
             Fsdp(runtime, value)
         elif value == "tensor":
@@ -137,11 +125,3 @@ class Sharding(Knob):
             from .sharder import forbid_own_sharding
 
             forbid_own_sharding(runtime)
-
-
-def give_up(reason: str) -> NoReturn:
-    """For what follows from a failure elsewhere, which a `Declined` would hide from the user."""
-    raise RuntimeError(f"cannot go on with `{Sharding.key}`: {reason}")
-
-
-decline = Sharding.decline

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 from . import private
-from .knob import decline, give_up
+from .errors import decline, give_up
 from .wire import PATIENCE, Answer, Refused, Wire
 
 _EXIT = "exits"

@@ -7,8 +7,8 @@ Anything else that the script does with the model is the business of the rank th
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, Generic, TypeVar
-from weakref import WeakKeyDictionary, WeakSet
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -16,35 +16,27 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from ...probes.runtime import seams
 from ...probes.runtime.events import Call, Runtime
 from ...probes.runtime.private import never_compiled, skip_frames
-from ..private import REGISTER_BUILTIN_HOOK
 from . import private
+from .constants import ELEMENTWISE, OWN_HOOK
+from .errors import decline
+from .full_state.module_guard import ModuleGuard
+from .full_state.shard_owner import Model, ShardOwner
+from .full_state.tensor_guard import TensorGuard
 from .gradients import Gradients, on_shards
-from .held_model import HeldModel
 from .kept import successor_of
-from .knob import ELEMENTWISE, OWN_HOOK, decline
-from .module_guard import ModuleGuard
 from .route import Route
-from .sharder import Function, Sharder
-from .tensor_guard import TensorGuard
-from .wholes import Wholes
+from .sharder import Function
 from .wire import Answer
 
-Model = TypeVar("Model", bound=HeldModel)
 
-
-class ParameterSharder(Sharder, Generic[Model]):
+class ParameterSharder(ShardOwner[Model]):
     optimizer_names = ELEMENTWISE
 
     def __init__(self, runtime: Runtime) -> None:
         super().__init__(runtime)
-        self.wholes = Wholes(self)
-        self.sharded: WeakSet[Model] = WeakSet()
-        self.hook_keys: set[int] = set()
-        self.shard_group: Any = None
-        # In torch's own code for an update.
-        self.updating = False
         self.route: Route | None = None
         self._of: WeakKeyDictionary[DistributedDataParallel, Model] = WeakKeyDictionary()
         self._pass_failed = self._stepped = False
@@ -52,18 +44,17 @@ class ParameterSharder(Sharder, Generic[Model]):
         # Whether a forward pass awaits its backward pass.
         self._pending = False
         self._backward: contextlib.ExitStack | None = None
-        for name in ("register_comm_hook", REGISTER_BUILTIN_HOOK):
-            self.wrap(DistributedDataParallel, name, self._hooking_up)
+        for seam in seams.DDP_REGISTER_HOOKS:
+            seam.wrap(runtime.patcher, self._hooking_up)
         runtime.subscribe(["backward"])
         self.wrap(torch.autograd, "backward", self._differentiating)
         self._modules = ModuleGuard(self)
         TensorGuard(self)
         Gradients(self)
-        self.wrap(Optimizer, "add_param_group", self._following)
+        seams.OPTIMIZER_ADD_PARAM_GROUP.wrap(self.runtime.patcher, self._following)
 
     @property
     def passing(self) -> bool:
-        """Whether all ranks are in a training pass."""
         return self.route is not None
 
     def take_over(
@@ -162,7 +153,6 @@ class ParameterSharder(Sharder, Generic[Model]):
 
     @contextlib.contextmanager
     def update(self, doing: str) -> Iterator[None]:
-        """For code that knows what a shard is."""
         updating = self.updating
         with self.together(doing):
             self.updating = True

@@ -12,7 +12,6 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-BUILD_REDUCER = "_ddp_init_helper"
 CONVERT = "_apply"
 UNSCALE = "_unscale_grads_"
 TOTAL_NORM, CLIP_WITH_NORM = "_get_total_norm", "_clip_grads_with_norm_"

@@ -15,15 +15,16 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from ...probes.runtime import seams
 from ...probes.runtime.events import Call, Runtime
 from ...probes.runtime.private import never_compiled, skip_frames
 from ...probes.runtime.tensors import parameters_of
-from ..models import require_by_first_update
-from ..private import in_backward, is_joining
-from ..values import NO_DDP
+from ..common.models import require_by_first_update
+from ..common.private import in_backward, is_joining
+from ..common.values import NO_DDP
 from . import private
-from .checkpoints import Checkpoints
-from .knob import ONE_RANK, OWN_SHARDING, Sharding, decline
+from .constants import KEY, ONE_RANK, OWN_SHARDING
+from .errors import decline
 from .lockstep import Lockstep
 from .wire import Answer, Refused
 
@@ -50,13 +51,12 @@ class Sharder(ABC):
         self.ranks: list[int] = []
         self._unsynced: WeakSet[DistributedDataParallel] = WeakSet()
         runtime.subscribe(["comm"], self._collective, self._collective_ended)
-        self.wrap(DistributedDataParallel, "__init__", self._building)
-        self.wrap(DistributedDataParallel, "forward", self._forwarding)
-        self.wrap(Optimizer, "profile_hook_step", self._hooking)
-        self.wrap(Optimizer, "add_param_group", self._adding_group)
-        self.checkpoints = Checkpoints(self)
+        seams.DDP_INIT.wrap(self.runtime.patcher, self._building)
+        seams.DDP_FORWARD.wrap(self.runtime.patcher, self._forwarding)
+        seams.OPTIMIZER_PROFILE_HOOK_STEP.wrap(self.runtime.patcher, self._hooking)
+        seams.OPTIMIZER_ADD_PARAM_GROUP.wrap(self.runtime.patcher, self._adding_group)
         forbid_own_sharding(runtime, lambda: bool(self.ranks))
-        require_by_first_update(runtime, Sharding.key, lambda: self.ranks, NO_DDP)
+        require_by_first_update(runtime, KEY, lambda: self.ranks, NO_DDP)
 
     @abstractmethod
     def build(self, construct: Callable[[], None], model: DistributedDataParallel) -> None:

@@ -14,15 +14,17 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ...probes.feed_forward import shaped_as_pairs
+from ...probes.runtime import seams
 from ...probes.runtime.events import Call, Runtime
 from ...probes.runtime.private import is_compiled, never_compiled
 from ...probes.runtime.tensors import parameters_of
-from ...remedies.data_flow import DataFlow, no_pair
-from ...remedies.split_layers import SplitLinear, Team
-from ..models import may_check
+from ...remedies.tensor_parallel.data_flow import DataFlow, no_pair
+from ...remedies.tensor_parallel.split_layers import SplitLinear, Team
+from ..common.models import may_check
 from . import private
+from .constants import COMPILED
+from .errors import decline
 from .held_model import HeldModel, check_plain_wrapper
-from .knob import COMPILED, decline
 from .parameter_sharder import ParameterSharder
 from .sharder import Function
 
@@ -98,7 +100,7 @@ class Tensor(ParameterSharder[SplitModel]):
         self._owners: WeakValueDictionary[int, SplitModel] = WeakValueDictionary()
         self._constructing: DistributedDataParallel | None = None
         self._has_pair = False
-        self.wrap(DistributedDataParallel, private.BUILD_REDUCER, self._reducer)
+        seams.DDP_BUILD_REDUCER.wrap(self.runtime.patcher, self._reducer)
         self.wrap(nn.Linear, "forward", self._linear)
         runtime.subscribe(["optimizer"], self._optimizer, self._optimizer)
 

@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from ...probes.runtime.attempts import fresh_keys
 from ...probes.runtime.tensors import dtype_name
-from .knob import give_up
+from .errors import give_up
 
 # Tensors, and values that JSON can hold.
 Answer = dict[str, Any]

@@ -16,9 +16,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ...probes.runtime.events import Call, Runtime
 from ...probes.runtime.private import skip_frames
 from ...probes.runtime.tensors import parameters_of
-from ..private import reduced_parameters
+from ..common.private import reduced_parameters
 from . import private
-from .knob import ELEMENTWISE, PER_PARAMETER, decline
+from .constants import ELEMENTWISE, PER_PARAMETER
+from .errors import decline
+from .optimizer_state import Checkpoints
 from .sharder import Sharder
 from .wire import Answer
 
@@ -35,6 +37,7 @@ class Zero1(Sharder):
 
     def __init__(self, runtime: Runtime, syncs_late: bool) -> None:
         super().__init__(runtime, syncs_late)
+        Checkpoints(self)
         self._owners: Any = WeakIdKeyDictionary()
         self._group: Any = None
         self._will_reduce = self._reducing = False

@@ -37,9 +37,9 @@ class _RefuseTorch:
 
 def _start() -> None:
     try:
-        from autotune.launch import inside
+        from autotune.launch.in_rank import startup
 
-        inside.start()
+        startup.start()
     except Exception as error:
         # Other Python programs in the job, such as a wrapper script, are none of our business.
         if not (isinstance(error, ModuleNotFoundError) and _is_harmless()):

@@ -10,9 +10,9 @@ import msgspec
 
 from ...probes.fingerprint.format import Request
 from ...probes.schedule import Window
-from ..parcels import PIECE_BYTES, Parcel
-from ..processes import Exit
-from ..tree import Placement
+from ..file_transfer import PIECE_BYTES, Parcel
+from ..local.processes import Exit
+from ..local.tree import Placement
 
 PROTOCOL = 1
 _LENGTH = struct.Struct("!I")

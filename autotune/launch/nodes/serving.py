@@ -11,14 +11,15 @@ from pathlib import Path
 from ...config import check_config
 from ...errors import AutotuneError
 from ...probes import status
-from .. import failures, parcels
+from .. import file_transfer
+from ..local import failures
+from ..local.processes import Processes
+from ..local.results import redacting_logs
+from ..local.tree import build_tree
+from ..local.warm import WarmParent
 from ..plan import OWN_LAUNCH, SALVAGE, Plan, log_path
-from ..processes import Processes
-from ..results import redacting_logs
 from ..scratch import Scratch
 from ..target import Target
-from ..tree import build_tree
-from ..warm import WarmParent
 from .messages import Ended, Failed, Goodbye, Link, Salvage, Start
 
 _RELAY_S = 0.2
@@ -74,7 +75,7 @@ def _run(
     plan = Plan(check_config(start.config), str(folder), start.window, True, start.fingerprint)
     log_path(folder, None).parent.mkdir(parents=True)
     status.mark(folder, OWN_LAUNCH)
-    outbox = parcels.Outbox(folder)
+    outbox = file_transfer.Outbox(folder)
     with Scratch([*allow_write, folder]) as scratch:
         extra = {**plan.environment(), **scratch.environment()}
         tree = build_tree(target, folder, extra, start.placement, start.port)
@@ -83,12 +84,12 @@ def _run(
         advice = failures.blame_on_layer(folder, scratch) if processes.failed else None
         report = scratch.report()
     # Only now, so that no large file shares the network with steps that are being timed.
-    for parcel in outbox.parcels(parcels.EVERYTHING):
+    for parcel in outbox.parcels(file_transfer.EVERYTHING):
         link.send(parcel)
     link.send(Ended(report.notes, report.kernel_enforced, advice))
 
 
-def _relay(link: Link, processes: Processes, outbox: parcels.Outbox, folder: Path) -> None:
+def _relay(link: Link, processes: Processes, outbox: file_transfer.Outbox, folder: Path) -> None:
     """Pass on how the job is doing, until it has ended or the lead wants it to."""
     told = False
     sources: list[Link | Processes] = [link, processes]
@@ -102,7 +103,7 @@ def _relay(link: Link, processes: Processes, outbox: parcels.Outbox, folder: Pat
             status.mark(folder, SALVAGE)
         for source in select.select(sources, [], [], _RELAY_S)[0]:
             source.read()
-        for parcel in outbox.parcels(parcels.STATUS):
+        for parcel in outbox.parcels(file_transfer.STATUS):
             link.send(parcel)
         if processes.failed and not told:
             told = True

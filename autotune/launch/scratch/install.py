@@ -11,11 +11,11 @@ def install(layout: Layout, preloaded: bool) -> None:
 
         beyond_libc.install(layout)
     else:
-        from ...probes.runtime.file_builtins import replace_builtins
+        from ...probes.runtime.file_builtins import wrap_file_functions
         from . import libraries
         from .calls import Calls
 
         calls = Calls(layout)
-        replace_builtins(calls.table(), calls.open_file, calls.opener)
+        wrap_file_functions(calls.table(), calls.open_file)
         libraries.install(calls, layout)
     trackers.install(layout)

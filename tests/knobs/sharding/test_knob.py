@@ -6,8 +6,8 @@ from torch import nn
 from autotune.config import check_config
 from autotune.errors import Declined
 from autotune.knobs import KNOBS
-from autotune.knobs.sharding.blocks import find_blocks
-from autotune.knobs.sharding.mesh import hybrid_shape
+from autotune.knobs.sharding.fsdp.blocks import find_blocks
+from autotune.knobs.sharding.fsdp.mesh import hybrid_shape
 from autotune.reports.summary import Environment, RankSummary, Setup, Summary
 
 KNOB = KNOBS["sharding"]

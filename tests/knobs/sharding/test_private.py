@@ -13,6 +13,7 @@ from torch.distributed.tensor.parallel.ddp import _pre_dp_module_transform
 from torch.nn.parallel import DistributedDataParallel
 
 from autotune.knobs.sharding import private
+from autotune.probes.runtime import seams
 from autotune.remedies.private import leave_out_of_ddp
 
 
@@ -26,7 +27,6 @@ def mesh():
 def test_what_is_patched_exists():
     state, group = private.fsdp_classes()
     for owner, names in [
-        (DistributedDataParallel, [private.BUILD_REDUCER]),
         (nn.Module(), [private.CONVERT, *private.FORWARD_HOOKS, *private.HOOK_FLAGS]),
         (torch.amp.GradScaler, [private.UNSCALE]),
         (nn.utils.clip_grad, [private.TOTAL_NORM, private.CLIP_WITH_NORM]),
@@ -55,7 +55,7 @@ def test_ddp_runs_without_its_reducer(mesh):
 
 
 def test_the_reducer_is_built_from_three_lists():
-    build = inspect.signature(getattr(DistributedDataParallel, private.BUILD_REDUCER))
+    build = inspect.signature(getattr(DistributedDataParallel, seams.DDP_BUILD_REDUCER.name))
     expected = ["parameters", "expect_sparse_gradient", "param_to_name_mapping"]
     assert list(build.parameters)[1:4] == expected
 

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from autotune.launch.tree import reserved_port
+from autotune.launch.local.tree import reserved_port
 from support.cluster import ADDRESSES, VARIABLES, two_nodes
 from support.processes import FAULTY, Background, wait_until
 

@@ -4,12 +4,12 @@ import threading
 import pytest
 
 from autotune.errors import AutotuneError, UsageError
-from autotune.launch import parcels
-from autotune.launch.nodes import meeting
+from autotune.launch import file_transfer
+from autotune.launch.local.tree import Placement, reserved_port
+from autotune.launch.nodes import rendezvous
 from autotune.launch.nodes.messages import Goodbye, Link, Start
 from autotune.launch.nodes.serving import serve
 from autotune.launch.target import Target
-from autotune.launch.tree import Placement, reserved_port
 
 
 @pytest.fixture
@@ -31,18 +31,18 @@ def test_a_large_file_arrives_whole_and_only_once(links, tmp_path):
     here, there = tmp_path / "here", tmp_path / "there"
     (here / "traces").mkdir(parents=True)
     there.mkdir()
-    content = bytes(range(251)) * (parcels.PIECE_BYTES // 100)
+    content = bytes(range(251)) * (file_transfer.PIECE_BYTES // 100)
     (here / "traces" / "rank-3.json.gz").write_bytes(content)
-    outbox = parcels.Outbox(here)
-    pieces = list(outbox.parcels(parcels.EVERYTHING))
+    outbox = file_transfer.Outbox(here)
+    pieces = list(outbox.parcels(file_transfer.EVERYTHING))
     sender = threading.Thread(target=lambda: list(map(links[0].send, pieces)))
     sender.start()
     for _ in pieces:
         assert not (there / "traces" / "rank-3.json.gz").exists()
-        parcels.deliver(there, links[1].receive())
+        file_transfer.deliver(there, links[1].receive())
     sender.join()
     assert (there / "traces" / "rank-3.json.gz").read_bytes() == content
-    assert not list(outbox.parcels(parcels.EVERYTHING))
+    assert not list(outbox.parcels(file_transfer.EVERYTHING))
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def test_a_large_file_arrives_whole_and_only_once(links, tmp_path):
 def test_only_a_jobs_own_files_are_taken(tmp_path, name):
     (tmp_path / "job").mkdir()
     with pytest.raises(ValueError, match="not one of a job's files"):
-        parcels.deliver(tmp_path / "job", parcels.Parcel(name, b"content"))
+        file_transfer.deliver(tmp_path / "job", file_transfer.Parcel(name, b"content"))
     assert list(tmp_path.rglob("*")) == [tmp_path / "job"]
 
 
@@ -68,15 +68,15 @@ def test_a_received_config_is_checked_before_anything_runs(links, tmp_path):
 
 def test_without_node_ranks_the_first_at_the_endpoint_leads_and_listens_only_there(endpoint):
     target = Target.parse([__file__], 1, "2", None, endpoint)
-    with meeting.listen(target) as listener:
+    with rendezvous.listen(target) as listener:
         assert listener.getsockname() == target.endpoint
-        assert meeting.listen(target) is None
+        assert rendezvous.listen(target) is None
 
 
 def test_nodes_that_never_come_are_missed(endpoint, monkeypatch):
-    monkeypatch.setattr(meeting, "JOIN_S", 0.1)
+    monkeypatch.setattr(rendezvous, "JOIN_S", 0.1)
     target = Target.parse([__file__], 1, "3", None, endpoint)
-    with meeting.listen(target) as listener, pytest.raises(AutotuneError, match="only 1 of 3"):
-        meeting.gather(listener, target, print)
+    with rendezvous.listen(target) as listener, pytest.raises(AutotuneError, match="only 1 of 3"):
+        rendezvous.gather(listener, target, print)
     with pytest.raises(AutotuneError, match="the first node did not answer"):
-        meeting.connect(target)
+        rendezvous.connect(target)

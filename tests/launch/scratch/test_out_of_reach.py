@@ -8,9 +8,9 @@ import sys
 
 import pytest
 
-from autotune.launch.job import run_job
 from autotune.launch.plan import Plan
 from autotune.launch.scratch import preload
+from autotune.launch.supervisor.job import run_job
 from autotune.launch.target import Target
 
 BLAME = "autotune's file protection is the likely cause"

@@ -10,19 +10,20 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from torch.utils.data import DataLoader
 
 from autotune.probes.fingerprint import private
-from autotune.probes.runtime.private import LoaderIterator
+from autotune.probes.runtime.private import LoaderIterator, MapFetcher
+from autotune.probes.runtime.seams import ITERATOR_RESET
 
 
 def test_a_fetcher_reads_its_dataset_by_index():
-    fetcher = private.MapFetcher("abc", True, list, False)
+    fetcher = MapFetcher("abc", True, list, False)
     fetcher.dataset = "xyz"
 
     assert fetcher.fetch([2, 0]) == ["z", "x"]
 
 
 def test_an_iterator_is_reset_through_one_method():
-    assert "loader" in inspect.signature(getattr(LoaderIterator, private.RESET_ITERATOR)).parameters
-    assert private.RESET_ITERATOR in inspect.getsource(DataLoader.__iter__)
+    assert "loader" in inspect.signature(getattr(LoaderIterator, ITERATOR_RESET.name)).parameters
+    assert ITERATOR_RESET.name in inspect.getsource(DataLoader.__iter__)
 
 
 def test_wrappers_add_only_the_known_names():

@@ -1,0 +1,1 @@
+"""Keeps only each block's input, and recomputes the rest in the backward pass."""

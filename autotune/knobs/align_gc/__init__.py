@@ -1,0 +1,1 @@
+"""Full garbage collections at the same update on all ranks, instead of on each in turn."""

@@ -1,0 +1,1 @@
+"""The library that moves tensors between ranks."""

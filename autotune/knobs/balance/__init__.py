@@ -1,0 +1,1 @@
+"""Splits each global batch so that no rank waits for another."""

@@ -1,0 +1,1 @@
+"""Keeps the result of a slow, deterministic `__getitem__` across epochs."""

@@ -1,0 +1,1 @@
+"""Convolutions with the channel as the innermost dimension, which tensor cores prefer."""

@@ -1,0 +1,1 @@
+"""`torch.save` in the background, and into smaller files."""

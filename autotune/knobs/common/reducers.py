@@ -1,0 +1,82 @@
+"""Gives a DDP model a new reducer, which is the only way to change what was fixed at its start."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ...probes.runtime import seams
+from ...probes.runtime.events import Runtime
+from ...probes.runtime.private import has_comm_hook
+from . import private
+
+Register = Callable[[DistributedDataParallel], None]
+
+
+@dataclass
+class _Built:
+    parameters: list[torch.Tensor]
+    sparse: list[bool]
+    names: dict[int, str]
+    own_hook: Register | None = None
+
+
+_built: Any = WeakIdKeyDictionary()
+
+
+def watch(runtime: Runtime) -> None:
+    """Note what each model's first reducer is made of."""
+
+    def building(original: Callable[..., None], model: DistributedDataParallel, *args: Any) -> None:
+        _built.setdefault(model, _Built(*args[:3]))
+        original(model, *args)
+
+    seams.DDP_BUILD_REDUCER.wrap(runtime.patcher, building)
+
+
+def parameters_of(model: DistributedDataParallel) -> list[torch.Tensor]:
+    """Those that needed a gradient when the script built the model. Only they are synced."""
+    return list(_built[model].parameters)
+
+
+def has_sparse_gradients(model: DistributedDataParallel) -> bool:
+    return any(_built[model].sparse)
+
+
+def has_own_hook(model: DistributedDataParallel) -> bool:
+    return model in _built and _built[model].own_hook is not None
+
+
+def set_own_hook(model: DistributedDataParallel, register: Register | None) -> None:
+    """Have each new reducer get a communication hook of ours, with fresh state."""
+    _built[model].own_hook = register
+
+
+def can_replace(model: DistributedDataParallel) -> bool:
+    """A hook's state, such as PowerSGD's, may belong to the buckets that it has seen."""
+    hooks = private.listed_comm_hooks(model)
+    if hooks:
+        return all(state is None or isinstance(state, dist.ProcessGroup) for _, state in hooks)
+    return has_own_hook(model) or not has_comm_hook(model)
+
+
+def replace(model: DistributedDataParallel, without: Sequence[torch.Tensor] = ()) -> None:
+    """All ranks must do the same, between a backward pass and the next forward pass."""
+    built, left_out = _built[model], {id(parameter) for parameter in without}
+    kept = [index for index, each in enumerate(built.parameters) if id(each) not in left_out]
+    private.build_reducer(
+        model,
+        [built.parameters[index] for index in kept],
+        [built.sparse[index] for index in kept],
+        {new: built.names[old] for new, old in enumerate(kept) if old in built.names},
+    )
+    listed = private.listed_comm_hooks(model)
+    hooks, listed[:] = list(listed), []
+    for hook, state in hooks:
+        model.register_comm_hook(state, hook)
+    if built.own_hook:
+        built.own_hook(model)

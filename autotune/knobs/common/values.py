@@ -1,0 +1,71 @@
+"""Checks of values, and questions to the baseline, that several knobs share."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from ...errors import Declined
+
+if TYPE_CHECKING:
+    from ...reports.summary import Loader, Setup, Summary
+
+COMPUTE = ("forward", "backward")
+NO_LOADER = "the script trains on no DataLoader"
+NO_DDP = "the script does not train through DistributedDataParallel"
+
+
+def check_switch(value: Any) -> None:
+    if not isinstance(value, bool):
+        raise ValueError("must be true or false")
+
+
+def check_count(value: Any, least: int) -> None:
+    if type(value) is not int or value < least:
+        raise ValueError(f"must be a whole number, {least} or more")
+
+
+def check_choice(value: Any, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"must be one of {', '.join(choices)}")
+
+
+def on_cuda(baseline: "Summary") -> bool:
+    return any(rank.device.startswith("cuda") for rank in baseline.ranks)
+
+
+def share_of(summary: "Summary", *parts: str) -> float:
+    """The share of the step that these parts take, on the rank where that is most."""
+    budgets = (rank.budget_ms.items() for rank in summary.ranks)
+    most_ms = max(sum(ms or 0 for part, ms in budget if part in parts) for budget in budgets)
+    return most_ms / summary.step_ms
+
+
+def training_loaders(baseline: "Summary") -> list["Loader"]:
+    return [each for rank in baseline.ranks for each in rank.loaders if each.trains]
+
+
+def setup_of(baseline: "Summary", key: str) -> "Setup":
+    if baseline.setup is None:
+        raise Declined(key, "the baseline does not show how the script trains")
+    return baseline.setup
+
+
+def ddp_setup_of(baseline: "Summary", key: str) -> "Setup":
+    setup = setup_of(baseline, key)
+    if setup.parallelism != "ddp":
+        raise Declined(key, NO_DDP)
+    if baseline.world_size == 1:
+        raise Declined(key, "a single rank exchanges no gradients")
+    return setup
+
+
+def ddp_argument(framework: str, argument: str) -> str | None:
+    """Where a framework that builds DDP itself takes an argument for it."""
+    return {
+        "lightning": f"Trainer(strategy=DDPStrategy({argument}))",
+        "accelerate": f"Accelerator(kwargs_handlers=[DistributedDataParallelKwargs({argument})])",
+    }.get(framework)
+
+
+DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
+# The values that put FSDP in the place of DDP.
+FSDP = ("zero2", "zero3", "hybrid")

@@ -1,0 +1,1 @@
+"""torch.compile for the model's training passes."""

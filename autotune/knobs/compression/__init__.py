@@ -1,0 +1,1 @@
+"""Send gradients between ranks in fewer bytes."""

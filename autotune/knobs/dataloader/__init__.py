@@ -1,0 +1,1 @@
+"""The DataLoader's workers, their queue and their lifetime, and pinned memory."""

@@ -1,0 +1,1 @@
+"""The arguments of DistributedDataParallel: bucket size, bucket views and a static graph."""

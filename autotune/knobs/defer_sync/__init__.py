@@ -1,0 +1,1 @@
+"""All-reduce only on the last micro-batch of an update."""

@@ -1,0 +1,1 @@
+"""NCCL, gloo and thread variables."""

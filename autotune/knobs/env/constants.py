@@ -1,0 +1,3 @@
+"""What the declaration and the patch both need."""
+
+KEY = "env"

@@ -1,0 +1,1 @@
+"""Adam's update in one kernel for all parameters."""

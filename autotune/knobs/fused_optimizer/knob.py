@@ -1,0 +1,38 @@
+"""Declares `fused_optimizer`."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from ..base import Config
+from ..common.compute import ComputeSwitch
+from ..common.values import setup_of
+from .constants import KEY, NO_ADAM
+
+if TYPE_CHECKING:
+    from ...probes.runtime.events import Runtime
+    from ...reports.summary import Summary
+
+
+class FusedOptimizer(ComputeSwitch):
+    key = KEY
+    relieves = ("optimizer",)
+    edit = "torch.optim.AdamW(..., fused=True)"
+    code = '''
+        import torch
+
+
+        def fused_adamw(parameters, **options):
+            """In place of torch.optim.AdamW. Adam takes the same argument."""
+            return torch.optim.AdamW(parameters, **options, fused=True)
+    '''
+    settings: ClassVar = {"transformers": 'TrainingArguments(optim="adamw_torch_fused")'}
+
+    def candidates(self, baseline: "Summary") -> Sequence[Any]:
+        if not {"Adam", "AdamW"} & set(setup_of(baseline, self.key).optimizers):
+            self.decline(NO_ADAM)
+        return [True]
+
+    def install(self, value: Any, config: Config, runtime: "Runtime") -> None:
+        from .patch import forbid_fusing, fuse_adam
+
+        (fuse_adam if value else forbid_fusing)(runtime)

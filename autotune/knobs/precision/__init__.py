@@ -1,0 +1,1 @@
+"""The number format of the forward and backward passes."""

@@ -1,0 +1,1 @@
+"""Values for the script's own flags."""

@@ -1,0 +1,1 @@
+"""zero2, zero3 and hybrid: FSDP inside the script's own DDP wrapper."""

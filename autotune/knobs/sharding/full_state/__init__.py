@@ -1,0 +1,1 @@
+"""Gives the script whole tensors wherever it reads, saves or loads sharded state."""

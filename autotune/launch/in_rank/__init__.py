@@ -1,0 +1,1 @@
+"""What runs inside each Python process of a job."""

@@ -1,0 +1,247 @@
+"""Carries out the plan inside each Python process of a job.
+
+Launchers, loader workers and compile workers come through here too. They take no optimizer step,
+so nothing ever happens in them. Other children of the script are left out: see `children.py`.
+"""
+
+import atexit
+import contextlib
+import faulthandler
+import os
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType, TracebackType
+from typing import TYPE_CHECKING
+
+from ...errors import Declined
+from ...probes import status
+from ...probes.fingerprint.seeding import seed_by_default
+from ...probes.flags import ScriptFlags
+from ...probes.runtime.patching import Patcher, when_imported
+from ...provenance import warn_if_elsewhere
+from .. import scratch
+from ..plan import APPLIED, CONFIRMATION, LOGGED_VARIABLE, REACHED, RESTARTED, Plan, log_path
+from .children import Lineage
+
+if TYPE_CHECKING:
+    from ...probes.runtime.events import Runtime
+    from ...probes.runtime.ranks import Peers
+
+# A gloo thread that is still freeing the last backward pass's all-reduce when Python shuts down
+# aborts the rank. That race is torch's, but a finished run must not look as if we had broken it.
+_EXIT_PAUSE_S = 0.2
+
+Save = Callable[[], object]
+# Told of a rank at its first update, with what `Heartbeat.training_began` takes.
+Began = Callable[["Peers", Save, Save], None]
+
+
+def start() -> Lineage:
+    plan, lineage = Plan.from_environment(), Lineage()
+    folder = Path(plan.folder) if plan.folder else None
+    real_run = not (plan.logs or plan.window or plan.fingerprint)
+    if folder and real_run and not folder.is_dir():
+        folder = None  # We are on another node, where nobody would read it or remove it.
+    if lineage.left_out:
+        _stand_aside(plan)
+        return lineage
+    if folder and (plan.window or plan.fingerprint):
+        _refuse_restart(folder)
+    if folder and plan.logs:
+        if os.environ.get("RANK", "").isdigit():
+            _log_to_file(folder, int(os.environ["RANK"]))
+        # A crash in C code would otherwise leave no trace in the log.
+        faulthandler.enable(2, all_threads=False)
+    _report_exceptions(folder, lineage, saves=bool(plan.window))
+    scratch.enter()
+    if plan.fingerprint:
+        seed_by_default()
+    patcher = Patcher()
+    if plan.config:
+        from ... import knobs
+
+        knobs.prepare(plan.config, patcher)
+    # After the knobs, to see the flags as the script gets them.
+    flags = ScriptFlags(patcher) if plan.window else None
+
+    with_torch = Patcher()
+
+    def leave() -> None:
+        """The flags stay as they are, since this child shares the script's globals."""
+        with_torch.undo()
+        if plan.config:
+            knobs.release(plan.config)
+
+    lineage.watch_multiprocessing(patcher, leave)
+
+    def torch_imported(torch: ModuleType) -> None:
+        from ...probes.runtime.sources import new_runtime
+
+        if lineage.left_out:
+            return
+        runtime = new_runtime()
+        with_torch.on_undo(runtime.close)
+        lineage.follow(runtime)
+        began = _watch(folder, runtime) if folder and (plan.window or plan.fingerprint) else None
+        attach_recorder = None
+        if folder and began and plan.fingerprint:
+            attach_recorder = _record(plan, folder, runtime, began)
+        if plan.config:
+            knobs.install(plan.config, runtime, measured=bool(plan.window or plan.fingerprint))
+        if plan.config and real_run:
+            _confirm(folder, runtime)
+        if plan.tuned_on:
+            warn_if_elsewhere(plan.tuned_on, runtime)
+        if attach_recorder:
+            attach_recorder()
+        if folder and began and plan.window:
+            _measure(plan, folder, runtime, flags, began)
+
+    # A forked rank has torch before its script asks for it, and tells `lineage` when that does.
+    if "torch" not in sys.modules:
+        when_imported("torch", lambda torch: lineage.imported_torch())
+    when_imported("torch", torch_imported)
+    return lineage
+
+
+def _stand_aside(plan: Plan) -> None:
+    """Neither tune nor measure this process, but keep it off the user's files."""
+    scratch.enter()
+    if plan.fingerprint:
+        seed_by_default()  # It may make the script's data.
+    if plan.config:
+        from ... import knobs
+
+        knobs.release(plan.config)
+        knobs.prepare_child(plan.config, Patcher())
+
+
+def _refuse_restart(folder: Path) -> None:
+    """A second attempt would resume from the first one's files, and pass for a run that worked."""
+    if "LOCAL_RANK" in os.environ and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0":
+        status.mark(folder, RESTARTED)
+        os._exit(1)
+
+
+def _confirm(folder: Path | None, runtime: "Runtime") -> None:
+    """Tell `autotune run` that the config has arrived or, if that is out of reach, the user."""
+    done = False
+
+    def updated(optimizer: object) -> None:
+        import torch.distributed as dist
+
+        nonlocal done
+        if done:
+            return
+        done = True
+        if dist.is_available() and dist.is_initialized():
+            atexit.register(time.sleep, _EXIT_PAUSE_S)
+        if folder and folder.is_dir():
+            status.mark(folder, APPLIED)
+        elif not (dist.is_available() and dist.is_initialized() and dist.get_rank()):
+            print(CONFIRMATION, file=sys.stderr, flush=True)
+
+    runtime.on_update(updated)
+
+
+def _watch(folder: Path, runtime: "Runtime") -> Began:
+    from .heartbeat import Heartbeat
+
+    status.mark(folder, REACHED)
+    heartbeat = Heartbeat(folder, runtime)
+
+    def began(peers: "Peers", finish: Save, salvage: Save) -> None:
+        if peers.world_size > 1:
+            _log_to_file(folder, peers.rank)
+        heartbeat.training_began(peers, finish, salvage)
+
+    return began
+
+
+def _measure(
+    plan: Plan, folder: Path, runtime: "Runtime", flags: ScriptFlags | None, began: Began
+) -> None:
+    from ...probes.link import add_link_timings
+    from ...probes.session import Session
+
+    assert plan.window is not None
+    # A trial that races another is over as soon as it can be, and its baseline has timed the link.
+    times_link = plan.window.traced_steps and plan.window.give_up_ms is None
+
+    def complete(peers: "Peers") -> None:
+        if times_link and session.record:
+            add_link_timings(session.record, folder)
+        peers.stop_together(folder)
+
+    session: Session = Session(
+        runtime,
+        plan.window,
+        folder,
+        flags,
+        on_first_update=lambda peers: began(peers, session.finish, session.salvage),
+        on_complete=complete,
+    )
+    runtime.on_update(session.update)
+
+
+def _record(plan: Plan, folder: Path, runtime: "Runtime", began: Began) -> Callable[[], None]:
+    """Return what is left to do once the knobs are installed."""
+    from ...probes.fingerprint.recorder import Recorder
+
+    assert plan.fingerprint is not None
+    recorder = Recorder(runtime, plan.fingerprint, folder)
+    return lambda: recorder.attach(lambda peers: began(peers, recorder.finish, lambda: None))
+
+
+def _log_to_file(folder: Path, rank: int) -> None:
+    if os.environ.get(LOGGED_VARIABLE) == str(rank):
+        return
+    os.environ[LOGGED_VARIABLE] = str(rank)
+    path = log_path(folder, rank)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("ab") as log:
+        for stream, number in ((sys.stdout, 1), (sys.stderr, 2)):
+            stream.flush()
+            os.dup2(log.fileno(), number)
+
+
+def _report_exceptions(folder: Path | None, lineage: Lineage, saves: bool) -> None:
+    previous = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
+        declined = error if isinstance(error, Declined) else None
+        if folder and not lineage.left_out and not isinstance(error, KeyboardInterrupt):
+            if saves:
+                # A launcher ends the other ranks when one fails, before they have saved.
+                with contextlib.suppress(ValueError):
+                    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            rank = os.environ.get(LOGGED_VARIABLE) or os.environ.get("RANK", "")
+            failure = status.Failure(
+                time=time.time(),
+                rank=int(rank) if rank.isdigit() else None,
+                error="".join(traceback.format_exception_only(error)).strip(),
+                traceback=_without_our_frames(error),
+                key=declined.key if declined else None,
+                reason=declined.reason if declined else None,
+            )
+            scratch.note_failure(error)
+            status.report_failure(folder, failure)
+        if declined:
+            print(f"autotune: {declined}", file=sys.stderr)
+        else:
+            previous(kind, error, frames)
+
+    sys.excepthook = hook
+
+
+def _without_our_frames(error: BaseException) -> str:
+    """The traceback that the script would have printed, unless the error is ours."""
+    ours = (str(Path(__file__).parents[1]), str(Path(status.__file__).parent))
+    described = traceback.TracebackException.from_exception(error)
+    kept = [frame for frame in described.stack[:-1] if not frame.filename.startswith(ours)]
+    described.stack = traceback.StackSummary.from_list([*kept, *described.stack[-1:]])
+    return "".join(described.format()).strip()

@@ -1,0 +1,108 @@
+"""Runs a script in a forked process as `python` would run it in a new one."""
+
+import atexit
+import builtins
+import os
+import runpy
+import sys
+import threading
+from collections.abc import Callable
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from ...probes import status
+from ...probes.runtime import seams
+from ...probes.runtime.patching import Patcher
+from ...probes.runtime.ranks import flush_output
+from ..in_rank import startup
+from ..plan import NEEDS_COLD_START, Plan
+
+
+def run_as_main(argv: list[str]) -> None:
+    """`argv` is the interpreter, its `-u`, and then `script ARGS...` or `-m module ARGS...`.
+
+    Returns, with nothing done, only if the config needs an interpreter that has not loaded torch.
+    """
+    if _needs_new_interpreter(Plan.from_environment()):
+        return
+    # Forked ranks would otherwise all draw the same random numbers.
+    torch.default_generator.seed()
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    if threads := os.environ.get("OMP_NUM_THREADS"):
+        torch.set_num_threads(int(threads))
+    sys.orig_argv = argv
+    # Ranks hang at teardown unless the script's globals live until `os._exit`.
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    _keep_the_last_ddp_model()
+    code = 0
+    try:
+        _execute(argv[2:], main)
+    except SystemExit as stop:
+        if isinstance(stop.code, int | None):
+            code = stop.code or 0
+        else:
+            print(stop.code, file=sys.stderr)
+            code = 1
+    except BaseException as error:
+        sys.excepthook(type(error), error, error.__traceback__)
+        code = 1
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    flush_output()
+    os._exit(code)
+
+
+def _needs_new_interpreter(plan: Plan) -> bool:
+    if "env" not in plan.config:
+        return False
+    from ...knobs.env.knob import read_on_import
+
+    return bool(read_on_import(plan.config))
+
+
+def _keep_the_last_ddp_model() -> None:
+    """One that a `main()` frees as it returns can deadlock with gloo's threads over the GIL."""
+    kept: list[object] = []
+
+    def building(original: Callable[..., None], model: object, *args: Any, **kwargs: Any) -> None:
+        kept[:] = [model]
+        original(model, *args, **kwargs)
+
+    seams.DDP_INIT.wrap(Patcher(), building)
+
+
+def _execute(words: list[str], main: ModuleType) -> None:
+    if words[0] == "-m":
+        sys.argv = ["-m", *words[2:]]
+        sys.path.insert(0, os.getcwd())
+        _start()
+        runpy._run_module_as_main(words[1])  # type: ignore[attr-defined]
+        return
+    path = os.path.join(os.getcwd(), words[0])
+    sys.argv = list(words)
+    sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
+    _start()
+    loader = SourceFileLoader("__main__", path)
+    vars(main).update(__file__=path, __loader__=loader, __cached__=None)
+    exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
+
+
+def _start() -> None:
+    """Also watch for variables that are set before `import torch`, where they come too late."""
+    lineage = startup.start()
+    folder, environment, patcher = Plan.from_environment().folder, dict(os.environ), Patcher()
+
+    def importing(original: Callable[..., Any], name: str, /, *args: Any, **kwargs: Any) -> Any:
+        if name.partition(".")[0] == "torch":
+            patcher.undo()
+            if folder and environment != dict(os.environ):
+                status.mark(Path(folder), NEEDS_COLD_START)
+            lineage.imported_torch()
+        return original(name, *args, **kwargs)
+
+    patcher.wrap(builtins, "__import__", importing)

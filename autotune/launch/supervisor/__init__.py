@@ -1,0 +1,1 @@
+"""Runs a job from the `autotune` process, on one node or several."""
