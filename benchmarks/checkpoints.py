@@ -20,7 +20,7 @@ import torch
 from workloads import Workload, in_turn, own_clock_ms, print_header, print_row
 
 import autotune
-from autotune.remedies.checkpoints.savers import save_compressed
+from autotune.remedies.checkpoints import save_compressed
 
 HERE = Path(__file__).parent
 SCRIPT = Workload("benchmarks/saving_script.py")

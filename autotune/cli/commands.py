@@ -1,5 +1,7 @@
 """The subcommands. Each imports what it needs only when it runs."""
 
+from typing import Annotated
+
 import typer
 
 from .analyze import analyze
@@ -19,16 +21,26 @@ app = typer.Typer(
     rich_markup_mode="markdown",
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (
-    profile,
-    search,
-    verify,
-    run,
-):
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"autotune {version('torch-autotune')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
+for command in (profile, search, verify, run):
     app.command(cls=TargetCommand)(command)
-for other in (
-    analyze,
-    compare,
-    view,
-):
+for other in (analyze, compare, view):
     app.command()(other)

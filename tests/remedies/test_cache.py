@@ -10,7 +10,8 @@ import pytest
 import torch
 from torch.utils.data import Subset
 
-from autotune.remedies.cache.dataset import CachedDataset, StaleSample, Uncacheable
+from autotune.remedies.cache import CachedDataset, Uncacheable
+from autotune.remedies.cache.dataset import StaleSample
 
 SCALE = 1
 

@@ -7,7 +7,7 @@ import threading
 import pytest
 import torch
 
-from autotune.remedies.checkpoints.savers import AsyncSaver, CheckpointFailed, save_compressed
+from autotune.remedies.checkpoints import AsyncSaver, CheckpointFailed, save_compressed
 
 
 def state():

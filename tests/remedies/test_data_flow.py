@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from autotune.probes.feed_forward import shaped_as_pairs
-from autotune.remedies.tensor_parallel.model import find_pairs
+from autotune.remedies.tensor_parallel import find_pairs
 
 
 class Block(nn.Module):

@@ -103,7 +103,7 @@ device = torch.device("cuda", rank * ("nccl" in WORDS)) if "cuda" in WORDS else 
 torch.manual_seed(rank)
 network = Model().to(device)
 if "by_hand" in WORDS:
-    from autotune.remedies.tensor_parallel.model import TensorParallel, find_pairs
+    from autotune.remedies.tensor_parallel import TensorParallel, find_pairs
 
     split = TensorParallel(network, find_pairs(network, torch.ones(1, 2, WIDTH, device=device)))
 groups = split.parameter_groups() if "by_hand" in WORDS else network.parameters()
