@@ -47,7 +47,7 @@ TRAINER_FLAGS = """
     --model_name_or_path {data}/model --output_dir out --use_cpu --ddp_backend gloo --bf16 False
     --report_to none --disable_tqdm True --per_device_train_batch_size 4
     --gradient_accumulation_steps 2 --learning_rate 1e-3 --max_steps 60
-    --eval_strategy steps --eval_steps 5 --save_steps 5 --save_total_limit 2
+    --eval_strategy steps --eval_steps 5 --save_strategy steps --save_steps 5 --save_total_limit 2
 """
 
 JOBS = {
