@@ -51,7 +51,8 @@ def verdict_cell(result):
             continue
         claim = [f"{chosen['speedup']:.2f}x"] if chosen["speedup"] else []
         claim += chosen.get("needs", [])
-        parts.append(f"{name} `{format_config(chosen['config'])}` ({', '.join(claim)})")
+        shown = f"{name} `{format_config(chosen['config'])}`"
+        parts.append(f"{shown} ({', '.join(claim)})" if claim else shown)
     return "; ".join(parts)
 
 

@@ -137,6 +137,7 @@ def _interruptions(summary: Summary) -> list[str]:
     kinds = [
         f"{format_count(each.count, each.kind.replace('_', ' '))} of {format_ms(each.mean_ms)}"
         + (f" on {format_ranks(each.ranks)}" if 0 < len(each.ranks) < summary.world_size else "")
+        + (f" (with {format_ms(each.checkpoint_ms)} of saving)" if each.checkpoint_ms else "")
         for each in summary.interruptions
     ]
     if not kinds:

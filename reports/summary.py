@@ -229,6 +229,8 @@ class Interruption(Struct, kw_only=True):
     # What each one adds to an ordinary step.
     mean_ms: float
     ranks: list[int]
+    # The part of `mean_ms` that saves a checkpoint, as scripts do right after an evaluation.
+    checkpoint_ms: float | None = None
 
 
 class Imbalance(Struct, kw_only=True):

@@ -50,6 +50,7 @@ def set_apart(
             count=len(hits),
             mean_ms=max(0.0, statistics.fmean(ms for ms, _ in hits)),
             ranks=sorted({rank for _, ranks in hits for rank in ranks}),
+            checkpoint_ms=sum(_saving_ms(row) for row, _ in apart[kind]) / len(hits),
         )
         for kind, hits in extras.items()
         if hits
@@ -65,6 +66,11 @@ def _loading_ms(row: Row, records: Sequence[RankRecord]) -> float:
         return sum(piece.ms for piece in fetches if piece.label in training)
 
     return max(map(own_ms, records))
+
+
+def _saving_ms(row: Row) -> float:
+    by_rank = row.pieces.values()
+    return max(sum(piece.ms for piece in own if piece.phase == "checkpoint") for own in by_rank)
 
 
 def _infers(row: Row, record: RankRecord) -> bool:

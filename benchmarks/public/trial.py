@@ -41,7 +41,7 @@ class Result:
     stages: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     top_finding: str | None = None
-    # "recommended" and "offered", as in search.json.
+    # "recommended" and "offered", as in search.json, and the "fastest" trial of a Trainer job.
     configs: dict[str, dict] = field(default_factory=dict)
     launches: int | None = None
     wall_s: dict[str, float] = field(default_factory=dict)
@@ -122,7 +122,8 @@ class Trial:
         if self.job.saved_model:
             if not any(each["kind"] == "evaluation" for each in summary["interruptions"]):
                 self.result.problems.append("the profile holds no evaluation")
-            if not any(rank["budget_ms"]["checkpoint"] for rank in summary["ranks"]):
+            saves = [rank["budget_ms"]["checkpoint"] for rank in summary["ranks"]]
+            if not any(saves + [each["checkpoint_ms"] for each in summary["interruptions"]]):
                 self.result.problems.append("the profile holds no save")
 
     def search(self):
@@ -131,6 +132,13 @@ class Trial:
         for name in ("recommended", "offered"):
             if found.get(name):
                 self.result.configs[name] = found[name]
+        if self.job.saved_model and not self.result.configs["recommended"]["config"]:
+            # An empty config would give the same model whatever the keys do.
+            ran = [trial for trial in found["trials"][1:] if trial["state"] == "complete"]
+            exact = [trial for trial in ran if trial["effect"] != "lossy"]
+            config = min(exact, key=lambda trial: trial["step_ms"])["config"]
+            (self.folder / "search/fastest.yaml").write_text(json.dumps(config))
+            self.result.configs["fastest"] = {"config": config, "speedup": None}
 
     def run(self):
         # The first plain run filled the caches and lies minutes back, so it is not compared.
@@ -182,7 +190,7 @@ class Trial:
             raise StageFailed(f"the {name} run's model does not load: {error!r}") from error
         self.result.weight_difference[name] = difference
         # An offered config says that it may train another model.
-        if name == "recommended" and not difference <= ROUNDING:
+        if name != "offered" and not difference <= ROUNDING:
             self.result.problems.append("the saved model differs")
 
     def _launch(self, name, launcher, workdir):

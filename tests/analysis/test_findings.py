@@ -185,6 +185,14 @@ def test_loading_whose_cpu_time_is_unknown_is_not_blamed_on_storage():
     assert "I/O" not in finding.advice
 
 
+def test_a_save_that_follows_an_evaluation_is_counted():
+    def times(rank, step):
+        return {"inference": 300.0, "checkpoint": 20.0 * (rank == 0)} if step % 10 == 5 else {}
+
+    (pause,) = summary_of(job(times)).interruptions
+    assert (pause.mean_ms, pause.checkpoint_ms) == pytest.approx((320, 20))
+
+
 def test_an_evaluation_between_epochs_does_not_hide_the_workers_restart():
     def times(rank, step):
         return {"inference": 900.0, "data": 400.5} if step % 10 == 5 else {}
