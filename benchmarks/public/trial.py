@@ -11,6 +11,8 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from autotune.knobs import effect_of
+
 from .clocks import Line
 from .jobs import SHIMS
 
@@ -135,7 +137,7 @@ class Trial:
         if self.job.saved_model and not self.result.configs["recommended"]["config"]:
             # An empty config would give the same model whatever the keys do.
             ran = [trial for trial in found["trials"][1:] if trial["state"] == "complete"]
-            exact = [trial for trial in ran if trial["effect"] != "lossy"]
+            exact = [trial for trial in ran if effect_of(trial["config"]) != "lossy"]
             config = min(exact, key=lambda trial: trial["step_ms"])["config"]
             (self.folder / "search/fastest.yaml").write_text(json.dumps(config))
             self.result.configs["fastest"] = {"config": config, "speedup": None}
