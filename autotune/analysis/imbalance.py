@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Callable, Collection, Iterable, Mapping
 
 from ..probes.records import LoaderRecord
-from ..remedies.balance.splits import MOST_GROWTH, apportion
+from ..remedies.batch_splits import MOST_GROWTH, apportion
 from ..reports.summary import Imbalance, Part
 from .alignment import Piece
 from .job import Job

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NoReturn
 
 from ..errors import Declined
-from .common.values import COMPUTE, share_of
 
 if TYPE_CHECKING:
     from ..probes.runtime.events import Runtime
@@ -16,7 +15,15 @@ if TYPE_CHECKING:
 Config = Mapping[str, Any]
 Effect = Literal["exact", "resampled", "reordered", "recounted", "lossy"]
 
+COMPUTE = ("forward", "backward")
 UNSHOWN = "a short trial cannot show that it is safe, or what it is worth"
+
+
+def share_of(summary: "Summary", *parts: str) -> float:
+    """The share of the step that these parts take, on the rank where that is most."""
+    budgets = (rank.budget_ms.items() for rank in summary.ranks)
+    most_ms = max(sum(ms or 0 for part, ms in budget if part in parts) for budget in budgets)
+    return most_ms / summary.step_ms
 
 
 @dataclass

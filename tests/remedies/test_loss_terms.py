@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional as fn
 
 from autotune.remedies.balance.loss_terms import Unbalanceable, terms_of, weigh, weights_for
-from autotune.remedies.balance.splits import plain, resized
+from autotune.remedies.batch_splits import plain, resized
 
 RANKS, BATCH = 3, 4
 

@@ -7,7 +7,7 @@ import torch
 
 from autotune.knobs.balance.patch import rows_that_fit
 from autotune.remedies.balance.lengths import extent_of, stand_in
-from autotune.remedies.balance.splits import BySpeed, ByTokens, Extent, plain, resized
+from autotune.remedies.batch_splits import BySpeed, ByTokens, Extent, plain, resized
 
 
 def simulate(pace, steps, ranks=2, noise=0.0, limit=32):

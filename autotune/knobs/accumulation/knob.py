@@ -6,7 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ...probes.flags.names import canonical
-from ..base import Config, Effect, Footprint, Knob
+from ..base import COMPUTE, Config, Effect, Footprint, Knob, share_of
 from ..common.script_flags import is_flag_name, rewrite_flags, rewrite_variables
 from ..common.traded_flags import (
     TradedFlag,
@@ -16,7 +16,7 @@ from ..common.traded_flags import (
     traded_values,
     with_ranks,
 )
-from ..common.values import COMPUTE, check_count, setup_of, share_of
+from ..common.values import check_count, setup_of
 from .constants import ARGS_KEY, BATCH_NORM, STEPS_KEY
 
 if TYPE_CHECKING:

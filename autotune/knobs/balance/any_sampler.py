@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from typing import Any, cast
 
 from ...remedies.balance.sampler import FIRST_STEPS, ONE_SAMPLE, Deal, Pass
-from ...remedies.balance.splits import Extent
+from ...remedies.batch_splits import Extent
 
 _SAMPLES_SPREAD = 16
 _UNEQUAL_EPOCHS = "the ranks have different numbers of batches"

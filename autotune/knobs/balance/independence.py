@@ -25,7 +25,7 @@ from ...remedies.balance.loss_terms import (
     kind_of,
     operands,
 )
-from ...remedies.balance.splits import fewest_rows
+from ...remedies.batch_splits import fewest_rows
 from ...remedies.private import blank_gradient, shape_of
 from ..common import private
 from ..common.second_run import close_to

@@ -20,7 +20,7 @@ from ...probes.runtime.tensors import tensors_in
 from ...remedies.balance.lengths import load
 from ...remedies.balance.loss_terms import Term, graph_from, terms_of
 from ...remedies.balance.sampler import FIRST_STEPS, Balancer, By, Deal, Stopwatch, Unbalanceable
-from ...remedies.balance.splits import MOST_GROWTH, BySpeed, fewest_rows
+from ...remedies.batch_splits import MOST_GROWTH, BySpeed, fewest_rows
 from ..common import private
 from ..common.fallback import fall_back
 from ..common.models import Replicas, require_by_first_update

@@ -8,7 +8,6 @@ from ...errors import Declined
 if TYPE_CHECKING:
     from ...reports.summary import Loader, Setup, Summary
 
-COMPUTE = ("forward", "backward")
 NO_LOADER = "the script trains on no DataLoader"
 NO_DDP = "the script does not train through DistributedDataParallel"
 
@@ -30,13 +29,6 @@ def check_choice(value: Any, choices: Sequence[str]) -> None:
 
 def on_cuda(baseline: "Summary") -> bool:
     return any(rank.device.startswith("cuda") for rank in baseline.ranks)
-
-
-def share_of(summary: "Summary", *parts: str) -> float:
-    """The share of the step that these parts take, on the rank where that is most."""
-    budgets = (rank.budget_ms.items() for rank in summary.ranks)
-    most_ms = max(sum(ms or 0 for part, ms in budget if part in parts) for budget in budgets)
-    return most_ms / summary.step_ms
 
 
 def training_loaders(baseline: "Summary") -> list["Loader"]:

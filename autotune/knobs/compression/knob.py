@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from ..base import Config, Effect, Knob
+from ..base import Config, Effect, Knob, share_of
 from ..common.sources import source_of
-from ..common.values import DTYPES, check_choice, ddp_argument, ddp_setup_of, share_of
+from ..common.values import DTYPES, check_choice, ddp_argument, ddp_setup_of
 from .constants import KEY, OWN_HOOK, POWER_SGD_RANK, POWER_SGD_START
 
 if TYPE_CHECKING:

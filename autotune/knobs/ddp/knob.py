@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from ...remedies.buckets import CAPS_MB, MIB, MOST_BUCKETS, bucket_layout
-from ..base import Config, Footprint, Knob
-from ..common.values import check_switch, ddp_argument, ddp_setup_of, share_of
+from ..base import Config, Footprint, Knob, share_of
+from ..common.values import check_switch, ddp_argument, ddp_setup_of
 
 if TYPE_CHECKING:
     from ...probes.runtime.events import Runtime

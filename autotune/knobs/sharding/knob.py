@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from ..base import UNSHOWN, Config, Footprint, Knob
-from ..common.values import FSDP, check_choice, ddp_setup_of, setup_of, share_of
+from ..base import UNSHOWN, Config, Footprint, Knob, share_of
+from ..common.values import FSDP, check_choice, ddp_setup_of, setup_of
 from . import by_hand
 from .constants import COMPILED, KEY, OWN_SHARDING, PER_PARAMETER
 

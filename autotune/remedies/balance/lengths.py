@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import Dataset
 
 from ...probes.runtime.generators import draws_aside
-from .splits import Extent
+from ..batch_splits import Extent
 
 
 def stand_in(dataset: Any) -> Any:

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..batch_splits import Split
 from ..private import saved, shape_of
-from .splits import Split
 
 _MEAN = 1
 _UNCHANGED = ("ToCopy", "Clone", "View", "UnsafeView", "Squeeze", "Unsqueeze", "Alias")

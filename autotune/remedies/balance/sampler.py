@@ -16,11 +16,11 @@ from torch.utils.data import BatchSampler, DistributedSampler
 
 from ...probes.runtime.clock import Mark, clock_for, seconds_of
 from ...probes.runtime.private import after_backward
-from . import splits
+from .. import batch_splits
+from ..batch_splits import BySpeed, ByTokens, Extent, Split
 from .exchange import Exchange
 from .lengths import extent_of, load, stand_in
 from .loss_terms import Scale, Term, Unbalanceable, Weight, share_of, terms_of, weigh, weights_for
-from .splits import BySpeed, ByTokens, Extent, Split
 
 __all__ = ["BalancedBatchSampler", "Unbalanceable"]
 
@@ -68,7 +68,7 @@ class Deal:
 
     @cached_property
     def split(self) -> Split:
-        return self.moved or splits.plain(len(self.everyones), dist.get_world_size())
+        return self.moved or batch_splits.plain(len(self.everyones), dist.get_world_size())
 
 
 class Pass(Iterator[list[int]]):
@@ -204,11 +204,11 @@ class Balancer:
         if isinstance(self.policy, BySpeed):
             sizes = self.policy.sizes
             whole = len(deal.indices) == self.batch_size
-            return splits.resized(sizes) if whole and min(sizes) < max(sizes) else None
+            return batch_splits.resized(sizes) if whole and min(sizes) < max(sizes) else None
         if not (samples := self._known(deal.everyones)):
             return None
         split = self.policy.split(samples, self._limits)
-        return None if split == splits.plain(len(samples), self._ranks) else split
+        return None if split == batch_splits.plain(len(samples), self._ranks) else split
 
     def before_backward(
         self, deal: Deal, loss: torch.Tensor, watch: Stopwatch, note: object = None
