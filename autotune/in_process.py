@@ -14,7 +14,7 @@ import msgspec
 from .advice import without_a_launch
 from .errors import AutotuneError
 from .folders import check_unused, new_folder
-from .launch.file_transfer import Outbox, Parcel, deliver
+from .launch.file_transfer import FileChunk, Outbox, deliver
 from .launch.local.results import read_records, redact_records
 from .probes.runtime.ranks import Peers
 from .probes.runtime.sources import new_runtime
@@ -65,13 +65,13 @@ class InProcess:
 
 
 def _send(peers: Peers, folder: Path) -> None:
-    """An empty value ends a rank's parcels."""
-    encoded = map(msgspec.json.encode, Outbox(folder).parcels(_KEPT))
-    for index, parcel in enumerate(itertools.chain(encoded, [b""])):
-        peers.publish(f"{peers.rank}/{index}", parcel.decode())
+    """An empty value ends a rank's chunks."""
+    encoded = map(msgspec.json.encode, Outbox(folder).chunks(_KEPT))
+    for index, chunk in enumerate(itertools.chain(encoded, [b""])):
+        peers.publish(f"{peers.rank}/{index}", chunk.decode())
 
 
 def _receive(peers: Peers, rank: int, folder: Path) -> None:
     encoded = (peers.receive(f"{rank}/{index}") for index in itertools.count())
-    for parcel in itertools.takewhile(bool, encoded):
-        deliver(folder, msgspec.json.decode(parcel, type=Parcel))
+    for chunk in itertools.takewhile(bool, encoded):
+        deliver(folder, msgspec.json.decode(chunk, type=FileChunk))

@@ -13,7 +13,7 @@ from .errors import AutotuneError
 from .launch.local.failures import JobFailure
 from .launch.local.results import read_records, redact_records
 from .launch.plan import REACHED, Plan
-from .launch.supervisor.attempt import run_or_relaunch
+from .launch.supervisor.launcher import Launcher
 from .launch.target import Target
 from .probes import status
 from .probes.records import RankRecord
@@ -58,10 +58,10 @@ def _profile(
     on_progress: Callable[[str, status.Progress], object],
     **options: Any,
 ) -> tuple[Target, Summary]:
+    launcher = Launcher(target, options.get("allow_write", ()), on_relaunch, options.get("warm"))
     try:
-        target, outcome = run_or_relaunch(
-            target, plan, on_relaunch, on_progress=partial(on_progress, "Profiling"), **options
-        )
+        outcome = launcher.run(plan, partial(on_progress, "Profiling"), options.get("timeout_s"))
+        target = launcher.target
         reached = status.marked(folder, REACHED)
     finally:
         shutil.rmtree(status.folder_of(folder), ignore_errors=True)

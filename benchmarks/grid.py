@@ -25,10 +25,10 @@ from workloads import WORKLOADS, Workload, document, own_clock_ms, print_header,
 from autotune.launch.target import Target
 from autotune.probes.schedule import Window
 from autotune.reports.units import format_config
-from autotune.search.bench import Bench
 from autotune.search.objective import baseline_window
 from autotune.search.options import Options
 from autotune.search.space import Space, choice_of, dimensions_of, identity
+from autotune.search.trial_runner import TrialRunner
 from autotune.verification import Verifier
 
 GRIDS = {
@@ -61,12 +61,12 @@ def silent(*arguments):
 
 
 class Grid:
-    def __init__(self, bench, keys, folder):
-        self.bench, self.folder = bench, folder
+    def __init__(self, runner, keys, folder):
+        self.runner, self.folder = runner, folder
         options = Options(knobs=keys.split(","))
-        baseline = bench.first("", {}, baseline_window(options), folder, None).summary
+        baseline = runner.first("", {}, baseline_window(options), folder, None).summary
         self.space = Space(dimensions_of(baseline, options), baseline, options)
-        self.verifier = Verifier(bench.target, folder / "verify", warm=bench.warm)
+        self.verifier = Verifier(runner.target, folder / "verify", warm=runner.warm)
         for name, values in self.space.values.items():
             values[:] = [value for value in values if self.passes(self.space.config({name: value}))]
         names = self.space.values
@@ -83,7 +83,7 @@ class Grid:
 
     def measure(self, config, min_steps=4):
         window = Window(seconds=1.0, min_steps=min_steps, traced_steps=0)
-        return self.bench.measure("", config, window, self.folder).step_ms or float("inf")
+        return self.runner.measure("", config, window, self.folder).step_ms or float("inf")
 
     def measure_again(self, keys):
         """Each config's mean step time, and the typical standard error of one."""
@@ -120,9 +120,9 @@ def compare(name, seeds, folder):
     workload, keys = GRIDS[name]
     # This process is inside the slow link already.
     workload = workload._replace(link=None)
-    bench = Bench(Target.parse(workload.script(), 2), [], silent, silent)
+    runner = TrialRunner(Target.parse(workload.script(), 2), [], silent, silent)
     began = time.monotonic()
-    grid = Grid(bench, keys, folder)
+    grid = Grid(runner, keys, folder)
     grid_s, began = time.monotonic() - began, time.monotonic()
     launch_s = -UPDATES * own_clock_ms(workload, updates=UPDATES) / 1e3 + time.monotonic() - began
     options = ["--knobs", keys, "--trials", TRIALS]
@@ -143,7 +143,7 @@ def compare(name, seeds, folder):
     chosen = [key for key, _ in found["`autotune search`"]]
     for key, ms in fresh.items():
         print(f"{ms:.1f} ms, recommended {chosen.count(key)} times: {key}", file=sys.stderr)
-    bench.go_cold()
+    runner.go_cold()
     best = min(fresh, key=fresh.get)
     title = f"Grid: `{format_config(json.loads(best))}`"
     print_row(name, title, len(grid.ms), f"{grid_s:.0f} s", f"standard error {error:.1%}")

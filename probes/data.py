@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from .observer import Observer
 from .records import LoaderRecord, RankRecord, Step
 from .runtime import private, seams
+from .runtime.batches import PendingBatches
 from .runtime.events import Call
 from .runtime.tensors import leading_size, tensors_in
 from .samples import samples_used
@@ -70,9 +71,7 @@ class Data(Observer):
     def attach(self) -> None:
         self._loaders: dict[str, _Loader] = {}
         self._current: _Loader | None = None
-        # The batches fetched since the last backward pass.
-        self._pending: list[tuple[_Loader, int | None]] = []
-        self._evaluated = False
+        self._pending: PendingBatches[tuple[_Loader, int | None]] = PendingBatches()
         self._work = [_Work()]
         # For each iterator: the sizes of the batches that it has drawn and not yet handed out.
         self._sizes: WeakKeyDictionary[object, deque[int]] = WeakKeyDictionary()
@@ -83,7 +82,7 @@ class Data(Observer):
         self._timing = False
         self.subscribe(["data"], self._fetching, self._fetched)
         self.subscribe(["forward"], self._forward)
-        self.subscribe(["inference"], self._inference)
+        self.subscribe(["inference"], self._pending.inference)
         self.subscribe(["backward"], self._backward)
         self.after(seams.ITERATOR_NEXT_INDEX, self._drew)
 
@@ -148,9 +147,7 @@ class Data(Observer):
             loader = _Loader(len(self._loaders), _describe(call.subject), dataset)
             self._loaders[label] = loader
         self._current = loader
-        if self._evaluated:
-            self._pending.clear()
-            self._evaluated = False
+        self._pending.fetching(call)
         self._fetcher = None if call.label == "iter" else call.args[0]
         self._drawn = deque() if self._fetcher is None else self._sizes.get(self._fetcher)
         if loader.workers and loader.position == loader.record.batches_per_epoch:
@@ -179,14 +176,15 @@ class Data(Observer):
         size = self._drawn.popleft() if self._drawn else None
         if size is None or getattr(call.subject, "batch_sampler", None) is None:
             size = leading_size(call.result)
-        self._pending.append((loader, size))
+        self._pending.batches.append((loader, size))
         if not self._timing and len(record.content_digests) < _BATCHES_DIGESTED:
             record.content_digests.append([_digest(t) for t in tensors_in(call.result)])
 
     def _restarted(self, loader: _Loader, call: Call) -> None:
         self._restarts.append(loader.index)
         if loader.position == 1 and loader.record.batches_per_epoch != 1:
-            self._pending = [each for each in self._pending if each[0] is not loader]  # A peek.
+            pending = self._pending.batches
+            pending[:] = [each for each in pending if each[0] is not loader]  # A peek.
         loader.position = 0
         if isinstance(call.result, private.LoaderIterator):
             self._sizes[call.result] = self._drawn or deque()
@@ -215,19 +213,14 @@ class Data(Observer):
             record.index_digests.append(zlib.crc32(repr(indices).encode()))
 
     def _forward(self, call: Call) -> None:
-        self._evaluated = False
-        if self._work[-1].input_size is None and not self._pending:
+        self._pending.evaluated = False
+        if self._work[-1].input_size is None and not self._pending.batches:
             self._work[-1].input_size = leading_size((call.args[1:], call.kwargs))
-
-    def _inference(self, call: Call) -> None:
-        self._evaluated = True
 
     def _backward(self, call: Call) -> None:
         work = self._work[-1]
-        work.fed += self._pending
+        work.fed += self._pending.take()
         work.backwards += 1
-        self._pending.clear()
-        self._evaluated = False
 
     def _read_workers(self, loader: _Loader) -> None:
         for pid in loader.workers:

@@ -12,6 +12,7 @@ from torch.compiler import is_compiling
 from .records import Phase, RankRecord, Step
 from .runtime import private
 from .runtime.events import Runtime, Subscriber
+from .runtime.patching import Function
 from .runtime.seams import Seam
 
 
@@ -68,7 +69,7 @@ class Observer:
     def after(self, seam: Seam, callback: Callable[..., object]) -> None:
         """Call back with the result and the arguments of each call."""
 
-        def build(original: Callable[..., Any]) -> Callable[..., Any]:
+        def build(original: Function) -> Function:
             def wrapper(*args: Any, **kwargs: Any) -> Any:
                 result = original(*args, **kwargs)
                 if not is_compiling():

@@ -3,7 +3,6 @@
 import gzip
 import shutil
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from .observer import Observer
 from .records import ANNOTATION, CENSUS_ANNOTATION, RankRecord, Step
 from .runtime import private, seams
 from .runtime.events import Call
+from .runtime.patching import Function
 from .timers import TIMED
 
 _NO_TRACE = "The script's own profiler was running, so no trace was taken."
@@ -106,7 +106,7 @@ class Tracing(Observer):
             profiler.stop()
         return profiler
 
-    def _preparing(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _preparing(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
         """A process has room for one profiler, and the script's own goes first."""
         if not self._opening:
             if self._stop_profiler() is not None:
@@ -119,7 +119,7 @@ class Tracing(Observer):
     def _exited(self, *call: object) -> None:
         self._script_profiles = False
 
-    def _stepping(self, original: Callable[..., Any], profiler: object) -> None:
+    def _stepping(self, original: Function, profiler: object) -> None:
         # The script's idle profiler waits for ours: it would mark steps of its own in our trace.
         if self._profiler is None or profiler is self._profiler:
             original(profiler)

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from autotune.knobs import KNOBS
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -55,7 +57,7 @@ def test_the_layers_are_in_order(graphs):
 
 def test_no_knob_imports_another(graphs):
     knobs = {file.parent.name for file in (ROOT / "autotune/knobs").glob("*/knob.py")}
-    assert graphs["autotune.knobs"]["__init__"] >= knobs > {"sharding"}
+    assert {type(knob).__module__.split(".")[2] for knob in KNOBS.values()} == knobs
     for knob in knobs:
         assert graphs["autotune.knobs"][knob] <= {"base", "common"}, knob
 

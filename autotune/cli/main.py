@@ -6,7 +6,7 @@ import signal
 import sys
 
 from ..errors import INTERRUPTED, AutotuneError
-from .analyzing import analyze_traces, plain_paths
+from .commands import app
 from .output import say
 
 
@@ -16,7 +16,7 @@ def main() -> None:
         if signal.getsignal(number) is signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)
     try:
-        _run(sys.argv[1:])
+        app(prog_name="autotune")
     except AutotuneError as error:
         say(f"autotune: {error}")
         sys.exit(error.exit_code)
@@ -32,12 +32,3 @@ def main() -> None:
         sys.exit(AutotuneError.exit_code)
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
-
-
-def _run(words: list[str]) -> None:
-    if paths := plain_paths(words):
-        analyze_traces(paths, None, "--json" in words)
-    else:
-        from .commands import app
-
-        app(prog_name="autotune")

@@ -25,7 +25,7 @@ def across_nodes(target: "Target", allow_write: Sequence[Path]) -> Iterator[None
         yield
         return
     from ..launch.nodes import rendezvous
-    from ..launch.nodes.followers import Crew
+    from ..launch.nodes.followers import Cluster
     from ..launch.nodes.messages import Goodbye
 
     listener = rendezvous.listen(target)
@@ -33,9 +33,9 @@ def across_nodes(target: "Target", allow_write: Sequence[Path]) -> Iterator[None
         raise typer.Exit(_follow(target, allow_write))
     with listener:
         joined = rendezvous.gather(listener, target, lambda text: say(f"autotune: {text}"))
-    crew, goodbye = Crew(target.local_ranks, joined), Goodbye(0)
+    cluster, goodbye = Cluster(target.local_ranks, joined), Goodbye(0)
     try:
-        with crew.installed():
+        with cluster.installed():
             yield
     except typer.Exit as stop:
         goodbye = Goodbye(stop.exit_code)
@@ -48,7 +48,7 @@ def across_nodes(target: "Target", allow_write: Sequence[Path]) -> Iterator[None
         goodbye = Goodbye(status, str(error).partition("\n")[0])
         raise
     finally:
-        for follower in crew.followers:
+        for follower in cluster.followers:
             follower.dismiss(goodbye)
 
 

@@ -1,62 +1,53 @@
 """The settings that can be changed in an unmodified script."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, get_args
 
-from .accumulation.knob import AccumulationArgs, AccumulationSteps
-from .activation_checkpointing.knob import ActivationCheckpointing
-from .align_gc.knob import AlignGc
-from .backend.knob import Backend
-from .balance.knob import Balance
-from .base import Config, Effect, Knob
-from .cache.knob import CacheDataset
-from .channels_last.knob import ChannelsLast
-from .checkpoint.knob import AsyncCheckpoint, CompressCheckpoint
+from .base import AnyKnob, Config, Effect
 from .common import fallback
-from .compile.knob import Compile
-from .compression.knob import GradientCompression
-from .dataloader.knob import NumWorkers, PersistentWorkers, PinMemory, PrefetchFactor
-from .ddp.knob import BucketCap, BucketView, StaticGraph
-from .defer_sync.knob import DeferGradientSync
-from .env.knob import Env
-from .fused_optimizer.knob import FusedOptimizer
-from .precision.knob import Precision
-from .script_args.knob import ScriptArgs
-from .sharding.knob import Sharding
 
 if TYPE_CHECKING:
     from ..probes.runtime.events import Runtime
     from ..probes.runtime.patching import Patcher
 
-# In the order of installation: a later knob's patches wrap an earlier one's.
-_KNOBS: tuple[Knob, ...] = (
-    ScriptArgs(),
-    Env(),
-    Backend(),
-    AsyncCheckpoint(),
-    CompressCheckpoint(),
-    Compile(),
-    ActivationCheckpointing(),
-    ChannelsLast(),
-    FusedOptimizer(),
-    AccumulationArgs(),
-    AccumulationSteps(),
-    CacheDataset(),
-    NumWorkers(),
-    PrefetchFactor(),
-    PersistentWorkers(),
-    PinMemory(),
-    BucketCap(),
-    BucketView(),
-    StaticGraph(),
-    DeferGradientSync(),
-    GradientCompression(),
-    Precision(),
-    Sharding(),
-    Balance(),
-    AlignGc(),
+# A package, and a class in its `knob.py`. They are installed in this order, so a later knob's
+# patches wrap an earlier one's.
+_DECLARED = (
+    "script_args.ScriptArgs",
+    "env.Env",
+    "backend.Backend",
+    "checkpoint.AsyncCheckpoint",
+    "checkpoint.CompressCheckpoint",
+    "compile.Compile",
+    "activation_checkpointing.ActivationCheckpointing",
+    "channels_last.ChannelsLast",
+    "fused_optimizer.FusedOptimizer",
+    "accumulation.AccumulationArgs",
+    "accumulation.AccumulationSteps",
+    "cache.CacheDataset",
+    "dataloader.NumWorkers",
+    "dataloader.PrefetchFactor",
+    "dataloader.PersistentWorkers",
+    "dataloader.PinMemory",
+    "ddp.BucketCap",
+    "ddp.BucketView",
+    "ddp.StaticGraph",
+    "defer_sync.DeferGradientSync",
+    "compression.GradientCompression",
+    "precision.Precision",
+    "sharding.Sharding",
+    "balance.Balance",
+    "align_gc.AlignGc",
 )
 
-KNOBS: dict[str, Knob] = {knob.key: knob for knob in _KNOBS}
+
+def _load(name: str) -> AnyKnob:
+    package, kind = name.split(".")
+    knob: AnyKnob = getattr(import_module(f"{__name__}.{package}.knob"), kind)()
+    return knob
+
+
+KNOBS = {knob.key: knob for knob in map(_load, _DECLARED)}
 
 
 def prepare(config: Config, patcher: "Patcher") -> None:
@@ -80,8 +71,8 @@ def install(config: Config, runtime: "Runtime", measured: bool = False) -> None:
         knob.install(config[knob.key], config, runtime)
 
 
-def used_by(config: Config) -> list[Knob]:
-    return [knob for knob in _KNOBS if knob.key in config]
+def used_by(config: Config) -> list[AnyKnob]:
+    return [knob for knob in KNOBS.values() if knob.key in config]
 
 
 def effect_of(config: Config) -> Effect:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, NoReturn
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, NoReturn, TypeVar
 
 from ..errors import Declined
 
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from ..reports.summary import Summary
 
 Config = Mapping[str, Any]
+Value = TypeVar("Value")
 Effect = Literal["exact", "resampled", "reordered", "recounted", "lossy"]
 
 COMPUTE = ("forward", "backward")
@@ -38,77 +39,86 @@ class Footprint:
     activations: float
 
 
-class Knob(ABC):
+class Knob(ABC, Generic[Value]):
     """All about one config key. A knob keeps no state of its own between calls."""
 
     key: ClassVar[str]
+    # The values that the contract suite trains with.
+    examples: ClassVar[tuple[object, ...]] = (True,)
     # The parts of the step budget that it can shrink, and "memory" if it can save some.
     relieves: ClassVar[tuple[str, ...]] = ()
     # False where a short trial cannot show its safety or its worth: `--knobs` must then name it.
     searched_by_default: ClassVar[bool] = True
 
     @abstractmethod
-    def check(self, value: Any) -> None:
+    def check(self, value: object) -> None:
         """Raise ValueError, with "must be ...", unless this is a value of the key."""
 
-    def conflict(self, value: Any, config: Config) -> str | None:
+    def conflict(self, value: Value, config: Config) -> str | None:
         """Why this cannot go with the rest of the config, whatever the script."""
         return None
 
-    def effect(self, value: Any, config: Config) -> Effect:
+    def effect(self, value: Value, config: Config) -> Effect:
         """The most that this may do to the maths. `verify` holds it to that."""
         return "exact"
 
-    def effect_on(self, value: Any, config: Config, baseline: "Summary") -> Effect:
+    def effect_on(self, value: Value, config: Config, baseline: "Summary") -> Effect:
         """The effect on this script, by which the search knows whether it needs consent."""
         return self.effect(value, config)
 
     @abstractmethod
-    def hand_edit(self, value: Any, config: Config) -> str:
+    def hand_edit(self, value: Value, config: Config) -> str:
         """The change to the script that does the same, on one line."""
 
-    def hand_edit_on(self, value: Any, config: Config, baseline: "Summary") -> str | None:
+    def hand_edit_on(self, value: Value, config: Config, baseline: "Summary") -> str | None:
         """A comment that gives the whole edit in this script's own terms, where those are known."""
         return None
 
-    def hand_code(self, value: Any, config: Config) -> str | None:
+    def hand_code(self, value: Value, config: Config) -> str | None:
         """Plain PyTorch that does the same: imports, each on one line, and then definitions.
 
         It may be indented as a whole. With None, `by_hand` quotes `hand_edit` in a comment.
         """
         return None
 
-    def in_framework(self, value: Any, config: Config, framework: str) -> str | None:
+    def in_framework(self, value: Value, config: Config, framework: str) -> str | None:
         """The setting in the words of `transformers`, `lightning` or `accelerate`, if it has it."""
         return None
 
-    def warning(self, value: Any, config: Config) -> str | None:
+    def warning(self, value: Value, config: Config) -> str | None:
         """What may stop a long run, that a short trial cannot see."""
         return None
 
-    def candidates(self, baseline: "Summary") -> Sequence[Any]:
+    def candidates(self, baseline: "Summary") -> Sequence[Value]:
         """The values worth trying on this script, the likeliest first, without its own.
 
         Raise `Declined` where the baseline already shows that the key does not apply.
         """
         return ()
 
-    def held_back(self, value: Any, baseline: "Summary") -> str | None:
+    def held_back(self, value: Value, baseline: "Summary") -> str | None:
         """Why the search tries this candidate only if `--knobs` names the key."""
         return None if self.searched_by_default else UNSHOWN
 
-    def gain(self, value: Any, summary: "Summary") -> float:
+    def gain(self, value: Value, summary: "Summary") -> float:
         """The share of a run's step that this value may save: the order of the search's trials."""
         # Compute shrinks by a little, where a stall or a transfer can vanish.
         return share_of(summary, *self.relieves) / (2 if {*COMPUTE} & {*self.relieves} else 1)
 
-    def shrink(self, value: Any, footprint: Footprint, baseline: "Summary") -> None:
+    def shrink(self, value: Value, footprint: Footprint, baseline: "Summary") -> None:
         """Take off all that this value could save. The search skips what still does not fit."""
         if "memory" in self.relieves:
             footprint.activations = 0.0
 
-    def least_warmup(self, value: Any, baseline: "Summary") -> int:
+    def least_warmup(self, value: Value, baseline: "Summary") -> int:
         """The updates that must pass before this value shows its steady speed."""
+        return 0
+
+    def updates_to_react(self, value: Value) -> int:
+        """For a value that acts only once a rank is slow: how soon it does.
+
+        `verify` then slows a rank down, and compares that many more updates.
+        """
         return 0
 
     def normalise(self, config: dict[str, Any], baseline: "Summary") -> None:
@@ -118,20 +128,20 @@ class Knob(ABC):
         """
         return
 
-    def prepare(self, value: Any, config: Config, patcher: "Patcher") -> None:
+    def prepare(self, value: Value, config: Config, patcher: "Patcher") -> None:
         """Runs in every Python process of the job as it starts, perhaps before torch is there."""
         return
 
-    def release(self, value: Any) -> None:
+    def release(self, value: Value) -> None:
         """In a child process that the config is not meant for, undo what it has inherited."""
         return
 
-    def prepare_child(self, value: Any, patcher: "Patcher") -> None:
+    def prepare_child(self, value: Value, patcher: "Patcher") -> None:
         """Runs in place of `prepare` in such a child, if the key would otherwise trip it up."""
         return
 
     @abstractmethod
-    def install(self, value: Any, config: Config, runtime: "Runtime") -> None:
+    def install(self, value: Value, config: Config, runtime: "Runtime") -> None:
         """Patch torch, which has just been imported. The script has built nothing yet.
 
         Launchers and loader workers come through here too. A key that is never honoured must
@@ -141,3 +151,6 @@ class Knob(ABC):
     @classmethod
     def decline(cls, reason: str) -> NoReturn:
         raise Declined(cls.key, reason)
+
+
+AnyKnob = Knob[Any]

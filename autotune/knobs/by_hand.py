@@ -7,12 +7,12 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from . import used_by
-from .base import Config, Knob
+from .base import AnyKnob, Config
 
 if TYPE_CHECKING:
     from ..reports.summary import Summary
 
-_HEADER = '''"""The changes of this config in plain PyTorch. Nothing here needs autotune.
+_HEADER = '''"""The changes of this config, as code for your script.
 
 Import from this file, or copy the lines. They leave out the checks that `autotune run` keeps on.
 """'''
@@ -24,7 +24,7 @@ def by_hand(
 ) -> str:
     """The text of a Python module. A comment gives a setting in its framework's words."""
     # Keys that are arguments of one call have the same code, and share a section.
-    sections: dict[str, list[Knob]] = {}
+    sections: dict[str, list[AnyKnob]] = {}
     for knob in used_by(config):
         value = config[knob.key]
         edit = knob.hand_edit_on(value, config, baseline) if baseline else None
@@ -48,7 +48,7 @@ def by_hand(
     )
 
 
-def _heading(knobs: list[Knob], config: Config, framework: str | None) -> list[str]:
+def _heading(knobs: list[AnyKnob], config: Config, framework: str | None) -> list[str]:
     lines = []
     for knob in knobs:
         value = config[knob.key]

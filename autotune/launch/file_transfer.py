@@ -19,7 +19,7 @@ _NAME = re.compile(
 )
 
 
-class Parcel(msgspec.Struct, tag=True):
+class FileChunk(msgspec.Struct, tag=True):
     name: str
     content: bytes
     first: bool = True
@@ -31,7 +31,7 @@ class Outbox:
         self._folder, self._wanted = folder, wanted
         self._sent: dict[str, tuple[int, int, int]] = {}
 
-    def parcels(self, subfolders: Sequence[str]) -> Iterator[Parcel]:
+    def chunks(self, subfolders: Sequence[str]) -> Iterator[FileChunk]:
         """The files that are new or have changed since the last call."""
         for subfolder in subfolders:
             for path in sorted((self._folder / subfolder).glob("*")):
@@ -46,24 +46,24 @@ class Outbox:
         return previous != self._sent[name]
 
 
-def _pieces(name: str, path: Path) -> Iterator[Parcel]:
+def _pieces(name: str, path: Path) -> Iterator[FileChunk]:
     with path.open("rb") as file:
         first, last = True, False
         while not last:
             content = file.read(PIECE_BYTES)
             last = len(content) < PIECE_BYTES
-            yield Parcel(name, content, first, last)
+            yield FileChunk(name, content, first, last)
             first = False
 
 
-def deliver(folder: Path, parcel: Parcel, sender: int = 0) -> None:
+def deliver(folder: Path, chunk: FileChunk, sender: int = 0) -> None:
     """Raise ValueError for a name that no job's file has."""
-    if not _NAME.fullmatch(parcel.name):
-        raise ValueError(f"{parcel.name[:80]!r} is not one of a job's files")
-    path = folder / parcel.name
+    if not _NAME.fullmatch(chunk.name):
+        raise ValueError(f"{chunk.name[:80]!r} is not one of a job's files")
+    path = folder / chunk.name
     path.parent.mkdir(exist_ok=True)
     partial = path.with_name(f".{path.name}.from-{sender}")
-    with partial.open("wb" if parcel.first else "ab") as file:
-        file.write(parcel.content)
-    if parcel.last:
+    with partial.open("wb" if chunk.first else "ab") as file:
+        file.write(chunk.content)
+    if chunk.last:
         partial.replace(path)

@@ -1,13 +1,12 @@
 """torch.compile for a model's training passes."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
-Function = Callable[..., Any]
+from ..probes.runtime.patching import Function
 
 
 def compile_training(model: nn.Module) -> nn.Module:

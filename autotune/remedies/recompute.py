@@ -9,12 +9,11 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from ..probes.runtime.generators import states_outside_torch
+from ..probes.runtime.patching import Function
+from .blocks import blocks_to_recompute
 from .private import version_of
 
-Function = Callable[..., Any]
-
 NO_BLOCKS = "the model calls no block: a module of several layers, in a ModuleList or Sequential"
-_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
 class NotRepeatable(ValueError):
@@ -22,13 +21,13 @@ class NotRepeatable(ValueError):
 
 
 def checkpoint_blocks(model: nn.Module, blocks: list[nn.Module] | None = None) -> nn.Module:
-    """Recompute these blocks, by default those of `find_blocks`, in training. Return the model.
+    """Recompute these blocks, by default the model's outermost, in training. Return the model.
 
     Dropout keeps its masks, BatchNorm counts each batch once, and checkpoints keep their keys. A
     block's first call raises `NotRepeatable` if it draws from `random` or NumPy, or updates
     another buffer.
     """
-    blocks = list(find_blocks(model)) if blocks is None else blocks
+    blocks = blocks_to_recompute(model) if blocks is None else blocks
     if not blocks:
         raise ValueError(NO_BLOCKS)
     for block in blocks:
@@ -73,18 +72,6 @@ def checkpointed(
             (second_run or SpareStatistics)(block),
         ),
     )
-
-
-def find_blocks(parent: nn.Module) -> Iterator[nn.Module]:
-    """The outermost elements of its lists and sequences that have weights and several layers."""
-    for child in parent.children():
-        inner = list(find_blocks(child))
-        listed = isinstance(parent, _CONTAINERS) and type(child).forward is not nn.Module.forward
-        composite = len(list(child.modules())) > 2 and next(child.parameters(), None) is not None
-        if listed and composite and not (inner and isinstance(child, _CONTAINERS)):
-            yield child
-        else:
-            yield from inner
 
 
 class SpareStatistics:

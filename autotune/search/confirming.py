@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..reports.units import format_config, format_ms
-from .bench import Bench, Config, Measurement
 from .close_calls import CloseCalls
 from .history import History
 from .intervals import Ratio, speedup
@@ -17,12 +16,13 @@ from .memory_model import least_bytes
 from .objective import trial_window
 from .options import Options
 from .space import Space, choice_of, identity, is_lossy
+from .trial_runner import Config, Measurement, TrialRunner
 
 # The whole interval must lie above this. It also makes up for looking after every round.
 SURE_GAIN = 1.02
 # What a key must be worth to stay. One that rounds the arithmetic must be worth more.
-EARNS_ITS_PLACE, EARNS_ITS_LOSS = 1.03, 1.05
-_PLAINLY_EARNS = 1.25
+MIN_GAIN, MIN_LOSSY_GAIN = 1.03, 1.05
+_CLEAR_GAIN = 1.25
 _FEWEST_PAIRS, _MOST_PAIRS = 2, 6
 _ROUNDS = range(3, 17)
 # More than these are run only for a gain that they are likely to prove.
@@ -55,7 +55,7 @@ class Finalist:
 class Confirmer:
     def __init__(
         self,
-        bench: Bench,
+        runner: TrialRunner,
         space: Space,
         history: History,
         options: Options,
@@ -64,7 +64,7 @@ class Confirmer:
         has_time: Callable[[], bool] = lambda: True,
     ) -> None:
         assert history.anchor is not None
-        self._bench, self._space, self._history = bench, space, history
+        self._runner, self._space, self._history = runner, space, history
         self._options, self._folder, self._limit = options, folder, limit
         self._anchor = history.anchor
         self._baseline = history.summary(history.anchor)
@@ -106,7 +106,7 @@ class Confirmer:
             worth = self._worth(finalist.config, without)
             if worth is None:
                 continue
-            if worth >= _PLAINLY_EARNS:
+            if worth >= _CLEAR_GAIN:
                 # The figure itself may rest on one lucky trial, so it waits for the fresh runs.
                 self._plainly_earned.add(identity([name, choice[name]]))
                 finalist.unweighed.append(name)
@@ -137,7 +137,7 @@ class Confirmer:
         """Fill in their step times and speed-ups, from new runs in turn with the baseline."""
         self._rounds(finalists, cold=False)
         leader = min(finalists, key=lambda finalist: finalist.step_ms or 0)
-        if not self._bench.warm or (self._anchor.trial.state == "complete" and not wins(leader)):
+        if not self._runner.warm or (self._anchor.trial.state == "complete" and not wins(leader)):
             return
         assert leader.step_ms is not None
         # One slow run may be a hiccup, and all the rounds cost many.
@@ -174,7 +174,7 @@ class Confirmer:
         assert ratio is not None
         if self._anchor.trial.state != "complete":
             return True
-        plain = ratio.estimate > _PLAINLY_EARNS and ratio.low**2 > ratio.estimate
+        plain = ratio.estimate > _CLEAR_GAIN and ratio.low**2 > ratio.estimate
         sure = ratio.low > SURE_GAIN and (plain or rounds >= _ROUNDS_FOR_A_SMALL_GAIN)
         if sure or ratio.estimate < SURE_GAIN:
             return True
@@ -201,7 +201,7 @@ class Confirmer:
             return None
         if self._limit and (self._peak(without) or 0) > self._limit:
             return None
-        if (rough := self._known_ms(without) / known_ms) >= _PLAINLY_EARNS:
+        if (rough := self._known_ms(without) / known_ms) >= _CLEAR_GAIN:
             return rough
         ratios: list[float] = []
         for done in range(_MOST_PAIRS):
@@ -240,10 +240,10 @@ class Confirmer:
         window = trial_window(self._options, self._baseline, like, to_beat_ms, traced, config)
         # What a change is worth is quoted, and one step is too few for that.
         window.abandon_ms = None
-        measured = self._bench.measure(title, config, window, self._folder, cold=cold)
+        measured = self._runner.measure(title, config, window, self._folder, cold=cold)
         if measured.failure and not config:
             # A finalist that fails is dropped. One mishap of the baseline must not end it all.
-            measured = self._bench.measure(title, config, window, self._folder, cold=cold)
+            measured = self._runner.measure(title, config, window, self._folder, cold=cold)
         if measured.step_ms is None:
             raise Unusable(config, measured)
         self._runs.setdefault(identity(config), []).append(measured)
@@ -258,4 +258,4 @@ def margin_over(config: Config, other: Config) -> float:
     """How much faster `other` must be, to be taken instead."""
     own = choice_of(config)
     loses = any(is_lossy(k, v) and own.get(k) != v for k, v in choice_of(other).items())
-    return EARNS_ITS_LOSS if loses else EARNS_ITS_PLACE
+    return MIN_LOSSY_GAIN if loses else MIN_GAIN

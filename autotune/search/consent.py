@@ -6,8 +6,8 @@ from typing import Any
 from .. import knobs
 from ..reports.summary import Summary
 from ..reports.verification import NEED_CONSENT, Effect, Verification
-from .bench import Config
 from .options import Options
+from .trial_runner import Config
 
 
 class Tier(IntEnum):

@@ -6,8 +6,8 @@ from pathlib import Path
 from ..errors import AutotuneError
 from ..reports.units import format_config, format_speedup
 from .confirming import (
-    EARNS_ITS_LOSS,
-    EARNS_ITS_PLACE,
+    MIN_GAIN,
+    MIN_LOSSY_GAIN,
     Confirmer,
     Finalist,
     Unusable,
@@ -35,7 +35,7 @@ class Decision:
 
 def decide(explorer: Explorer, folder: Path) -> Decision:
     confirmer = Confirmer(
-        explorer.bench,
+        explorer.runner,
         explorer.space,
         explorer.history,
         explorer.options,
@@ -82,7 +82,7 @@ def _contender(explorer: Explorer, tier: Tier) -> Entry | None:
         # So small a lead is luck, or comes from a change that would be taken out again.
         if best and entry is not best and _is_near(entry, best):
             continue
-        if not _baseline_is_out(explorer) and EARNS_ITS_PLACE * (entry.trial.step_ms or 0) > own_ms:
+        if not _baseline_is_out(explorer) and MIN_GAIN * (entry.trial.step_ms or 0) > own_ms:
             return None
         if not (entry.verification or explorer.verify(entry)):
             explorer.space.declined += entry.declined
@@ -119,9 +119,9 @@ def _choose(explorer: Explorer, finalists: list[Finalist], confirmer: Confirmer)
                     f"lies between {format_speedup(ratio.low)} and {format_speedup(ratio.high)}."
                 )
         elif winners:
-            if EARNS_ITS_LOSS * (finalist.step_ms or 0) <= (winners[max(winners)].step_ms or 0):
+            if MIN_LOSSY_GAIN * (finalist.step_ms or 0) <= (winners[max(winners)].step_ms or 0):
                 winners[tier] = finalist
-        elif tier > Tier.LOSSLESS and ratio and not must_change and ratio.estimate < EARNS_ITS_LOSS:
+        elif tier > Tier.LOSSLESS and ratio and not must_change and ratio.estimate < MIN_LOSSY_GAIN:
             decision.notes.append(
                 f"{format_config(config)} is {format_speedup(ratio.estimate)} faster, "
                 "which is too little for a change that needs consent."

@@ -14,7 +14,6 @@ from ..probes.schedule import Window
 from ..probes.status import Progress
 from ..reports.search import SearchResult
 from ..reports.units import format_count
-from .bench import Bench, Config, Measurement
 from .confirming import margin_over
 from .consent import Tier
 from .history import History
@@ -26,6 +25,7 @@ from .options import Options
 from .proof import Prover
 from .proposals import Proposer
 from .space import Dimensions, Space, choice_of, dimensions_of, is_lossy
+from .trial_runner import Config, Measurement, TrialRunner
 
 # For a baseline that runs out of memory, the least changed first.
 _SPLIT: Config = {"accumulation_args": []}
@@ -74,9 +74,14 @@ class Listener(Protocol):
 
 class Explorer:
     def __init__(
-        self, bench: Bench, journal: Journal, options: Options, folder: Path, listener: Listener
+        self,
+        runner: TrialRunner,
+        journal: Journal,
+        options: Options,
+        folder: Path,
+        listener: Listener,
     ) -> None:
-        self.bench, self.options = bench, options
+        self.runner, self.options = runner, options
         self.history = History(journal.entries(), folder / "trials", options)
         self.limit = options.memory_limit_bytes
         self.timed_out = False
@@ -87,16 +92,16 @@ class Explorer:
 
     def prepare(self) -> Outlook:
         """Measure the baseline, and work out from it what to try."""
-        self.bench.timeout_s = self.options.trial_timeout_s
+        self.runner.timeout_s = self.options.trial_timeout_s
         if self.history.anchor is None:
             self._find_anchor()
         anchor = self.history.anchor
         assert anchor is not None
         self.baseline = self.history.summary(anchor)
-        if self.bench.timeout_s is None:
-            self.bench.timeout_s = _TIMEOUT_S + _TIMEOUT_IN_BASELINES * anchor.trial.wall_s
+        if self.runner.timeout_s is None:
+            self.runner.timeout_s = _TIMEOUT_S + _TIMEOUT_IN_BASELINES * anchor.trial.wall_s
         if not self._started and not self._journal.get("warm", bool):
-            self.bench.go_cold()
+            self.runner.go_cold()
         dimensions = self._journal.get("dimensions", Dimensions)
         if dimensions is None:
             dimensions = dimensions_of(self.baseline, self.options)
@@ -106,7 +111,7 @@ class Explorer:
         self.space.declined += [each for entry in self.history.entries for each in entry.declined]
         self.limit = self.limit or default_limit(self.baseline)
         self.prover = Prover(
-            self.bench, self.space, self.history, self._folder / "verify", self._listener.progress
+            self.runner, self.space, self.history, self._folder / "verify", self._listener.progress
         )
         self._proposer = Proposer(self.space, self.history, self.limit, self.options.seed)
         relevant = self._proposer.relevant(self.baseline)
@@ -173,7 +178,7 @@ class Explorer:
                     f"{self._nothing_runs()} To try more, raise --trials or --timeout."
                 )
             title = f"Trial {len(self.history)}" if config else "Measuring the baseline"
-            run = self.bench.measure if self._started else self.bench.first
+            run = self.runner.measure if self._started else self.runner.first
             measured = run(title, config, window, self.history.folder, self._remaining_s())
             self._started = True
             if not config and measured.failure and measured.failure.kind != "out_of_memory":
@@ -186,8 +191,8 @@ class Explorer:
                     f"{problem}: {measured.failure.as_error()}\n\n"
                     f"Its output is in {measured.folder / 'logs'}."
                 )
-            self._journal.set("warm", self.bench.warm is not None)
-            self._journal.set("ranks", self.bench.target.nproc_per_node)
+            self._journal.set("warm", self.runner.warm is not None)
+            self._journal.set("ranks", self.runner.target.nproc_per_node)
             self._record(self._judge(config, window, measured), measured)
             if self.history.anchor:
                 return
@@ -221,7 +226,7 @@ class Explorer:
             self.options, self.baseline, like, best_ms, traced=True, config=config
         )
         title = f"Trial {len(self.history)}"
-        measured = self.bench.measure(title, config, window, self.history.folder, limit_s)
+        measured = self.runner.measure(title, config, window, self.history.folder, limit_s)
         if limit_s and measured.failure and measured.wall_s >= limit_s:
             return None
         entry = self._judge(config, window, measured)

@@ -9,11 +9,11 @@ from ..profiling import SUMMARY
 from ..reports import storage, summary
 from ..reports.search import Trial
 from ..reports.summary import Summary
-from .bench import Config
 from .consent import Consent, Tier
 from .journal import Entry
 from .options import Options
 from .space import identity
+from .trial_runner import Config
 
 
 class History:

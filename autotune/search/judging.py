@@ -4,10 +4,10 @@ from ..probes.schedule import Window
 from ..reports.search import DeclinedValue, Trial
 from ..reports.summary import Summary
 from ..reports.units import format_bytes, format_ms
-from .bench import Config, Measurement
 from .journal import Entry
 from .objective import peak_bytes
 from .space import choice_of
+from .trial_runner import Config, Measurement
 
 
 def judge(

@@ -5,8 +5,8 @@ from collections import Counter
 from .. import knobs
 from ..knobs.base import Footprint
 from ..reports.summary import Memory, Summary
-from .bench import Config
 from .objective import peak_bytes
+from .trial_runner import Config
 
 # Other batches, evaluation and fragmentation all need some room that a trial does not see.
 _MARGIN = 0.95

@@ -7,22 +7,22 @@ from ..probes.status import Progress
 from ..reports.search import DeclinedValue
 from ..reports.verification import Verification
 from ..verification import Verifier
-from .bench import Bench, Config
 from .history import History
 from .space import Space, choice_of, identity
+from .trial_runner import Config, TrialRunner
 
 
 class Prover:
     def __init__(
         self,
-        bench: Bench,
+        runner: TrialRunner,
         space: Space,
         history: History,
         folder: Path,
         on_progress: Callable[[str, Progress], object],
     ) -> None:
         assert history.anchor is not None
-        self._bench, self._space, self._history = bench, space, history
+        self._runner, self._space, self._history = runner, space, history
         self._folder, self._on_progress = folder, on_progress
         self._anchor = history.anchor.trial.config
         self._verifiers: dict[str, Verifier] = {}
@@ -68,11 +68,11 @@ class Prover:
             reference = min(others, key=len, default={})
         if identity(reference) not in self._verifiers:
             self._verifiers[identity(reference)] = Verifier(
-                self._bench.target,
+                self._runner.target,
                 self._folder,
-                allow_write=self._bench.allow_write,
-                warm=self._bench.warm,
-                timeout_s=self._bench.timeout_s,
+                allow_write=self._runner.allow_write,
+                warm=self._runner.warm,
+                timeout_s=self._runner.timeout_s,
                 reference=reference,
                 on_progress=lambda title, progress: self._on_progress("Verifying", progress),
             )

@@ -9,12 +9,12 @@ import optuna
 
 from ..knobs import KNOBS
 from ..reports.summary import Summary
-from .bench import Config
 from .consent import Tier
 from .history import History
 from .journal import Entry, distributions
 from .memory_model import least_bytes
 from .space import WORTHWHILE, Choice, Space, choice_of, identity
+from .trial_runner import Config
 
 # Each value of a key that did not help makes its next value this much less promising.
 _AFTER_A_TIE, _AFTER_A_LOSS = 0.4, 0.1

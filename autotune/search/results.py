@@ -50,7 +50,7 @@ def so_far(explorer: Explorer, wall_s: float) -> SearchResult:
     declined = explorer.space.declined
     result = SearchResult(
         verdict=verdict,
-        command=explorer.bench.target.arguments(),
+        command=explorer.runner.target.arguments(),
         world_size=explorer.baseline.world_size,
         baseline=Baseline(
             step_ms=own.step_ms, peak_bytes=own.peak_bytes, samples_per_s=own.samples_per_s
@@ -59,8 +59,8 @@ def so_far(explorer: Explorer, wall_s: float) -> SearchResult:
         trials=list(explorer.history),
         declined=[each for index, each in enumerate(declined) if each not in declined[:index]],
         wall_s=wall_s,
-        launches=explorer.bench.launches + explorer.prover.launches,
-        notes=[*(f"No setting mends this: {error}" for error in errors), *explorer.bench.notes],
+        launches=explorer.runner.launches + explorer.prover.launches,
+        notes=[*(f"No setting mends this: {error}" for error in errors), *explorer.runner.notes],
     )
     result.families = families(explorer, result, finished=False)
     return result

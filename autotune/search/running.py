@@ -12,12 +12,12 @@ from ..folders import new_folder
 from ..launch.target import Target
 from ..reports.search import SearchResult
 from . import results
-from .bench import Bench
 from .deciding import decide
 from .exploring import Explorer, Listener, Outlook
 from .journal import FILE, Journal
 from .options import Options
 from .subject import check_unchanged, subject_of
+from .trial_runner import TrialRunner
 
 
 def search_folder(output: Path | None) -> Path:
@@ -70,11 +70,11 @@ def _explorer(
             target = dataclasses.replace(target, nproc_per_node=journal.get("ranks", int))
         else:
             journal.set("subject", subject)
-        bench = Bench(target, options.allow_write, listener.progress, listener.relaunching)
+        runner = TrialRunner(target, options.allow_write, listener.progress, listener.relaunching)
         try:
-            yield Explorer(bench, journal, options, folder, listener)
+            yield Explorer(runner, journal, options, folder, listener)
         finally:
-            bench.go_cold()
+            runner.go_cold()
 
 
 @contextlib.contextmanager

@@ -12,9 +12,9 @@ from ..errors import Declined, UsageError
 from ..knobs import KNOBS
 from ..reports.search import DeclinedValue
 from ..reports.summary import Summary
-from .bench import Config
 from .consent import Consent, Tier
 from .options import Options
+from .trial_runner import Config
 
 # The value of some dimensions. A dimension is a config key, or one of the script's own flags.
 Choice = dict[str, Any]

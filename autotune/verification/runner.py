@@ -1,16 +1,15 @@
 """Starts the runs that a verification needs, each in a folder of its own."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from ..knobs.base import Config
 from ..launch.local.failures import JobFailure
-from ..launch.local.warm import WarmParent
-from ..launch.plan import NEEDS_COLD_START, Plan
-from ..launch.supervisor.attempt import run_or_relaunch
-from ..launch.target import Target
+from ..launch.plan import Plan
+from ..launch.supervisor.launcher import Launcher
 from ..probes import status
 from ..probes.fingerprint.format import Request, read_fingerprints
 from .runs import Run, join
@@ -24,32 +23,16 @@ class RunFailed(Exception):
 
 @dataclass
 class Runner:
-    target: Target
+    launcher: Launcher
     folder: Path
-    allow_write: Sequence[Path]
-    warm: WarmParent | None
     timeout_s: float | None
     on_progress: Callable[[str, status.Progress], object]
-    on_relaunch: Callable[[Target], object]
-    launches: int = 0
 
     def run(self, title: str, config: Config, request: Request) -> Run:
         """Raise `RunFailed` unless every rank has left its fingerprint."""
         plan = Plan(dict(config), str(self._new_folder(title)), fingerprint=request)
-        before = self.target
-        self.target, outcome = run_or_relaunch(
-            self.target,
-            plan,
-            self.on_relaunch,
-            allow_write=self.allow_write,
-            timeout_s=self.timeout_s and self.timeout_s + request.epoch_seconds,
-            warm=self.warm,
-            on_progress=lambda progress: self.on_progress(title, progress),
-        )
-        self.launches += 1 + (self.target != before)
-        if self.warm and status.marked(outcome.folder, NEEDS_COLD_START):
-            self.warm = None
-            return self.run(title, config, request)
+        timeout_s = self.timeout_s and self.timeout_s + request.epoch_seconds
+        outcome = self.launcher.run(plan, partial(self.on_progress, title), timeout_s)
         if outcome.failure:
             raise RunFailed(outcome.failure)
         ranks = read_fingerprints(outcome.folder)

@@ -10,6 +10,7 @@ from typing import Any
 from .. import knobs
 from ..knobs.base import Config
 from ..launch.local.warm import WarmParent
+from ..launch.supervisor.launcher import Launcher
 from ..launch.target import Target
 from ..probes.fingerprint.format import Draws, Request
 from ..probes.status import Progress
@@ -55,23 +56,24 @@ class Verifier:
         on_relaunch: Callable[[Target], object] = lambda target: None,
     ) -> None:
         """Give a `reference` only where the script's own settings run out of memory."""
-        self._runner = Runner(
-            target, folder, allow_write, warm, timeout_s, on_progress, on_relaunch
-        )
+        self._launcher = Launcher(target, allow_write, on_relaunch, warm)
+        self._runner = Runner(self._launcher, folder, timeout_s, on_progress)
         self._updates = self._asked = updates
         self._reference = dict(reference)
         self._fixes_seeds = False
+        # Of the config that is being checked: see `Knob.updates_to_react`.
+        self._to_react = 0
         # By config and request.
         self._runs: dict[str, Run | RunFailed] = {}
 
     @property
     def target(self) -> Target:
         """With the ranks that a bare script turned out to want."""
-        return self._runner.target
+        return self._launcher.target
 
     @property
     def launches(self) -> int:
-        return self._runner.launches
+        return self._launcher.launches
 
     def check(self, config: Config) -> Verification:
         whole = self._check(config)
@@ -99,6 +101,8 @@ class Verifier:
 
     def _check(self, config: Config) -> Verification:
         blank = self._blank(config)
+        used = knobs.used_by(config)
+        self._to_react = max((knob.updates_to_react(config[knob.key]) for knob in used), default=0)
         try:
             self._outlast_overflows()
             self._make_streams_repeatable()
@@ -252,11 +256,12 @@ class Verifier:
         return comparison, Evidence(run, checks, lossy, draws)
 
     def _config_run(self, config: Config, draws: Draws) -> Run:
-        request = Request(self._updates, draws, fixed_seeds=self._fixes_seeds)
+        request = Request(self._updates + self._to_react, draws, fixed_seeds=self._fixes_seeds)
+        request.straggler = self._to_react > 0
         return self._run(f"config{_TITLES[draws]}", config, request)
 
     def _reference_run(self, draws: Draws, nudge: int = 0) -> Run:
-        request = Request(self._updates, draws, nudge, self._fixes_seeds)
+        request = Request(self._updates + self._to_react, draws, nudge, self._fixes_seeds)
         return self._run_as_reference(f"reference{_REPEATS[nudge]}{_TITLES[draws]}", request)
 
     def _run_as_reference(self, title: str, request: Request) -> Run:

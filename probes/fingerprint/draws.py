@@ -16,6 +16,7 @@ from torch.nn import functional
 from ..runtime import seams
 from ..runtime.events import Call, Runtime
 from ..runtime.generators import draws_aside, seed_host
+from ..runtime.patching import Function
 from . import model_noise, sampling
 from .format import Draws
 from .loop_draws import LoopDraws
@@ -48,7 +49,7 @@ def pin(runtime: Runtime, draws: Draws) -> set[float]:
         note(p if training else 0.0)
         return input
 
-    def attention(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def attention(original: Function, /, *args: Any, **kwargs: Any) -> Any:
         if len(args) > _DROPOUT_P_POSITION:
             note(args[_DROPOUT_P_POSITION])
             args = (*args[:_DROPOUT_P_POSITION], 0.0, *args[_DROPOUT_P_POSITION + 1 :])
@@ -115,7 +116,7 @@ class _SeededByIndex:
         return batched(indices)
 
 
-def _fetch(original: Callable[..., Any], fetcher: Any, indices: Any) -> Any:
+def _fetch(original: Function, fetcher: Any, indices: Any) -> Any:
     dataset, fetcher.dataset = fetcher.dataset, _SeededByIndex(fetcher.dataset)
     try:
         with draws_aside():

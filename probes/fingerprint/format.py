@@ -35,6 +35,8 @@ class Request:
     # At the end, go on reading the streams that were trained on, for this long and this many.
     epoch_seconds: float = 0.0
     epoch_samples: int = 0
+    # Slow the last rank down, for a key that does nothing until a rank is late.
+    straggler: bool = False
 
 
 @dataclass

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
-from weakref import WeakSet
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -12,7 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from .. import status
 from ..records import write_json
 from ..runtime.events import Call, Runtime, has_closure
-from ..runtime.patching import when_imported
+from ..runtime.patching import Function, when_imported
 from ..runtime.private import compilations, never_compiled
 from ..runtime.ranks import Peers
 from ..runtime.tensors import dtype_name, parameters_of, tensors_in
@@ -25,10 +24,8 @@ from .samples import Samples
 from .saves import describe_save
 from .seeding import fix_seeds
 from .sketch import sketch
+from .straggler import plant_straggler
 from .streams import Streams
-
-# A knob that acts only now and then must act in these, or `verify` would pass it unseen.
-RECORDED: WeakSet[Runtime] = WeakSet()
 
 
 class Recorder:
@@ -39,7 +36,6 @@ class Recorder:
 
     def __init__(self, runtime: Runtime, request: Request, folder: Path) -> None:
         self._runtime, self._request, self._folder = runtime, request, folder
-        RECORDED.add(runtime)
         THOROUGH.add(runtime)
         self._streams = Streams(runtime, request)
         if request.fixed_seeds:
@@ -67,6 +63,8 @@ class Recorder:
         self._samples = Samples(runtime, self._streams.trained_on)
         if self._request.draws != "natural":
             draws.pin_loop(runtime, self._request.draws)
+        if self._request.straggler:
+            plant_straggler(runtime)
         runtime.subscribe(["forward"], self._forward)
         runtime.subscribe(["backward"], ended=self._backward)
         runtime.subscribe(["optimizer"], self._step_began, self._step_ended)
@@ -92,7 +90,7 @@ class Recorder:
         enters = self._parameters.is_first(call.subject)
         self._samples.trained_on((call.args[1:], call.kwargs) if enters else None)
 
-    def _autocast(self, original: Callable[..., Any], context: Any) -> Any:
+    def _autocast(self, original: Function, context: Any) -> Any:
         entered = original(context)
         if torch.is_grad_enabled() and torch.is_autocast_enabled(context.device):
             self._arithmetic.add(dtype_name(torch.get_autocast_dtype(context.device)))
@@ -111,7 +109,7 @@ class Recorder:
         if self._request.nudge:
             nudge_gradients(weights, self._arithmetic, self._request.nudge)
 
-    def _clip(self, original: Callable[..., Any], /, parameters: Any, *args: Any, **kw: Any) -> Any:
+    def _clip(self, original: Function, /, parameters: Any, *args: Any, **kw: Any) -> Any:
         tensors = [parameters] if torch.is_tensor(parameters) else list(parameters)
         if not torch.compiler.is_compiling():
             self._use(tensors)
@@ -189,12 +187,12 @@ class Recorder:
             progress = status.Progress("comparing", len(updates), self._request.updates)
             status.report_progress(self._folder, progress)
 
-    def _save(self, original: Callable[..., Any], /, obj: object, *args: Any, **kw: Any) -> Any:
+    def _save(self, original: Function, /, obj: object, *args: Any, **kw: Any) -> Any:
         self._note_save(obj)
         return original(obj, *args, **kw)
 
     def _watch_safetensors(self, module: ModuleType) -> None:
-        def save(original: Callable[..., Any], /, tensors: object, *args: Any, **kw: Any) -> Any:
+        def save(original: Function, /, tensors: object, *args: Any, **kw: Any) -> Any:
             self._note_save(tensors)
             return original(tensors, *args, **kw)
 

@@ -10,7 +10,9 @@ import torch
 
 from ..runtime import private as runtime_private
 from ..runtime import seams
+from ..runtime.batches import PendingBatches
 from ..runtime.events import Call, Runtime
+from ..runtime.patching import Function
 from ..runtime.tensors import tensors_in
 from .format import Sample
 
@@ -21,63 +23,51 @@ class Samples:
         self._on_training = on_training
         # Workers are sent indices long before their batch is handed out, in the same order.
         self._ordered: weakref.WeakKeyDictionary[object, deque[Any]] = weakref.WeakKeyDictionary()
-        # Handed out, and not yet followed by a training forward pass.
-        self._pending: list[Sample] = []
-        self._iterators: weakref.WeakSet[object] = weakref.WeakSet()
-        self._evaluated = False
+        # Each with its iterator.
+        self._pending: PendingBatches[tuple[weakref.ref[object], list[Sample]]] = PendingBatches()
         self._fetched: list[Sample] = []
         self._inputs: list[Sample] = []
         seams.ITERATOR_NEXT_INDEX.wrap(runtime.patcher, self._next_index)
         seams.ITERATOR_RESET.wrap(runtime.patcher, self._reset)
-        runtime.subscribe(["data"], ended=self._handed_out)
-        runtime.subscribe(["inference"], self._inference)
+        runtime.subscribe(["data"], self._pending.fetching, self._handed_out)
+        runtime.subscribe(["inference"], self._pending.inference)
 
     def trained_on(self, inputs: object) -> None:
         """A forward pass with gradients begins. `inputs` is None unless samples enter there."""
-        self._fetched += self._pending
-        self._pending.clear()
-        while self._iterators:
-            self._on_training(self._iterators.pop())
-        self._evaluated = False
+        for source, samples in self._pending.take():
+            self._fetched += samples
+            if (iterator := source()) is not None:
+                self._on_training(iterator)
         self._inputs += rows_of(inputs)
 
     def take(self) -> tuple[list[Sample], list[Sample]]:
         """What was fetched, and what entered the model, since the last call."""
-        if not self._inputs and not self._evaluated:
+        if not self._inputs and not self._pending.evaluated:
             self.trained_on(None)  # The model may be a plain function.
         taken = self._fetched, self._inputs
         self._fetched, self._inputs = [], []
         return taken
 
-    def _next_index(self, original: Callable[..., Any], iterator: object) -> Any:
+    def _next_index(self, original: Function, iterator: object) -> Any:
         indices = original(iterator)
         self._ordered.setdefault(iterator, deque()).append(indices)
         return indices
 
-    def _reset(
-        self, original: Callable[..., Any], iterator: object, *args: Any, **kwargs: Any
-    ) -> Any:
+    def _reset(self, original: Function, iterator: object, *args: Any, **kwargs: Any) -> Any:
         self._ordered.pop(iterator, None)
         return original(iterator, *args, **kwargs)
 
-    def _inference(self, call: Call) -> None:
-        self._evaluated = True
-
     def _handed_out(self, call: Call) -> None:
-        if self._evaluated:
-            self._pending.clear()
-            self._iterators.clear()
-            self._evaluated = False
         if call.label != "next" or not call.returned:
             return
-        self._iterators.add(call.args[0])
         loader, ordered = call.subject, self._ordered.get(call.args[0])
         # An IterableDataset's sampler hands out None.
         indices = _listed(ordered.popleft() if ordered else None)
         if any(index is None for index in indices) or not getattr(loader, "in_order", True):
-            self._pending += rows_of(call.result)
+            samples = rows_of(call.result)
         else:
-            self._pending += [[index_digest(index)] for index in indices]
+            samples = [[index_digest(index)] for index in indices]
+        self._pending.batches.append((weakref.ref(call.args[0]), samples))
 
 
 def _listed(indices: Any) -> list[Any]:

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ..runtime import seams
 from ..runtime.events import Runtime
+from ..runtime.patching import Function
 from ..state.snapshot import Uncomparable
 from ..state.watch import Watch
 from . import private
@@ -93,7 +94,7 @@ class Streams:
             source.iterator, source.epoch = iterator, Epoch()
         original(iterator, *args, **kw)
 
-    def _next(self, original: Callable[..., Any], iterator: object) -> Any:
+    def _next(self, original: Function, iterator: object) -> Any:
         while isinstance(tagged := original(iterator), _Tagged):
             source = self._source_of[iterator]
             loader = source.loader

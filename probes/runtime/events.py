@@ -8,7 +8,7 @@ from msgspec import Struct, field
 
 from ..records import Phase
 from . import private
-from .patching import Patcher
+from .patching import Function, Patcher
 
 # The optimizer that closes a step is replaced once another has stepped this often without it.
 _STEPS_TO_TAKE_OVER = 3
@@ -109,7 +109,7 @@ class Runtime:
         self._gradients_ready.append(callback)
         self.wants_gradients_ready = True
 
-    def wrap(self, owner: object, name: str, around: Callable[..., Any], *also: object) -> None:
+    def wrap(self, owner: object, name: str, around: Function, *also: object) -> None:
         """`Patcher.wrap`, for a function that compiled code may call: no graph starts in ours."""
         private.skip_frames(around.__code__)
         private.skip_frames(self.patcher.wrap(owner, name, around, also).__code__)
@@ -127,7 +127,7 @@ class Runtime:
         for callback in self._gradients_ready:
             callback()
 
-    def run(self, call: Call, function: Callable[..., Any]) -> Any:
+    def run(self, call: Call, function: Function) -> Any:
         """Call `function` with the call's arguments, between its two events."""
         try:
             self.begin(call)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from .patching import Patcher, when_imported
+from .patching import Function, Patcher, when_imported
 
 READ = os.O_RDONLY
 REPLACE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
@@ -61,7 +61,7 @@ def translate_paths(arguments: Iterable[PathArgument], translate: Translate) -> 
 
 
 def _translate(argument: PathArgument, translate: Translate, module: ModuleType) -> None:
-    def around(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def around(original: Function, /, *args: Any, **kwargs: Any) -> Any:
         path = argument.path_in(args, kwargs)
         if not isinstance(path, str | os.PathLike):
             return original(*args, **kwargs)
@@ -76,7 +76,7 @@ def _translate(argument: PathArgument, translate: Translate, module: ModuleType)
     wrap_function(argument, module, around)
 
 
-def wrap_function(argument: PathArgument, module: ModuleType, around: Callable[..., Any]) -> None:
+def wrap_function(argument: PathArgument, module: ModuleType, around: Function) -> None:
     *owners, name = argument.function.split(".")
     owner = functools.reduce(lambda found, part: getattr(found, part, None), owners, module)  # type: ignore[arg-type,return-value]
     if hasattr(owner, name) and owner is not None:  # Builds differ: some have no c10d.

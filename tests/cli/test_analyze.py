@@ -12,7 +12,7 @@ def analyze(folder, *words):
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     lines = done.stderr.splitlines()
     imported = {line.split()[-1] for line in lines if line.startswith("import time:")}
-    assert "autotune.cli.analyzing" in imported
+    assert "autotune.cli.analyze" in imported
     assert "torch" not in imported
     assert "Traceback" not in done.stderr
     return done, imported
@@ -27,7 +27,7 @@ def test_json_names_a_truncated_file_and_analyses_the_rest(tmp_path):
     assert [(each["kind"], each["ranks"]) for each in summary["findings"]] == [("straggler", [2])]
     assert "cut.json.gz: truncated" in summary["notes"][0]
     assert summary["ranks"][0]["budget_ms"]["checkpoint"] is None
-    assert not imported & {"tensorboard", "optuna", "scipy", "rich.console", "typer"}
+    assert not imported & {"tensorboard", "optuna", "scipy", "rich.console"}
     assert [path.name for path in tmp_path.iterdir()] == ["traces"]
 
 
@@ -44,14 +44,6 @@ def test_the_screen_and_the_folder(tmp_path):
 def test_json_with_a_folder_writes_what_it_prints(tmp_path):
     done, _ = analyze(tmp_path, "--json", "-o", "out", *write_job(tmp_path, Plan()))
     assert json.loads(done.stdout) == json.loads((tmp_path / "out/summary.json").read_text())
-
-
-def test_a_command_line_means_the_same_with_and_without_typer(tmp_path):
-    write_job(tmp_path / "traces", SLOW_RANK)
-    plain, _ = analyze(tmp_path, "traces", "--json")
-    parsed, imported = analyze(tmp_path, "--json", "--", "traces")
-    assert "typer" in imported
-    assert json.loads(plain.stdout) == json.loads(parsed.stdout)
 
 
 def test_a_reader_that_leaves_early_gets_no_traceback(tmp_path):

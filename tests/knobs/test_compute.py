@@ -6,7 +6,7 @@ from torch import nn
 from autotune.config import check_config
 from autotune.errors import Declined
 from autotune.knobs.by_hand import by_hand
-from autotune.remedies.recompute import find_blocks
+from autotune.remedies.blocks import blocks_to_recompute
 from autotune.verification import Verifier
 from support.knobs import CLASSIFIER, FOLDER, declined, reports, same_weights, toy_script
 
@@ -165,8 +165,8 @@ def test_blocks_are_the_outermost_elements_with_several_layers():
     stage = nn.Sequential(block(), block())
     model = nn.Sequential(nn.Linear(2, 2), stage, nn.Sequential(nn.ReLU(), nn.Dropout()), block())
 
-    assert list(find_blocks(model)) == [*stage, model[3]]
-    assert not list(find_blocks(block()))
+    assert blocks_to_recompute(model) == [*stage, model[3]]
+    assert not blocks_to_recompute(block())
 
 
 def test_fsdp_rules_out_another_layout():

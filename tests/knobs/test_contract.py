@@ -10,7 +10,6 @@ import pytest
 
 from autotune.config import check_config
 from autotune.knobs import KNOBS, Effect, effect_of
-from autotune.knobs.common.values import FSDP
 from autotune.knobs.compression.constants import POWER_SGD_START
 from autotune.launch.target import Target
 from autotune.verification import Verifier
@@ -37,29 +36,13 @@ MERGE = {"accumulation_steps": 1, "accumulation_args": FLAGS}
 FINER = {"accumulation_steps": 4, "accumulation_args": FLAGS}
 ZERO1, ZERO3 = {"sharding": "zero1"}, {"sharding": "zero3"}
 
-VALUES = {
+VALUES = {key: [{key: value} for value in knob.examples] for key, knob in KNOBS.items()}
+# These need the scripts' own flags, or another key.
+VALUES |= {
     "script_args": [{"script_args": {"log-every": 3}}],
     "accumulation_args": [MERGE, FINER],
     "accumulation_steps": [SPLIT],
-    "num_workers": [{"num_workers": 0}, {"num_workers": 2}],
-    "prefetch_factor": [{"prefetch_factor": 4}],
     "persistent_workers": [{"num_workers": 1, "persistent_workers": True}],
-    "pin_memory": [{"pin_memory": True}, {"pin_memory": False}],
-    "bucket_cap_mb": [{"bucket_cap_mb": 0.002}],
-    "gradient_as_bucket_view": [{"gradient_as_bucket_view": True}],
-    "static_graph": [{"static_graph": True}],
-    "defer_gradient_sync": [DEFER],
-    "gradient_compression": [{"gradient_compression": v} for v in ("fp16", "bf16", "powersgd")],
-    "precision": [{"precision": value} for value in ("fp32", "tf32", "bf16", "fp16")],
-    "sharding": [{"sharding": value} for value in ("none", "zero1", *FSDP, "tensor")],
-    "backend": [{"backend": "gloo"}, {"backend": "nccl"}],
-    "env": [{"env": {"OMP_NUM_THREADS": 2}}],
-    "balance": [{"balance": "speed"}, {"balance": "tokens"}],
-    "cache_dataset": [{"cache_dataset": "memory"}],
-    **{key: [{key: True}] for key in CHECKPOINT_KEYS},
-    "align_gc": [{"align_gc": True}],
-    **{key: [{key: True}] for key in ("compile", "activation_checkpointing")},
-    **{key: [{key: True}] for key in ("channels_last", "fused_optimizer")},
 }
 PAIRS = [
     DEFER | {"static_graph": True},

@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 from autotune.errors import UsageError
-from autotune.launch.in_rank.stack_dump import Lookout
+from autotune.launch.in_rank.stack_dump import StallDetector
 from autotune.launch.local.results import read_records
 from autotune.launch.supervisor.hangs import Watchdog
 from autotune.probes.schedule import Window
@@ -102,11 +102,11 @@ def test_a_busy_rank_does_not_list_the_machines_processes(monkeypatch, spins):
     listed = []
     monkeypatch.setattr(psutil.Process, "children", lambda *_, **__: listed.append(True) or [])
     monkeypatch.setattr("autotune.launch.in_rank.stack_dump._places", set)
-    lookout = Lookout(Pulse(0, 1, "node"), patience_s=30)
-    lookout.spins = spins
+    stall_detector = StallDetector(Pulse(0, 1, "node"), patience_s=30)
+    stall_detector.spins = spins
     for _ in range(4):
-        lookout.look(9, threading.get_ident())
-        lookout.rest()
+        stall_detector.look(9, threading.get_ident())
+        stall_detector.rest()
         until = time.process_time() + 0.05
         while time.process_time() < until:
             pass

@@ -12,8 +12,8 @@ from autotune.launch.local.failures import JobFailure
 from autotune.launch.target import Target
 from autotune.reports.verification import Verification
 from autotune.search import proof, results, running
-from autotune.search.bench import Measurement
 from autotune.search.options import Options
+from autotune.search.trial_runner import Measurement
 from support.records import GIB, job, summary_of
 
 
@@ -97,7 +97,7 @@ def two_faults(machine):
 
 @pytest.fixture
 def simulate(machine, tmp_path, monkeypatch):
-    class Bench:
+    class TrialRunner:
         def __init__(self, target, allow_write, *callbacks):
             self.target, self.allow_write, self.notes = target, allow_write, {}
             self.warm = self.timeout_s = None
@@ -135,7 +135,7 @@ def simulate(machine, tmp_path, monkeypatch):
             result.reorders = passed and machine.reorders(config)
             return result
 
-    monkeypatch.setattr(running, "Bench", Bench)
+    monkeypatch.setattr(running, "TrialRunner", TrialRunner)
     monkeypatch.setattr(proof, "Verifier", Verifier)
     for renderer in ("write_search_events", "write_page"):
         monkeypatch.setattr(results, renderer, lambda *arguments: None)

@@ -1,11 +1,11 @@
 import pytest
 
 from autotune.probes.schedule import decide
-from autotune.search.bench import Measurement
 from autotune.search.intervals import speedup
 from autotune.search.judging import judge
 from autotune.search.objective import period_of, sustained_ms, trial_window
 from autotune.search.options import Options
+from autotune.search.trial_runner import Measurement
 from support.records import job, summary_of
 
 

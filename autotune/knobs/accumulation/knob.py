@@ -48,24 +48,24 @@ def in_parts(forward, count, *inputs):
 '''
 
 
-class AccumulationSteps(Knob):
+class AccumulationSteps(Knob[int]):
     key = STEPS_KEY
     relieves = ("forward", "backward", "comm_transfer", "comm_wait", "memory")
 
-    def check(self, value: Any) -> None:
+    def check(self, value: object) -> None:
         check_count(value, 1)
 
-    def effect(self, value: Any, config: Config) -> Effect:
+    def effect(self, value: int, config: Config) -> Effect:
         # Dropout draws its masks for other shapes, and workers take turns at other samples.
         return "recounted" if config.get("accumulation_args") else "resampled"
 
-    def effect_on(self, value: Any, config: Config, baseline: "Summary") -> Effect:
+    def effect_on(self, value: int, config: Config, baseline: "Summary") -> Effect:
         # Trainer's schedule, evaluations, saves and end all count updates, and never batches.
         if "transformers" in baseline.environment.frameworks:
             return "resampled"
         return self.effect(value, config)
 
-    def hand_edit(self, value: Any, config: Config) -> str:
+    def hand_edit(self, value: int, config: Config) -> str:
         if flags := traded_flags(config):
             batch, accumulate = flags
             count = value * (accumulate.ranks or 1)
@@ -78,7 +78,7 @@ class AccumulationSteps(Knob):
             f"for chunk in inputs.tensor_split({value} // micro_batches)])  # inside forward"
         )
 
-    def hand_edit_on(self, value: Any, config: Config, baseline: "Summary") -> str | None:
+    def hand_edit_on(self, value: int, config: Config, baseline: "Summary") -> str | None:
         values = _new_values(traded_flags(config), value, baseline)
         if not values:
             return None
@@ -89,7 +89,7 @@ class AccumulationSteps(Knob):
         settings = " and ".join(f"{name} to {new}" for name, new in values.items())
         return f"# where the script gets its settings, set {settings}"
 
-    def hand_code(self, value: Any, config: Config) -> str | None:
+    def hand_code(self, value: int, config: Config) -> str | None:
         if not (flags := traded_flags(config)):
             return _SPLIT.format(steps=value)
         batch, accumulate = (canonical(flag.name) for flag in flags)
@@ -102,7 +102,7 @@ class AccumulationSteps(Knob):
             )
         return _TRADE.format(batch=batch, accumulate=accumulate, body=body)
 
-    def in_framework(self, value: Any, config: Config, framework: str) -> str | None:
+    def in_framework(self, value: int, config: Config, framework: str) -> str | None:
         setting = {
             "transformers": f"TrainingArguments(gradient_accumulation_steps={value})",
             "lightning": f"Trainer(accumulate_grad_batches={value})",
@@ -113,7 +113,7 @@ class AccumulationSteps(Knob):
             return f"{setting}  # with the batch size that keeps their product"
         return None
 
-    def warning(self, value: Any, config: Config) -> str | None:
+    def warning(self, value: int, config: Config) -> str | None:
         if config.get("accumulation_args"):
             return (
                 "Whatever the script counts in batches, and what it does with the last samples "
@@ -122,7 +122,7 @@ class AccumulationSteps(Knob):
             )
         return "A forward hook on an inner module runs for each part, and again to recompute it."
 
-    def candidates(self, baseline: "Summary") -> Sequence[Any]:
+    def candidates(self, baseline: "Summary") -> Sequence[int]:
         setup = setup_of(baseline, self.key)
         if setup.batch_norm:
             self.decline(BATCH_NORM)
@@ -134,10 +134,10 @@ class AccumulationSteps(Knob):
         halfway = [steps for steps in coarser[1:] if steps <= own / 2][-1:]
         return [*coarser[:1], *halfway, *finer]
 
-    def shrink(self, value: Any, footprint: Footprint, baseline: "Summary") -> None:
+    def shrink(self, value: int, footprint: Footprint, baseline: "Summary") -> None:
         footprint.activations *= setup_of(baseline, self.key).micro_batches / value
 
-    def gain(self, value: Any, summary: "Summary") -> float:
+    def gain(self, value: int, summary: "Summary") -> float:
         if summary.setup and value > summary.setup.micro_batches:
             return 0.0
         return share_of(summary, "comm_transfer", "comm_wait") + share_of(summary, *COMPUTE) / 4
@@ -154,13 +154,13 @@ class AccumulationSteps(Knob):
             if _new_values(list(map(TradedFlag.parse, found)), config[self.key], baseline):
                 config["accumulation_args"] = found
 
-    def prepare(self, value: Any, config: Config, patcher: "Patcher") -> None:
+    def prepare(self, value: int, config: Config, patcher: "Patcher") -> None:
         if flags := [flag.in_this_job() for flag in traded_flags(config)]:
             names, change = [flag.name for flag in flags], partial(self._traded, flags, value)
             rewrite_flags(patcher, self.key, names, change)
             rewrite_variables(patcher, self.key, names, change)
 
-    def install(self, value: Any, config: Config, runtime: "Runtime") -> None:
+    def install(self, value: int, config: Config, runtime: "Runtime") -> None:
         if flags := traded_flags(config):
             from .check_flags import Trading
 
@@ -183,35 +183,38 @@ class AccumulationSteps(Knob):
             self.decline(str(error))
 
 
-class AccumulationArgs(Knob):
+class AccumulationArgs(Knob[Sequence[str]]):
     """Names the flags through which `accumulation_steps` acts. Empty, it acts inside `forward`."""
 
     key = ARGS_KEY
 
-    def check(self, value: Any) -> None:
-        named = isinstance(value, list | tuple) and all(map(is_flag_name, value))
-        flags = traded_flags({self.key: value}) if named else []
-        distinct = {canonical(flag.name) for flag in flags if flag.ranks != 0}
-        if not named or len(value) not in (0, 2) or len(distinct) != len(value):
-            raise ValueError("must be the script's batch flag and its accumulation flag, as a list")
+    def check(self, value: object) -> None:
+        if isinstance(value, list | tuple) and all(map(is_flag_name, value)):
+            flags = traded_flags({self.key: value})
+            distinct = {canonical(flag.name) for flag in flags if flag.ranks != 0}
+            if len(value) in (0, 2) and len(distinct) == len(value):
+                return
+        raise ValueError("must be the script's batch flag and its accumulation flag, as a list")
 
-    def conflict(self, value: Any, config: Config) -> str | None:
+    def conflict(self, value: Sequence[str], config: Config) -> str | None:
         if value and "accumulation_steps" not in config:
             return "it does nothing without `accumulation_steps`"
         return None
 
-    def hand_edit(self, value: Any, config: Config) -> str:
+    def hand_edit(self, value: Sequence[str], config: Config) -> str:
         steps = config.get(AccumulationSteps.key)
         return AccumulationSteps().hand_edit(steps, config) if steps else "# nothing to change"
 
-    def hand_edit_on(self, value: Any, config: Config, baseline: "Summary") -> str | None:
-        return AccumulationSteps().hand_edit_on(config.get(AccumulationSteps.key), config, baseline)
+    def hand_edit_on(self, value: Sequence[str], config: Config, baseline: "Summary") -> str | None:
+        return AccumulationSteps().hand_edit_on(
+            config.get(AccumulationSteps.key, 0), config, baseline
+        )
 
-    def hand_code(self, value: Any, config: Config) -> str | None:
+    def hand_code(self, value: Sequence[str], config: Config) -> str | None:
         steps = config.get(AccumulationSteps.key)
         return AccumulationSteps().hand_code(steps, config) if steps else ""
 
-    def install(self, value: Any, config: Config, runtime: "Runtime") -> None:
+    def install(self, value: Sequence[str], config: Config, runtime: "Runtime") -> None:
         return
 
 

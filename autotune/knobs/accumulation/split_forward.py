@@ -5,7 +5,7 @@ The script still sees one call with the whole batch, so its loss, counters and s
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from copy import copy
 from typing import Any
 
@@ -17,6 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ...errors import Declined
 from ...probes.runtime.events import Call, Runtime
 from ...probes.runtime.generators import states_outside_torch
+from ...probes.runtime.patching import Function
 from ...probes.runtime.private import never_compiled, skip_frames
 from ...probes.runtime.tensors import leading_size, tensors_in
 from ..common import private
@@ -26,7 +27,7 @@ from ..common.models import around_models, require_by_first_update
 from ..common.second_run import attributes_of, changed_attribute, close_to
 from .constants import STEPS_KEY
 
-Forward = Callable[..., Any]
+Forward = Function
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
 

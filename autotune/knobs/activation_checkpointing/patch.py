@@ -15,14 +15,15 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ...errors import Declined
 from ...probes.runtime.events import Call, Runtime
+from ...probes.runtime.patching import Function
 from ...probes.runtime.private import compilations
 from ...probes.runtime.tensors import tensors_in
+from ...remedies.blocks import blocks_to_recompute
 from ...remedies.recompute import (
     NO_BLOCKS,
     NotRepeatable,
     SpareStatistics,
     checkpointed,
-    find_blocks,
     repeatable,
 )
 from ..common import private
@@ -30,8 +31,6 @@ from ..common.agreement import fall_back_with_others
 from ..common.fallback import fall_back
 from ..common.models import require_by_first_update
 from ..common.second_run import Attributes, attributes_of, changed_attribute
-
-Function = Callable[..., Any]
 
 _KEY = "activation_checkpointing"
 _IN_PLACE = "a block's input is changed in place, so it cannot be recomputed from that"
@@ -60,7 +59,7 @@ class Recomputing:
         if call.subject in self._seen:
             return
         self._seen[call.subject] = True
-        for block in find_blocks(call.subject):
+        for block in blocks_to_recompute(call.subject):
             if id(block) not in self._blocks:
                 self._blocks.add(id(block))
                 self._unchecked.add(id(block))

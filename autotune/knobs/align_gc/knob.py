@@ -16,19 +16,19 @@ if TYPE_CHECKING:
 _FULL = 2
 
 
-class AlignGc(Knob):
+class AlignGc(Knob[bool]):
     key = "align_gc"
     relieves = ("gc",)
 
-    def check(self, value: Any) -> None:
+    def check(self, value: object) -> None:
         check_switch(value)
 
-    def hand_edit(self, value: Any, config: Config) -> str:
+    def hand_edit(self, value: bool, config: Config) -> str:
         if not value:
             return "pass  # Python's own garbage collection"
         return "collect_garbage(update)  # from the by_hand file, on all ranks after each update"
 
-    def hand_code(self, value: Any, config: Config) -> str | None:
+    def hand_code(self, value: bool, config: Config) -> str | None:
         if not value:
             return None
         return f'''
@@ -44,7 +44,7 @@ class AlignGc(Knob):
                     gc.freeze()
         '''
 
-    def warning(self, value: Any, config: Config) -> str | None:
+    def warning(self, value: bool, config: Config) -> str | None:
         if value:
             return (
                 f"Long-lived objects in reference cycles are freed only every {ALIGNED_EVERY} "
@@ -52,14 +52,14 @@ class AlignGc(Knob):
             )
         return None
 
-    def candidates(self, baseline: "Summary") -> Sequence[Any]:
+    def candidates(self, baseline: "Summary") -> Sequence[bool]:
         return [True] if any(finding.kind == "gc_pause" for finding in baseline.findings) else []
 
     def normalise(self, config: dict[str, Any], baseline: "Summary") -> None:
         if not config.get(self.key):
             config.pop(self.key, None)
 
-    def install(self, value: Any, config: Config, runtime: "Runtime") -> None:
+    def install(self, value: bool, config: Config, runtime: "Runtime") -> None:
         if value:
             _Collector(runtime)
 

@@ -12,18 +12,19 @@ if TYPE_CHECKING:
     from ...reports.summary import Summary
 
 
-class Backend(Knob):
+class Backend(Knob[str]):
     key = KEY
+    examples = ("gloo", "nccl")
     relieves = ("comm_transfer",)
 
-    def check(self, value: Any) -> None:
+    def check(self, value: object) -> None:
         check_choice(value, ("nccl", "gloo"))
 
-    def hand_edit(self, value: Any, config: Config) -> str:
+    def hand_edit(self, value: str, config: Config) -> str:
         name = WITH_NCCL if value == "nccl" else value
         return f'torch.distributed.init_process_group("{name}", ...)'
 
-    def in_framework(self, value: Any, config: Config, framework: str) -> str | None:
+    def in_framework(self, value: str, config: Config, framework: str) -> str | None:
         return {
             "transformers": f'TrainingArguments(ddp_backend="{value}")',
             "lightning": f'Trainer(strategy=DDPStrategy(process_group_backend="{value}"))',
@@ -32,13 +33,13 @@ class Backend(Knob):
             ),
         }.get(framework)
 
-    def warning(self, value: Any, config: Config) -> str | None:
+    def warning(self, value: str, config: Config) -> str | None:
         return (
             f"The run fails if the script later calls a collective that {value} does not have, "
             f"such as {'`monitored_barrier`' if value == 'nccl' else '`send` of a CUDA tensor'}."
         )
 
-    def candidates(self, baseline: "Summary") -> Sequence[Any]:
+    def candidates(self, baseline: "Summary") -> Sequence[str]:
         if not on_cuda(baseline):
             self.decline(NO_NCCL)
         return ["nccl"] if any(each.kind == "slow_backend" for each in baseline.findings) else []
@@ -47,7 +48,7 @@ class Backend(Knob):
         if baseline.network and self.key in config and config[self.key] == baseline.network.backend:
             del config[self.key]
 
-    def install(self, value: Any, config: Config, runtime: "Runtime") -> None:
+    def install(self, value: str, config: Config, runtime: "Runtime") -> None:
         from .patch import Joining
 
         Joining(runtime, value)

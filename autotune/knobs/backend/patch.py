@@ -1,7 +1,6 @@
 """Changes the back end with which the script joins its process groups."""
 
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,13 +10,12 @@ from ...errors import Declined
 from ...probes.network import backends_of
 from ...probes.runtime import seams
 from ...probes.runtime.events import Call, Runtime
+from ...probes.runtime.patching import Function
 from ...probes.runtime.ranks import distributed
 from ...probes.runtime.tensors import parameters_of
 from ..common.fallback import fall_back
 from ..common.models import around_groups
 from .constants import KEY, NO_GROUP, NO_NCCL, WITH_NCCL
-
-Function = Callable[..., Any]
 
 
 class Joining:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sized
 from contextlib import AbstractContextManager
 from typing import Any, cast
 
-from ...remedies.balance.sampler import FIRST_STEPS, ONE_SAMPLE, Deal, Pass
+from ...remedies.balance.sampler import FIRST_STEPS, ONE_SAMPLE, BatchAssignment, Pass
 from ...remedies.batch_splits import Extent
 
 _SAMPLES_SPREAD = 16
@@ -51,12 +51,12 @@ class GatheredPass(Pass):
             self.batch_size = len(indices)
         return cast(list[int], indices)
 
-    def split(self, deal: Deal) -> list[list[int]] | None:
+    def split(self, deal: BatchAssignment) -> list[list[int]] | None:
         with self._off_the_clock():
             everyones = deal.everyones
         return super().split(deal) if everyones and deal.even else None
 
-    def global_batch(self, deal: Deal) -> list[int]:
+    def global_batch(self, deal: BatchAssignment) -> list[int]:
         """Empty if the deal gets a refusal. That is raised only once its batch is trained on."""
         assert self.balancer is not None
         own = _whole_numbers(deal.indices)
@@ -78,7 +78,7 @@ class GatheredPass(Pass):
         rounds = itertools.zip_longest(*(each["indices"] for each in heard))
         return [index for each in rounds for index in each if index is not None]
 
-    def to_measure(self, deal: Deal) -> list[int]:
+    def to_measure(self, deal: BatchAssignment) -> list[int]:
         # One batch of equal lengths does not show that all samples have that length.
         return self.spread() if self.balancer and not self.balancer.steps else []
 
@@ -87,7 +87,7 @@ class GatheredPass(Pass):
         length = _length(self.dataset) or 0
         return sorted({length * each // _SAMPLES_SPREAD for each in range(_SAMPLES_SPREAD)})
 
-    def _refusal(self, deal: Deal, heard: list[Any]) -> str | None:
+    def _refusal(self, deal: BatchAssignment, heard: list[Any]) -> str | None:
         assert self.balancer is not None
         batches, samples = zip(*(each["sizes"] for each in heard), strict=True)
         if any(each["indices"] is None for each in heard):

@@ -19,7 +19,7 @@ from ...probes.runtime.tensors import tensors_in
 from ...remedies.balance.exchange import Exchange
 from ...remedies.balance.sampler import (
     ONE_RANK,
-    Deal,
+    BatchAssignment,
     DistributedPass,
     Pass,
     Stopwatch,
@@ -39,7 +39,7 @@ class Batch:
     """One that the script has been given."""
 
     # With a `deal` of None: why its loader is left alone.
-    deal: Deal | None
+    deal: BatchAssignment | None
     refusal: str | None
     iterator_id: int
     collate: Callable[[list[Any]], Any]

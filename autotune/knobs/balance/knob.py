@@ -1,7 +1,7 @@
 """Declares `balance`."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ..base import UNSHOWN, Config, Effect, Knob
 from ..common.values import NO_LOADER, check_choice, ddp_setup_of, training_loaders
@@ -9,29 +9,31 @@ from .constants import BATCH_NORM, ITERABLE, KEY
 
 if TYPE_CHECKING:
     from ...probes.runtime.events import Runtime
+    from ...remedies.balance.sampler import By
     from ...reports.summary import Summary
 
 _STEPS_TO_SETTLE = 12
 
 
-class Balance(Knob):
+class Balance(Knob["By"]):
     key = KEY
+    examples = ("speed", "tokens")
     relieves = ("comm_wait",)
     searched_by_default = False
 
-    def check(self, value: Any) -> None:
+    def check(self, value: object) -> None:
         check_choice(value, ("speed", "tokens"))
 
-    def conflict(self, value: Any, config: Config) -> str | None:
+    def conflict(self, value: "By", config: Config) -> str | None:
         if config.get("sharding", "none") not in ("none", "zero1"):
             return f"under `sharding: {config['sharding']}` the ranks meet in every layer"
         return None
 
-    def effect(self, value: Any, config: Config) -> Effect:
+    def effect(self, value: "By", config: Config) -> Effect:
         # A sample that moves meets another rank's dropout and augmentation.
         return "resampled"
 
-    def hand_edit(self, value: Any, config: Config) -> str:
+    def hand_edit(self, value: "By", config: Config) -> str:
         return (
             "from autotune.remedies.balance import BalancedBatchSampler; "
             "batches = BalancedBatchSampler(sampler, batch_size, "
@@ -39,13 +41,13 @@ class Balance(Knob):
             "`backward = batches.begin(device)`, and `backward(loss)` for `loss.backward()`"
         )
 
-    def warning(self, value: Any, config: Config) -> str | None:
+    def warning(self, value: "By", config: Config) -> str | None:
         return (
             "The run stops if the loss later takes a form that cannot be weighted. Each rank "
             "logs the loss of the samples that it was dealt."
         )
 
-    def candidates(self, baseline: "Summary") -> Sequence[Any]:
+    def candidates(self, baseline: "Summary") -> Sequence["By"]:
         if ddp_setup_of(baseline, self.key).batch_norm:
             self.decline(BATCH_NORM)
         loaders = training_loaders(baseline)
@@ -54,14 +56,17 @@ class Balance(Knob):
         # A finding that asks for `tokens` brings that value itself.
         return ["speed"]
 
-    def held_back(self, value: Any, baseline: "Summary") -> str | None:
+    def held_back(self, value: "By", baseline: "Summary") -> str | None:
         # A slow rank may be fast again in the next job, where uneven lengths stay.
         return UNSHOWN if value == "speed" else None
 
-    def least_warmup(self, value: Any, baseline: "Summary") -> int:
+    def least_warmup(self, value: "By", baseline: "Summary") -> int:
         return _STEPS_TO_SETTLE if value == "speed" else 0
 
-    def install(self, value: Any, config: Config, runtime: "Runtime") -> None:
+    def updates_to_react(self, value: "By") -> int:
+        return _STEPS_TO_SETTLE if value == "speed" else 0
+
+    def install(self, value: "By", config: Config, runtime: "Runtime") -> None:
         from .patch import Balancing
 
         Balancing(value, runtime)

@@ -5,7 +5,7 @@ with half of the samples replaced, which must not matter to the other half.
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ...probes.runtime.events import Call, Runtime
 from ...probes.runtime.generators import draws_aside
+from ...probes.runtime.patching import Function
 from ...probes.runtime.tensors import tensors_in
 from ...remedies.balance.loss_terms import Unbalanceable, terms_of
 from ...remedies.private import blank_gradient
@@ -43,7 +44,7 @@ class Tape(TorchFunctionMode):
     def _clear(self) -> None:
         self._slots: Any = WeakIdKeyDictionary()
         self._sources: dict[_Slot, torch.Tensor] = {}
-        self._operations: list[tuple[Callable[..., Any], list[Any], Any, list[_Slot]]] = []
+        self._operations: list[tuple[Function, list[Any], Any, list[_Slot]]] = []
         self._inputs: list[_Slot] = []
         self._count = self._batches = 0
 
@@ -84,7 +85,7 @@ class Tape(TorchFunctionMode):
         return slot
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
+        self, func: Function, types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
         if torch.compiler.is_compiling() or self._done:
@@ -150,7 +151,7 @@ def _is_a_model(module: torch.nn.Module) -> bool:
     return next(module.parameters(), None) is not None
 
 
-def _made(func: Callable[..., Any], args: Sequence[Any], result: object) -> list[torch.Tensor]:
+def _made(func: Function, args: Sequence[Any], result: object) -> list[torch.Tensor]:
     sets = getattr(func, "__name__", "") == "__setitem__"
     return list(tensors_in(args[0] if sets else result))
 

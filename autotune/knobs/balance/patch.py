@@ -14,13 +14,19 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ...errors import Declined
 from ...probes import machine
-from ...probes.fingerprint.recorder import RECORDED
 from ...probes.runtime.events import Call, Runtime
 from ...probes.runtime.tensors import tensors_in
 from ...remedies.balance.lengths import load
 from ...remedies.balance.loss_terms import Term, graph_from, terms_of
-from ...remedies.balance.sampler import FIRST_STEPS, Balancer, By, Deal, Stopwatch, Unbalanceable
-from ...remedies.batch_splits import MOST_GROWTH, BySpeed, fewest_rows
+from ...remedies.balance.sampler import (
+    FIRST_STEPS,
+    Balancer,
+    BatchAssignment,
+    By,
+    Stopwatch,
+    Unbalanceable,
+)
+from ...remedies.batch_splits import MOST_GROWTH
 from ..common import private
 from ..common.fallback import fall_back
 from ..common.models import Replicas, require_by_first_update
@@ -53,7 +59,7 @@ def _declining(method: Callable[[Call], None]) -> Callable[[Call], None]:
 
 class Balancing:
     def __init__(self, by: By, runtime: Runtime) -> None:
-        self._by, self._runtime = by, runtime
+        self._by = by
         self._batches, self._replicas = Batches(runtime), Replicas()
         self._balancer: Balancer | None = None
         self._batch: Batch | None = None
@@ -62,7 +68,7 @@ class Balancing:
         self._latest: Batch | None = None
         self._abandoned = self._paused = self._called = self._updated = False
         self._watch = Stopwatch(self._batches.device)
-        self._bystanders: set[int] = set()
+        self._other_iterators: set[int] = set()
         # For each model, the modes of its layers in which it has been tried.
         self._audited: WeakKeyDictionary[nn.Module, set[bytes]] = WeakKeyDictionary()
         self._stopped = False
@@ -82,7 +88,7 @@ class Balancing:
         require_by_first_update(runtime, KEY, lambda: self._balancer, NO_LOADER)
 
     @property
-    def _deal(self) -> Deal | None:
+    def _deal(self) -> BatchAssignment | None:
         return self._batch.deal if self._batch else None
 
     def _forward(self, call: Call) -> None:
@@ -196,7 +202,7 @@ class Balancing:
     def _update(self, optimizer: object) -> None:
         self._updated = True
 
-    def _balancer_of(self, deal: Deal) -> Balancer:
+    def _balancer_of(self, deal: BatchAssignment) -> Balancer:
         source, known = deal.source, deal.source.balancer or self._balancer
         if (
             not known
@@ -204,8 +210,6 @@ class Balancing:
             or known.batch_size != source.batch_size
         ):
             known = Balancer(self._by, source, _stated_lengths(source.dataset))
-            if self._by == "speed" and self._runtime in RECORDED:
-                known.policy = _Rehearsal(source.batch_size, dist.get_world_size())
         known.stopped = self._stopped
         self._balancer = source.balancer = known
         return known
@@ -218,12 +222,12 @@ class Balancing:
     def _check_one_loader(self, batch: Batch) -> None:
         others = {each.iterator_id for each in self._batches.fresh if not each.evaluated}
         others -= {batch.iterator_id}
-        if others & self._bystanders:
+        if others & self._other_iterators:
             raise Unbalanceable("each step takes batches from several loaders")
-        self._bystanders = others
+        self._other_iterators = others
 
     def _audit_models(
-        self, balancer: Balancer, batch: Batch, deal: Deal, loss: torch.Tensor
+        self, balancer: Balancer, batch: Batch, deal: BatchAssignment, loss: torch.Tensor
     ) -> None:
         if self._stopped:
             return
@@ -263,7 +267,7 @@ class Balancing:
             balancer.limit == balancer.batch_size or not balancer.steps % _STEPS_TO_LOOK_AT_MEMORY
         )
 
-    def _rows_that_fit(self, balancer: Balancer, deal: Deal) -> int:
+    def _rows_that_fit(self, balancer: Balancer, deal: BatchAssignment) -> int:
         device, batch = self._batches.device, balancer.batch_size
         if device.type == "cuda":
             free, total = torch.cuda.mem_get_info(device)
@@ -286,7 +290,7 @@ def rows_that_fit(batch: int, rows: int, needed_bytes: float, spare_bytes: float
     return max(batch, min(rows + more, MOST_GROWTH * batch))
 
 
-def _dataset_digest(balancer: Balancer, deal: Deal, collate: Collate) -> int | None:
+def _dataset_digest(balancer: Balancer, deal: BatchAssignment, collate: Collate) -> int | None:
     dataset, source = balancer.on_the_side, deal.source
     if not isinstance(source, GatheredPass):
         return independence.digest_of(dataset, deal.everyones[:_SAMPLES_COMPARED], collate)
@@ -319,15 +323,3 @@ def _stated_lengths(dataset: Any) -> Sequence[int] | None:
         return lengths if len(lengths) == len(dataset) and int(lengths[0]) >= 0 else None  # type: ignore[arg-type, index]
     except (TypeError, ValueError, LookupError):
         return None
-
-
-class _Rehearsal(BySpeed):
-    """For `verify`: samples move in every step, whether or not a rank is slow."""
-
-    def __init__(self, batch: int, ranks: int) -> None:
-        super().__init__(batch, ranks)
-        moved = min(max(batch // 4, 1), batch - fewest_rows(batch))
-        self.sizes = [batch + moved, batch - moved, *self.sizes[2:]]
-
-    def observe(self, ms: Sequence[float], sizes: Sequence[int], limits: Sequence[int]) -> None:
-        self.sizes = [self.sizes[-1], *self.sizes[:-1]]

@@ -16,7 +16,7 @@ from ...errors import Declined
 from ...probes.data import loader_label
 from ...probes.runtime import seams
 from ...probes.runtime.events import Call, Runtime
-from ...probes.runtime.patching import Patcher
+from ...probes.runtime.patching import Function, Patcher
 from ...probes.runtime.ranks import distributed
 from ...remedies.cache.dataset import (
     LATE,
@@ -33,8 +33,6 @@ from ..common.fallback import fall_back
 from ..common.models import require_by_first_update
 from ..common.values import NO_LOADER
 from .constants import ITERABLE, KEY
-
-Function = Callable[..., Any]
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """Declares `channels_last`."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ..base import Config, Effect
 from ..common.compute import ComputeSwitch
@@ -26,14 +26,14 @@ class ChannelsLast(ComputeSwitch):
             return model.to(memory_format=torch.channels_last)
     '''
 
-    def conflict(self, value: Any, config: Config) -> str | None:
+    def conflict(self, value: bool, config: Config) -> str | None:
         return SHARDED if value and config.get("sharding") in FSDP else None
 
-    def effect(self, value: Any, config: Config) -> Effect:
+    def effect(self, value: bool, config: Config) -> Effect:
         # A dropout mask is drawn in the order of memory.
         return "resampled" if value else "exact"
 
-    def candidates(self, baseline: "Summary") -> Sequence[Any]:
+    def candidates(self, baseline: "Summary") -> Sequence[bool]:
         setup = setup_of(baseline, self.key)
         if not setup.convolutions:
             self.decline(NO_CONVOLUTION)
@@ -41,7 +41,7 @@ class ChannelsLast(ComputeSwitch):
             self.decline(SHARDED)
         return [True]
 
-    def install(self, value: Any, config: Config, runtime: "Runtime") -> None:
+    def install(self, value: bool, config: Config, runtime: "Runtime") -> None:
         from .patch import Layouts
 
         Layouts(runtime, value)

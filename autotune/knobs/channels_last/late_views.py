@@ -1,6 +1,6 @@
 """Serves a `.view` across channels that first comes after an update, under `channels_last`."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ from torch import nn
 
 from ...errors import Declined
 from ...probes.runtime.events import Call, Runtime
+from ...probes.runtime.patching import Function
 from ...probes.runtime.private import never_compiled
 from ..common import private
 from ..common.fallback import fall_back
@@ -41,9 +42,7 @@ class LateViews:
             for name in ("view", "view_as"):
                 self._runtime.wrap(torch.Tensor, name, self._viewing)
 
-    def _viewing(
-        self, view: Callable[..., Any], tensor: torch.Tensor, /, *args: Any, **kwargs: Any
-    ) -> Any:
+    def _viewing(self, view: Function, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
         try:
             return view(tensor, *args, **kwargs)
         except RuntimeError as error:

@@ -1,7 +1,6 @@
 """Stores convolutions' weights channels last. Their inputs and outputs then follow."""
 
 import sys
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -15,14 +14,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ...errors import Declined
 from ...probes.runtime import seams
 from ...probes.runtime.events import Call, Runtime
-from ...probes.runtime.patching import when_imported
+from ...probes.runtime.patching import Function, when_imported
 from ...remedies.fused import match_layouts
 from ..common.fallback import fall_back
 from ..common.models import before_each_step, require_by_first_update
 from .constants import KEY, NO_CONVOLUTION, SHARDED
 from .late_views import NO_VIEW, VIEWED, LateViews
-
-Function = Callable[..., Any]
 
 
 class Layouts:

@@ -9,12 +9,11 @@ from types import ModuleType
 from typing import Any
 
 from ...probes.runtime.file_builtins import wrap_file_functions
-from ...probes.runtime.patching import Patcher, when_imported
+from ...probes.runtime.patching import Function, Patcher, when_imported
 from ...probes.runtime.path_arguments import PATH_ARGUMENTS, PathArgument, wrap_function
 from ...remedies.node import WRITER, CheckpointFailed
 from . import pending_saves
 
-Function = Callable[..., Any]
 # From a call's arguments: whether it has to wait for the checkpoint at a path.
 Rule = Callable[[tuple[Any, ...], dict[str, Any], str], bool]
 

@@ -14,14 +14,14 @@ if TYPE_CHECKING:
 _MODULE = "autotune.remedies.checkpoints"
 
 
-class _CheckpointKnob(Knob):
+class _CheckpointKnob(Knob[bool]):
     relieves = ("checkpoint",)
     searched_by_default = False
 
-    def check(self, value: Any) -> None:
+    def check(self, value: object) -> None:
         check_switch(value)
 
-    def candidates(self, baseline: "Summary") -> Sequence[Any]:
+    def candidates(self, baseline: "Summary") -> Sequence[bool]:
         # A save that follows an evaluation is in no rank's budget.
         stalls = any(finding.kind == "checkpoint_stall" for finding in baseline.findings)
         if not (stalls or any(rank.budget_ms["checkpoint"] for rank in baseline.ranks)):
@@ -32,7 +32,7 @@ class _CheckpointKnob(Knob):
         if not config.get(self.key):
             config.pop(self.key, None)
 
-    def install(self, value: Any, config: Config, runtime: "Runtime") -> None:
+    def install(self, value: bool, config: Config, runtime: "Runtime") -> None:
         background, compress = (
             bool(config.get(knob.key)) for knob in (AsyncCheckpoint, CompressCheckpoint)
         )
@@ -46,7 +46,7 @@ class _CheckpointKnob(Knob):
 class AsyncCheckpoint(_CheckpointKnob):
     key = "async_checkpoint"
 
-    def hand_edit(self, value: Any, config: Config) -> str:
+    def hand_edit(self, value: bool, config: Config) -> str:
         if not value:
             return "torch.save(state, path)"
         options = "compress=True" if config.get(CompressCheckpoint.key) else ""
@@ -56,12 +56,12 @@ class AsyncCheckpoint(_CheckpointKnob):
             "deleted"
         )
 
-    def in_framework(self, value: Any, config: Config, framework: str) -> str | None:
+    def in_framework(self, value: bool, config: Config, framework: str) -> str | None:
         if value and framework == "lightning":
             return "Trainer(plugins=[AsyncCheckpointIO()])"
         return None
 
-    def warning(self, value: Any, config: Config) -> str | None:
+    def warning(self, value: bool, config: Config) -> str | None:
         if not value:
             return None
         return (
@@ -69,13 +69,13 @@ class AsyncCheckpoint(_CheckpointKnob):
             "that fails, or a kill, loses that save and leaves the earlier file."
         )
 
-    def prepare(self, value: Any, config: Config, patcher: "Patcher") -> None:
+    def prepare(self, value: bool, config: Config, patcher: "Patcher") -> None:
         if value:
             from .file_guard import FileGuard
 
             FileGuard(patcher)
 
-    def prepare_child(self, value: Any, patcher: "Patcher") -> None:
+    def prepare_child(self, value: bool, patcher: "Patcher") -> None:
         """An evaluation may be told of a checkpoint that is still being written."""
         self.prepare(value, {}, patcher)
 
@@ -83,14 +83,14 @@ class AsyncCheckpoint(_CheckpointKnob):
 class CompressCheckpoint(_CheckpointKnob):
     key = "compress_checkpoint"
 
-    def hand_edit(self, value: Any, config: Config) -> str:
+    def hand_edit(self, value: bool, config: Config) -> str:
         if not value:
             return "torch.save(state, path)"
         if config.get(AsyncCheckpoint.key):
             return AsyncCheckpoint().hand_edit(True, config)
         return f"from {_MODULE} import save_compressed; save_compressed(state, path)"
 
-    def warning(self, value: Any, config: Config) -> str | None:
+    def warning(self, value: bool, config: Config) -> str | None:
         if value:
             return "Other programs must not open these checkpoints with torch.load(mmap=True)."
         return None

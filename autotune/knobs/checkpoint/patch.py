@@ -7,7 +7,6 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -16,15 +15,14 @@ import torch.distributed as dist
 from torch.utils.serialization import config as serialization_config
 
 from ...probes.runtime.events import Call, Runtime
+from ...probes.runtime.patching import Function
 from ...probes.runtime.ranks import distributed
 from ...remedies import private
-from ...remedies.checkpoints.files import Draft, Output, Replacement, replacement_for
+from ...remedies.checkpoints.files import CheckpointWriter, Output, Replacement, replacement_for
 from ...remedies.checkpoints.savers import AsyncSaver, CheckpointFailed, fill
 from ...remedies.deflated_archive import is_deflated
 from ..common.fallback import fall_back
 from . import file_guard, pending_saves
-
-Function = Callable[..., Any]
 
 ASYNC, COMPRESS = "async_checkpoint", "compress_checkpoint"
 _IN_PLACE = (
@@ -57,43 +55,47 @@ class Saving:
 
     def _save(self, original: Function, /, obj: object, f: Any, *args: Any, **kw: Any) -> None:
         if isinstance(f, str | os.PathLike):
-            draft = self._draft_for(f)
+            writer = self._draft_for(f)
         elif _is_real_file(f):
             self._tell([ASYNC], "a save to a file that the script has opened itself has to wait")
-            draft = Draft(Output(f), True) if self._compress and not private.skips_data() else None
+            writer = (
+                CheckpointWriter(Output(f), True)
+                if self._compress and not private.skips_data()
+                else None
+            )
         else:
             original(obj, f, *args, **kw)  # Pickling a tensor comes here too.
             return
         self._used = True
-        if draft is None:
+        if writer is None:
             if self._background:
                 self._background.saver.join()
             original(obj, f, *args, **kw)
             if isinstance(f, str | os.PathLike) and not self._fallen_back:
                 self._tell(self._keys, f"{f} is saved as usual, since it {_IN_PLACE}")
         else:
-            fill(draft, lambda: original(obj, draft, *args, **kw))
-            if not draft.is_archive:
+            fill(writer, lambda: original(obj, writer, *args, **kw))
+            if not writer.is_archive:
                 self._tell([COMPRESS], "the script asks for the old format, which has no such form")
-            self._finish(draft)
+            self._finish(writer)
 
     @property
     def _fallen_back(self) -> bool:
         return self._background is not None and self._background.fallen_back
 
-    def _draft_for(self, path: str | os.PathLike[str]) -> Draft | None:
+    def _draft_for(self, path: str | os.PathLike[str]) -> CheckpointWriter | None:
         if self._background and not self._fallen_back:
             return self._background.begin(path)
         output = replacement_for(path) if self._compress and not private.skips_data() else None
-        return Draft(output, compress=True) if output else None
+        return CheckpointWriter(output, compress=True) if output else None
 
-    def _finish(self, draft: Draft) -> None:
-        if self._background and not self._fallen_back and isinstance(draft.output, Replacement):
-            if draft.overflowed:
+    def _finish(self, writer: CheckpointWriter) -> None:
+        if self._background and not self._fallen_back and isinstance(writer.output, Replacement):
+            if writer.overflowed:
                 self._tell([ASYNC], "there is too little free memory for a copy, so the save waits")
-            self._background.submit(draft)
+            self._background.submit(writer)
         else:
-            draft.finish()
+            writer.finish()
 
     def _checkpoint(self, call: Call) -> None:
         if call.label != "torch.save":
@@ -131,23 +133,23 @@ class _Background:
             runtime.patcher.wrap(owner, name, self._killing)
         os.register_at_fork(after_in_child=self._release_signals)
 
-    def begin(self, path: str | os.PathLike[str]) -> Draft | None:
+    def begin(self, path: str | os.PathLike[str]) -> CheckpointWriter | None:
         with file_guard.unguarded():
             file_guard.wait_for_others(path)
             return self.saver.begin(path)
 
-    def submit(self, draft: Draft) -> None:
-        assert isinstance(draft.output, Replacement)
+    def submit(self, writer: CheckpointWriter) -> None:
+        assert isinstance(writer.output, Replacement)
         self._catch_signals()
         self._just_saved = True
         try:
-            notice = pending_saves.Notice(draft.output.path, draft.output.partial)
+            notice = pending_saves.Notice(writer.output.path, writer.output.partial)
         except OSError:  # Nobody would know to wait for it.
-            self.saver.submit(draft)
+            self.saver.submit(writer)
             self.saver.join()
             return
         with file_guard.unguarded():
-            self.saver.submit(draft, notice.ended)
+            self.saver.submit(writer, notice.ended)
         # A signal handler has interrupted a guarded call, so what it does next is not guarded.
         if file_guard.is_unguarded():
             self.saver.join()
@@ -218,7 +220,7 @@ def _is_real_file(file: Any) -> bool:
 
 
 def _opening_archive(original: Function, file: Any) -> Any:
-    return contextlib.nullcontext(file) if isinstance(file, Draft) else original(file)
+    return contextlib.nullcontext(file) if isinstance(file, CheckpointWriter) else original(file)
 
 
 def _loading(original: Function, /, f: Any, *args: Any, **kwargs: Any) -> Any:

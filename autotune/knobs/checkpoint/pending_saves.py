@@ -8,13 +8,14 @@ import contextlib
 import fcntl
 import os
 import posix
+import stat
 import time
 from collections.abc import Callable
 
 from ...remedies.node import POLL_S, CheckpointFailed, job_name
 
-_FOLDER = "/dev/shm" if os.path.isdir("/dev/shm") else "/tmp"
-_PREFIX = "autotune-save-1-"
+# It exists only while it holds a notice, so most of the script's file calls pay one failed lookup.
+_FOLDER = f"{'/dev/shm' if os.path.isdir('/dev/shm') else '/tmp'}/autotune-saves-{os.geteuid()}"
 _WRITING, _WRITTEN, _FAILED = b"w", b"d", b"f"
 _MOST_BYTES = 16384
 
@@ -24,13 +25,12 @@ class Notice:
 
     def __init__(self, path: str, partial: str) -> None:
         self.path, self.state = path, _WRITING
-        self.name = f"{_PREFIX}{job_name()}-{os.urandom(6).hex()}"
+        self.name = f"{job_name()}-{os.urandom(6).hex()}"
         # Before the file is there: opening and closing it in this process would drop its lock.
         _own[self.name] = self
         self._file = -1
         try:
-            flags = os.O_RDWR | os.O_CREAT | os.O_EXCL
-            self._file = posix.open(f"{_FOLDER}/{self.name}", flags, 0o600)
+            self._file = _create(self.name)
             # Unlike flock's, this lock does not pass to forked workers.
             fcntl.lockf(self._file, fcntl.LOCK_EX)
             os.write(self._file, b"\0".join((_WRITING, os.fsencode(path), os.fsencode(partial))))
@@ -46,8 +46,7 @@ class Notice:
             self.withdraw()
 
     def withdraw(self) -> None:
-        with contextlib.suppress(OSError):
-            posix.unlink(f"{_FOLDER}/{self.name}")
+        _remove(self.name)
         if _own.pop(self.name, None) and self._file >= 0:
             os.close(self._file)
 
@@ -56,17 +55,35 @@ _own: dict[str, Notice] = {}
 os.register_at_fork(after_in_child=_own.clear)
 
 
+def _create(name: str) -> int:
+    while True:
+        with contextlib.suppress(FileExistsError):
+            posix.mkdir(_FOLDER, 0o700)
+        # Another process may have just taken the last notice away, and the folder with it.
+        with contextlib.suppress(FileNotFoundError):
+            found = posix.lstat(_FOLDER)
+            if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid():
+                raise PermissionError(f"{_FOLDER} is not this user's folder")
+            return posix.open(f"{_FOLDER}/{name}", os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+
+
+def _remove(name: str) -> None:
+    with contextlib.suppress(OSError):
+        posix.unlink(f"{_FOLDER}/{name}")
+        posix.rmdir(_FOLDER)
+
+
 def names() -> list[str]:
-    """Of all jobs' notices. Nearly always there are none."""
+    """Of the notices of all this user's jobs. Nearly always there are none."""
     try:
-        return [name for name in posix.listdir(_FOLDER) if name.startswith(_PREFIX)] or [*_own]
+        return posix.listdir(_FOLDER) or [*_own]
     except OSError:
         return [*_own]
 
 
 def wait_for(listed: list[str], concerns: Callable[[str], bool]) -> None:
     """Wait for this job's checkpoints whose path is of concern. Raise if one was not written."""
-    ours = _PREFIX + job_name()
+    ours = job_name()
     for notice in list(_own.values()):
         if concerns(notice.path):
             while notice.state == _WRITING:
@@ -110,9 +127,9 @@ def _follow(name: str, file: int, concerns: Callable[[str], bool]) -> None:
         return  # Its `torch.save` has not returned yet.
     path, partial = map(os.fsdecode, fields[1:])
     if not _is_held(file):
-        for leftover in (partial, f"{_FOLDER}/{name}"):
-            with contextlib.suppress(OSError):
-                posix.unlink(leftover)
+        with contextlib.suppress(OSError):
+            posix.unlink(partial)
+        _remove(name)
     elif concerns(path):
         while _is_held(file) and os.pread(file, 1, 0) == _WRITING:
             time.sleep(POLL_S)

@@ -56,7 +56,7 @@ class Replicas:
         return [model for reference in self._found[root] if (model := reference()) is not None]
 
 
-def around_models(runtime: Runtime, around: Callable[..., Any], inside_ddp: bool = False) -> None:
+def around_models(runtime: Runtime, around: Function, inside_ddp: bool = False) -> None:
     """Send each outermost training call of a model through `around(call, model, *args, **kwargs)`.
 
     A model is a module with parameters. With `inside_ddp`, DDP's wrapper does not count as one.
@@ -79,7 +79,7 @@ def around_models(runtime: Runtime, around: Callable[..., Any], inside_ddp: bool
             models[module] = True
         return module in models
 
-    def calling(original: Callable[..., Any], module: nn.Module, /, *args: Any, **kw: Any) -> Any:
+    def calling(original: Function, module: nn.Module, /, *args: Any, **kw: Any) -> Any:
         if is_compiling() or getattr(state, "inside", False) or not torch.is_grad_enabled():
             return original(module, *args, **kw)
         if not is_model(module):

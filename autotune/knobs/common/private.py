@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _pytree
 from torch.utils.data import DataLoader, _utils
 
+from ...probes.runtime.patching import Function
 from ...probes.runtime.private import MapFetcher, RankIterator, WorkerIterator
 from ...remedies.private import version_of as version_of
 
@@ -272,7 +273,7 @@ def is_stock(iterator: object) -> bool:
     return type(iterator) in (RankIterator, WorkerIterator)
 
 
-def set_collate(iterator: Any, collate: Callable[..., Any]) -> None:
+def set_collate(iterator: Any, collate: Function) -> None:
     """After the base class's `__init__`, and before fetchers or workers are made."""
     iterator._collate_fn = collate
 

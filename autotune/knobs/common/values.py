@@ -1,7 +1,7 @@
 """Checks of values, and questions to the baseline, that several knobs share."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ...errors import Declined
 
@@ -12,17 +12,17 @@ NO_LOADER = "the script trains on no DataLoader"
 NO_DDP = "the script does not train through DistributedDataParallel"
 
 
-def check_switch(value: Any) -> None:
+def check_switch(value: object) -> None:
     if not isinstance(value, bool):
         raise ValueError("must be true or false")
 
 
-def check_count(value: Any, least: int) -> None:
+def check_count(value: object, least: int) -> None:
     if type(value) is not int or value < least:
         raise ValueError(f"must be a whole number, {least} or more")
 
 
-def check_choice(value: Any, choices: Sequence[str]) -> None:
+def check_choice(value: object, choices: Sequence[str]) -> None:
     if value not in choices:
         raise ValueError(f"must be one of {', '.join(choices)}")
 

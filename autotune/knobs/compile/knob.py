@@ -28,19 +28,19 @@ class Compile(ComputeSwitch):
     }
     may_stop = "Each start compiles again, and so may a new input shape."
 
-    def effect(self, value: Any, config: Config) -> Effect:
+    def effect(self, value: bool, config: Config) -> Effect:
         # Compiled code has a generator of its own.
         return "resampled"
 
-    def candidates(self, baseline: "Summary") -> Sequence[Any]:
+    def candidates(self, baseline: "Summary") -> Sequence[bool]:
         if setup_of(baseline, self.key).compiled:
             self.decline("the script compiles its model itself")
         return [True]
 
-    def held_back(self, value: Any, baseline: "Summary") -> str | None:
+    def held_back(self, value: bool, baseline: "Summary") -> str | None:
         return None if on_cuda(baseline) else "on a CPU, compiling takes long"
 
-    def least_warmup(self, value: Any, baseline: "Summary") -> int:
+    def least_warmup(self, value: bool, baseline: "Summary") -> int:
         # DDP's new buckets, and a second shape, each compile again.
         return 4 if value else 0
 
@@ -48,7 +48,7 @@ class Compile(ComputeSwitch):
         if config.get(self.key) == bool(baseline.setup and baseline.setup.compiled):
             del config[self.key]
 
-    def install(self, value: Any, config: Config, runtime: "Runtime") -> None:
+    def install(self, value: bool, config: Config, runtime: "Runtime") -> None:
         from .patch import compile_models, stay_eager
 
         (compile_models if value else stay_eager)(runtime)

@@ -4,7 +4,6 @@ So checkpoints keep their keys, copies are ordinary, and an evaluation on one ra
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,13 +12,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ...errors import Declined
 from ...probes.runtime.events import Runtime
+from ...probes.runtime.patching import Function
 from ...probes.runtime.private import compilations, is_compiled, never_compiled
 from ...remedies.compiled import compiled_call
 from ..common import private
 from ..common.fallback import fall_back
 from ..common.models import around_models, require_by_first_update
-
-Function = Callable[..., Any]
 
 _KEY = "compile"
 

@@ -1,7 +1,7 @@
 """Declares `gradient_compression`."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ..base import Config, Effect, Knob, share_of
 from ..common.sources import source_of
@@ -27,33 +27,34 @@ def compress_gradients(model):
 _HOOKS = {"bf16": "bf16_hook", "fp16": "fp16_hook", "powersgd": "power_sgd_hook"}
 
 
-class GradientCompression(Knob):
+class GradientCompression(Knob[str]):
     key = KEY
+    examples = ("fp16", "bf16", "powersgd")
     relieves = ("comm_transfer",)
 
-    def check(self, value: Any) -> None:
+    def check(self, value: object) -> None:
         check_choice(value, ("fp16", "bf16", "powersgd"))
 
-    def conflict(self, value: Any, config: Config) -> str | None:
+    def conflict(self, value: str, config: Config) -> str | None:
         if value == "powersgd" and config.get("precision") == "fp16":
             return "PowerSGD carries errors into the next update, and would carry an fp16 overflow"
         return None
 
-    def effect(self, value: Any, config: Config) -> Effect:
+    def effect(self, value: str, config: Config) -> Effect:
         return "lossy"
 
-    def hand_edit(self, value: Any, config: Config) -> str:
+    def hand_edit(self, value: str, config: Config) -> str:
         line = (
             f"from autotune.remedies.compression import {_HOOKS[value]}; "
             f"model.register_comm_hook({_state(value, 'model.process_group')}, {_HOOKS[value]})"
         )
         return f"{_POWER_SGD_IMPORT}; {line}" if value == "powersgd" else line
 
-    def hand_code(self, value: Any, config: Config) -> str | None:
+    def hand_code(self, value: str, config: Config) -> str | None:
         call = _REGISTER.format(state=_state(value, "model.process_group"), hook=_HOOKS[value])
         return f"{source_of('compression', _HOOKS[value])}\n\n{call}"
 
-    def in_framework(self, value: Any, config: Config, framework: str) -> str | None:
+    def in_framework(self, value: str, config: Config, framework: str) -> str | None:
         # Accelerate's arguments take only torch's own hooks, which overflow or refuse gloo.
         if framework == "accelerate":
             return f"{self.hand_edit(value, config)}  # after accelerator.prepare"
@@ -61,14 +62,14 @@ class GradientCompression(Knob):
         setting = ddp_argument(framework, argument)
         return setting and f"{setting}  # on CUDA only"
 
-    def warning(self, value: Any, config: Config) -> str | None:
+    def warning(self, value: str, config: Config) -> str | None:
         if value == "powersgd":
             return (
                 "PowerSGD's error feedback is not in checkpoints: a resumed run starts without it."
             )
         return None
 
-    def candidates(self, baseline: "Summary") -> Sequence[Any]:
+    def candidates(self, baseline: "Summary") -> Sequence[str]:
         setup = ddp_setup_of(baseline, self.key)
         if setup.comm_hook:
             self.decline(OWN_HOOK)
@@ -77,13 +78,13 @@ class GradientCompression(Knob):
         # fp16 saves no more bytes, and needs a second all-reduce to stay in range.
         return ["bf16"]
 
-    def gain(self, value: Any, summary: "Summary") -> float:
+    def gain(self, value: str, summary: "Summary") -> float:
         in_use = summary.environment.config.get(self.key)
         if value in DTYPES and in_use in DTYPES:
             return 0.0
         return share_of(summary, "comm_transfer") / (2 if value in DTYPES else 1)
 
-    def install(self, value: Any, config: Config, runtime: "Runtime") -> None:
+    def install(self, value: str, config: Config, runtime: "Runtime") -> None:
         from .patch import compress_gradients
 
         compress_gradients(value, runtime)

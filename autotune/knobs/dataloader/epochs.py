@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
 from ...probes.runtime import seams
-from ...probes.runtime.patching import Patcher
+from ...probes.runtime.patching import Function, Patcher
 from ...probes.runtime.private import NEXT_INDEX
 from ...probes.state.watch import Watch
 from ..common import private
@@ -51,13 +51,13 @@ class Passes:
         self._passes[iterator] = current
         current.loaded_before = current.workers.read(Report.LOADED) if current.workers else []
 
-    def _ordering(self, original: Callable[..., Any], iterator: object) -> Any:
+    def _ordering(self, original: Function, iterator: object) -> Any:
         indices = original(iterator)
         if (current := self._passes.get(iterator)) and current.workers:
             current.ordered.append(indices)
         return indices
 
-    def _from_the_rank(self, original: Callable[..., Any], iterator: object) -> Any:
+    def _from_the_rank(self, original: Function, iterator: object) -> Any:
         """The script's own workers would have changed only their copies, and seen no change."""
         batch = original(iterator)
         current = self._passes.get(iterator)
@@ -70,7 +70,7 @@ class Passes:
                 current.give_up(f"{reason}, so the rest of this epoch may differ", 0, True)
         return batch
 
-    def _from_workers(self, original: Callable[..., Any], iterator: object) -> Any:
+    def _from_workers(self, original: Function, iterator: object) -> Any:
         current = self._passes.get(iterator)
         if current is None:
             return original(iterator)

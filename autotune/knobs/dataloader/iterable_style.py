@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ...probes.runtime import seams
-from ...probes.runtime.patching import Patcher
+from ...probes.runtime.patching import Function, Patcher
 from ...probes.state.watch import Watch
 from ..common import private
 from .reseeding import ForStream
@@ -78,7 +78,7 @@ class StreamLoading:
         else:
             private.forget_iterator(loader)
 
-    def _next(self, original: Callable[..., Any], iterator: object) -> Any:
+    def _next(self, original: Function, iterator: object) -> Any:
         tuned = self._added.get(iterator)
         if tuned and tuned.watch and tuned.watch.changed():
             raise tuned.declined(

@@ -25,13 +25,13 @@ _COPIED_SHARE = 0.25
 _SAMPLE_BYTES = 600_000
 
 
-class _LoaderKnob(Knob):
+class _LoaderKnob(Knob[int]):
     relieves: ClassVar[tuple[str, ...]] = ("data",)
 
-    def hand_edit(self, value: Any, config: Config) -> str:
+    def hand_edit(self, value: int, config: Config) -> str:
         return f"DataLoader(..., {self.key}={value})"
 
-    def hand_code(self, value: Any, config: Config) -> str | None:
+    def hand_code(self, value: int, config: Config) -> str | None:
         options = {key: config[key] for key in KEYS if key in config}
         if options.get("num_workers") == 0:
             options |= {"prefetch_factor": None, "persistent_workers": False}
@@ -40,12 +40,12 @@ class _LoaderKnob(Knob):
             lines.insert(1, "# Workers that persist do not see a later change to the dataset.")
         return "\n".join(lines)
 
-    def in_framework(self, value: Any, config: Config, framework: str) -> str | None:
+    def in_framework(self, value: int, config: Config, framework: str) -> str | None:
         if framework == "transformers":
             return f"TrainingArguments(dataloader_{self.key}={value})"
         return None
 
-    def install(self, value: Any, config: Config, runtime: "Runtime") -> None:
+    def install(self, value: int, config: Config, runtime: "Runtime") -> None:
         from .patch import Loading
 
         wanted = {key: config[key] for key in KEYS if key in config}
@@ -61,7 +61,7 @@ class _LoaderKnob(Knob):
 
 
 class _NeedsWorkers(_LoaderKnob):
-    def conflict(self, value: Any, config: Config) -> str | None:
+    def conflict(self, value: int, config: Config) -> str | None:
         if value and config.get("num_workers") == 0:
             return "it needs workers, and `num_workers` is 0"
         return None
@@ -78,19 +78,20 @@ class _NeedsWorkers(_LoaderKnob):
 
 class NumWorkers(_LoaderKnob):
     key = "num_workers"
+    examples = (0, 2)
 
-    def check(self, value: Any) -> None:
+    def check(self, value: object) -> None:
         check_count(value, 0)
 
-    def effect(self, value: Any, config: Config) -> Effect:
+    def effect(self, value: int, config: Config) -> Effect:
         return "resampled"
 
-    def effect_on(self, value: Any, config: Config, baseline: "Summary") -> Effect:
+    def effect_on(self, value: int, config: Config, baseline: "Summary") -> Effect:
         streams = (each for each in training_loaders(baseline) if each.iterable)
         reorders = any(max(each.num_workers, 1) != max(value, 1) for each in streams)
         return "reordered" if reorders else self.effect(value, config)
 
-    def warning(self, value: Any, config: Config) -> str | None:
+    def warning(self, value: int, config: Config) -> str | None:
         if not value:
             return _UNSEEN_CHANGE
         return (
@@ -98,7 +99,7 @@ class NumWorkers(_LoaderKnob):
             "setting takes over. Only a stream that the script changes in mid-epoch stops the run."
         )
 
-    def candidates(self, baseline: "Summary") -> Sequence[Any]:
+    def candidates(self, baseline: "Summary") -> Sequence[int]:
         loaders = self.training_loaders(baseline)
         slowest = max(loaders, key=lambda loader: (loader.workers_needed or 0, loader.stall_ms))
         needed = max(slowest.workers_needed or 2 * slowest.num_workers or 2, 1)
@@ -117,30 +118,31 @@ class NumWorkers(_LoaderKnob):
 
 class PrefetchFactor(_NeedsWorkers):
     key = "prefetch_factor"
+    examples = (4,)
 
-    def check(self, value: Any) -> None:
+    def check(self, value: object) -> None:
         check_count(value, 1)
 
     def own(self, loader: "Loader") -> int:
         return loader.prefetch_factor or 2
 
-    def candidates(self, baseline: "Summary") -> Sequence[Any]:
+    def candidates(self, baseline: "Summary") -> Sequence[int]:
         return [2 * max(map(self.own, self.training_loaders(baseline)))]
 
 
 class PersistentWorkers(_NeedsWorkers):
     key = "persistent_workers"
 
-    def check(self, value: Any) -> None:
+    def check(self, value: object) -> None:
         check_switch(value)
 
-    def effect(self, value: Any, config: Config) -> Effect:
+    def effect(self, value: int, config: Config) -> Effect:
         return "resampled"
 
-    def warning(self, value: Any, config: Config) -> str | None:
+    def warning(self, value: int, config: Config) -> str | None:
         return None if value else _UNSEEN_CHANGE
 
-    def candidates(self, baseline: "Summary") -> Sequence[Any]:
+    def candidates(self, baseline: "Summary") -> Sequence[int]:
         loaders = self.training_loaders(baseline)
         if any(loader.iterable for loader in loaders):
             self.decline(ITERABLE)
@@ -149,13 +151,14 @@ class PersistentWorkers(_NeedsWorkers):
 
 class PinMemory(_LoaderKnob):
     key = "pin_memory"
+    examples = (True, False)
     # The copy to the device is in the script's own code, between the loader and the model.
     relieves = ("data", "other")
 
-    def check(self, value: Any) -> None:
+    def check(self, value: object) -> None:
         check_switch(value)
 
-    def candidates(self, baseline: "Summary") -> Sequence[Any]:
+    def candidates(self, baseline: "Summary") -> Sequence[int]:
         loaders = self.training_loaders(baseline)
         if not on_cuda(baseline):
             self.decline("pinned memory only speeds up copies to a GPU")

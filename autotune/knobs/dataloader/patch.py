@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from ...errors import Declined
 from ...probes.runtime import seams
 from ...probes.runtime.events import Call, Runtime
+from ...probes.runtime.patching import Function
 from ...probes.state.snapshot import Uncomparable
 from ...probes.state.watch import Watch
 from ..common.fallback import fall_back
@@ -67,7 +68,7 @@ class Loading:
         runtime.on_update(self._updated)
         require_by_first_update(runtime, next(iter(wanted)), self._trains_on_one, NO_LOADER)
 
-    def _starting(self, original: Callable[..., Any], loader: DataLoader[Any]) -> Any:
+    def _starting(self, original: Function, loader: DataLoader[Any]) -> Any:
         # A loader inside a worker belongs to the dataset, and could not have workers.
         if multiprocessing.current_process().daemon:
             return original(loader)
@@ -147,7 +148,7 @@ class Loading:
         if late or (self._training and tuned.label in self._trained_on):
             fall_back(refusal.key, refusal.reason, "for this loader")
 
-    def _fetching(self, original: Callable[..., Any], iterator: object) -> Any:
+    def _fetching(self, original: Function, iterator: object) -> Any:
         early = self._pass_of.get(iterator)
         try:
             batch = original(iterator)

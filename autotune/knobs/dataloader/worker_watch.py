@@ -10,7 +10,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from ...probes.fingerprint.digests import digests_of
 from ...probes.runtime import seams
-from ...probes.runtime.patching import Patcher
+from ...probes.runtime.patching import Function, Patcher
 from ...probes.state.snapshot import Uncomparable
 from ...probes.state.watch import Watch
 from ..common import private
@@ -96,7 +96,7 @@ class WorkerWatch:
         # A worker may open and close its files as it likes.
         return self._watch is None or self._watch.changed(surely, handles=False)
 
-    def _loading(self, original: Callable[..., Any], fetcher: Any, indices: Any) -> Any:
+    def _loading(self, original: Function, fetcher: Any, indices: Any) -> Any:
         if fetcher.dataset is not self._dataset:
             return original(fetcher, indices)
         loaded = self._get(Report.LOADED)
@@ -138,7 +138,7 @@ class WorkerWatch:
             self._write(Report.LOADED, FAILED)
             raise
 
-    def _streaming(self, original: Callable[..., Any], fetcher: Any, indices: Any) -> Any:
+    def _streaming(self, original: Function, fetcher: Any, indices: Any) -> Any:
         if fetcher.dataset is not self._dataset:
             return original(fetcher, indices)
         loaded, ended = self._get(Report.LOADED), True

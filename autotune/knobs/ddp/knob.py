@@ -16,14 +16,14 @@ _MOST_CANDIDATES = 3
 _KEYS = ("bucket_cap_mb", "gradient_as_bucket_view", "static_graph")
 
 
-class _Argument(Knob):
-    def check(self, value: Any) -> None:
+class _Argument(Knob[float]):
+    def check(self, value: object) -> None:
         check_switch(value)
 
-    def hand_edit(self, value: Any, config: Config) -> str:
+    def hand_edit(self, value: float, config: Config) -> str:
         return f"DistributedDataParallel(..., {self.key}={value})"
 
-    def hand_code(self, value: Any, config: Config) -> str | None:
+    def hand_code(self, value: float, config: Config) -> str | None:
         options = {key: config[key] for key in _KEYS if key in config}
         lines = [
             "# DistributedDataParallel(network, ..., **DDP_OPTIONS)",
@@ -33,17 +33,17 @@ class _Argument(Knob):
             lines.insert(1, "# With a static graph, the very first pass must be outside no_sync().")
         return "\n".join(lines)
 
-    def in_framework(self, value: Any, config: Config, framework: str) -> str | None:
+    def in_framework(self, value: float, config: Config, framework: str) -> str | None:
         return ddp_argument(framework, f"{self.key}={value}")
 
-    def candidates(self, baseline: "Summary") -> Sequence[Any]:
+    def candidates(self, baseline: "Summary") -> Sequence[float]:
         return [] if getattr(ddp_setup_of(baseline, self.key), self.key) else [True]
 
     def normalise(self, config: dict[str, Any], baseline: "Summary") -> None:
         if self.key in config and config[self.key] == getattr(baseline.setup, self.key, None):
             del config[self.key]
 
-    def install(self, value: Any, config: Config, runtime: "Runtime") -> None:
+    def install(self, value: float, config: Config, runtime: "Runtime") -> None:
         from .arguments import pass_argument
 
         pass_argument(runtime, self.key, value)
@@ -51,18 +51,19 @@ class _Argument(Knob):
 
 class BucketCap(_Argument):
     key = "bucket_cap_mb"
+    examples = (0.002,)
     relieves = ("comm_transfer",)
 
-    def check(self, value: Any) -> None:
-        if type(value) not in (int, float) or not 0 < value <= MIB:
+    def check(self, value: object) -> None:
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= MIB:
             raise ValueError("must be a positive number of MiB")
 
-    def in_framework(self, value: Any, config: Config, framework: str) -> str | None:
+    def in_framework(self, value: float, config: Config, framework: str) -> str | None:
         if framework == "transformers":
             return f"TrainingArguments(ddp_bucket_cap_mb={math.ceil(value)})"
         return super().in_framework(value, config, framework)
 
-    def candidates(self, baseline: "Summary") -> Sequence[Any]:
+    def candidates(self, baseline: "Summary") -> Sequence[float]:
         setup = ddp_setup_of(baseline, self.key)
         sizes = setup.gradient_sizes_bytes
         own = max(len(setup.bucket_sizes_bytes or bucket_layout(sizes, setup.bucket_cap_mb)), 1)
@@ -80,7 +81,7 @@ class BucketCap(_Argument):
             caps = [predicted, *(cap for cap in caps if bucket_layout(sizes, cap) != layout)]
         return caps[:_MOST_CANDIDATES]
 
-    def gain(self, value: Any, summary: "Summary") -> float:
+    def gain(self, value: float, summary: "Summary") -> float:
         """Buckets hide the transfer behind the backward pass, so the shorter of them bounds it."""
         return min(share_of(summary, "comm_transfer"), share_of(summary, "backward"))
 
@@ -89,11 +90,11 @@ class BucketView(_Argument):
     key = "gradient_as_bucket_view"
     relieves = ("backward", "comm_transfer", "memory")
 
-    def shrink(self, value: Any, footprint: Footprint, baseline: "Summary") -> None:
+    def shrink(self, value: float, footprint: Footprint, baseline: "Summary") -> None:
         if value:
             footprint.buckets = 0.0
 
-    def gain(self, value: Any, summary: "Summary") -> float:
+    def gain(self, value: float, summary: "Summary") -> float:
         """It saves a copy of the gradients, which costs less than the optimizer's passes."""
         return share_of(summary, "optimizer") / 2
 
@@ -102,16 +103,16 @@ class StaticGraph(_Argument):
     key = "static_graph"
     relieves = ("backward", "comm_transfer")
 
-    def in_framework(self, value: Any, config: Config, framework: str) -> str | None:
+    def in_framework(self, value: float, config: Config, framework: str) -> str | None:
         if framework == "transformers":
             return f"TrainingArguments(ddp_static_graph={value})  # in recent versions"
         return super().in_framework(value, config, framework)
 
-    def gain(self, value: Any, summary: "Summary") -> float:
+    def gain(self, value: float, summary: "Summary") -> float:
         searches = summary.setup and summary.setup.find_unused_parameters
         return super().gain(value, summary) if searches else share_of(summary, "backward") / 10
 
-    def install(self, value: Any, config: Config, runtime: "Runtime") -> None:
+    def install(self, value: float, config: Config, runtime: "Runtime") -> None:
         from .static_graph import use_static_graph
 
         if value:

@@ -8,7 +8,6 @@ which that pass used. It searches no graph, and can always be brought to its end
 
 import inspect
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ...errors import Declined
 from ...probes.runtime import seams
 from ...probes.runtime.events import Call, Runtime
+from ...probes.runtime.patching import Function
 from ...probes.runtime.private import never_compiled
 from ...probes.runtime.tensors import tensors_in
 from ..common import late_sync, private, reducers
@@ -26,8 +26,6 @@ from ..common.agreement import Agreement
 from ..common.fallback import fall_back
 from ..common.models import Replicas, require_by_first_update
 from ..common.values import NO_DDP
-
-Function = Callable[..., Any]
 
 _KEY = "static_graph"
 _CHANGED = "this step uses other parameters than the first did"

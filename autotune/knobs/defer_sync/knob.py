@@ -28,14 +28,14 @@ _IN_FRAMEWORKS = {
 }
 
 
-class DeferGradientSync(Knob):
+class DeferGradientSync(Knob[bool]):
     key = KEY
     relieves = ("comm_transfer", "comm_wait")
 
-    def check(self, value: Any) -> None:
+    def check(self, value: object) -> None:
         check_switch(value)
 
-    def hand_edit(self, value: Any, config: Config) -> str:
+    def hand_edit(self, value: bool, config: Config) -> str:
         if not value:
             return "pass  # the script's own gradient sync"
         # Under a static graph, torch asserts that the very first pass is synced.
@@ -45,7 +45,7 @@ class DeferGradientSync(Knob):
             "...  # forward and backward"
         )
 
-    def hand_code(self, value: Any, config: Config) -> str | None:
+    def hand_code(self, value: bool, config: Config) -> str | None:
         if not value:
             return None
         if config.get("static_graph"):
@@ -69,10 +69,10 @@ class DeferGradientSync(Knob):
                 return contextlib.nullcontext() if last_micro_batch else model.no_sync()
         '''
 
-    def in_framework(self, value: Any, config: Config, framework: str) -> str | None:
+    def in_framework(self, value: bool, config: Config, framework: str) -> str | None:
         return _IN_FRAMEWORKS.get(framework) if value else None
 
-    def candidates(self, baseline: "Summary") -> Sequence[Any]:
+    def candidates(self, baseline: "Summary") -> Sequence[bool]:
         setup = ddp_setup_of(baseline, self.key)
         if setup.gradient_syncs <= 1:
             self.decline("the script already all-reduces only once for each update")
@@ -90,7 +90,7 @@ class DeferGradientSync(Knob):
         if passes == 1 or not config.get(self.key):
             config.pop(self.key, None)
 
-    def install(self, value: Any, config: Config, runtime: "Runtime") -> None:
+    def install(self, value: bool, config: Config, runtime: "Runtime") -> None:
         from .patch import Deferring
 
         if value:

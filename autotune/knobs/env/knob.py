@@ -29,16 +29,17 @@ _MOSTLY_COMPUTE = 0.5
 _SHORT_OF_CORES = {"dataloader_stall", "launch_bound", "straggler", "communication_bound"}
 
 
-class Env(Knob):
+class Env(Knob[Mapping[str, object]]):
     key = KEY
+    examples = ({"OMP_NUM_THREADS": 2},)
     relieves = ("comm_transfer", "forward", "backward", "optimizer")
 
-    def check(self, value: Any) -> None:
+    def check(self, value: object) -> None:
         if not isinstance(value, Mapping):
             raise ValueError("must be a mapping of variables, such as `{OMP_NUM_THREADS: 4}`")
         check_variables(value)
 
-    def conflict(self, value: Any, config: Config) -> str | None:
+    def conflict(self, value: Mapping[str, object], config: Config) -> str | None:
         given = as_text(value)
         if len({given[name] for name in THREADS if name in given}) > 1:
             return f"torch has one number of threads, and {' and '.join(THREADS)} differ"
@@ -54,16 +55,16 @@ class Env(Knob):
             return f"nothing reads {unread[0]} with `backend: gloo`"
         return None
 
-    def hand_edit(self, value: Any, config: Config) -> str:
+    def hand_edit(self, value: Mapping[str, object], config: Config) -> str:
         words = (f"{name}={shlex.quote(text)}" for name, text in as_text(value).items())
         return f"# in the shell that starts the job: export {' '.join(words)}"
 
-    def warning(self, value: Any, config: Config) -> str | None:
+    def warning(self, value: Mapping[str, object], config: Config) -> str | None:
         if any(library_of(name) for name in value):
             return "These suit one cluster and one version of torch: measure again on another."
         return None
 
-    def candidates(self, baseline: "Summary") -> Sequence[Any]:
+    def candidates(self, baseline: "Summary") -> Sequence[Mapping[str, object]]:
         found = [*_for_the_link(baseline), *_threads(baseline)]
         return [each for each in found if not _in_force(each, baseline)]
 
@@ -71,7 +72,7 @@ class Env(Knob):
         if self.key in config and not config[self.key]:
             del config[self.key]
 
-    def prepare(self, value: Any, config: Config, patcher: "Patcher") -> None:
+    def prepare(self, value: Mapping[str, object], config: Config, patcher: "Patcher") -> None:
         wanted = as_text(value)
         if late := read_on_import(config):
             loaded = [name for name in ("torch", "numpy") if name in sys.modules]
@@ -100,7 +101,7 @@ class Env(Knob):
 
         patcher.wrap(type(os.environ), "__setitem__", setting)
 
-    def release(self, value: Any) -> None:
+    def release(self, value: Mapping[str, object]) -> None:
         own = _own()
         os.environ.pop(_OWN, None)
         # torchrun gives each of several ranks one thread, unless it finds the variable set.
@@ -111,7 +112,7 @@ class Env(Knob):
         wanted = as_text(value)
         _restore({name: text for name, text in own.items() if os.getenv(name) == wanted.get(name)})
 
-    def install(self, value: Any, config: Config, runtime: "Runtime") -> None:
+    def install(self, value: Mapping[str, object], config: Config, runtime: "Runtime") -> None:
         from .patch import hold_threads, hold_variables
 
         wanted = as_text(value)

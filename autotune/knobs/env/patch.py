@@ -12,6 +12,7 @@ import torch.distributed as dist
 from ...errors import Declined
 from ...probes.network import backends_of
 from ...probes.runtime.events import Runtime
+from ...probes.runtime.patching import Function
 from ...probes.runtime.ranks import distributed
 from ..common.models import around_groups, require_by_first_update
 from .constants import KEY
@@ -41,7 +42,7 @@ def hold_variables(runtime: Runtime, wanted: Mapping[str, str]) -> None:
     readers = {name: library for name in wanted if (library := library_of(name))}
     in_use: set[str] = set()
 
-    def joining(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def joining(original: Function, /, *args: Any, **kwargs: Any) -> Any:
         os.environ.update(wanted)  # The script may have deleted one, or used `os.putenv`.
         _check_interfaces(wanted)
         group = original(*args, **kwargs)

@@ -1,7 +1,7 @@
 """Declares `fused_optimizer`."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from ..base import Config
 from ..common.compute import ComputeSwitch
@@ -27,12 +27,12 @@ class FusedOptimizer(ComputeSwitch):
     '''
     settings: ClassVar = {"transformers": 'TrainingArguments(optim="adamw_torch_fused")'}
 
-    def candidates(self, baseline: "Summary") -> Sequence[Any]:
+    def candidates(self, baseline: "Summary") -> Sequence[bool]:
         if not {"Adam", "AdamW"} & set(setup_of(baseline, self.key).optimizers):
             self.decline(NO_ADAM)
         return [True]
 
-    def install(self, value: Any, config: Config, runtime: "Runtime") -> None:
+    def install(self, value: bool, config: Config, runtime: "Runtime") -> None:
         from .patch import forbid_fusing, fuse_adam
 
         (fuse_adam if value else forbid_fusing)(runtime)

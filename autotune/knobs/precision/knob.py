@@ -39,38 +39,39 @@ _IN_FRAMEWORKS = {
 }
 
 
-class Precision(Knob):
+class Precision(Knob[str]):
     key = KEY
+    examples = ("fp32", "tf32", "bf16", "fp16")
     relieves = ("forward", "backward", "memory")
 
-    def check(self, value: Any) -> None:
+    def check(self, value: object) -> None:
         check_choice(value, ("fp32", "tf32", *DTYPES))
 
-    def effect(self, value: Any, config: Config) -> Effect:
+    def effect(self, value: str, config: Config) -> Effect:
         return "exact" if value == "fp32" else "lossy"
 
-    def hand_edit(self, value: Any, config: Config) -> str:
+    def hand_edit(self, value: str, config: Config) -> str:
         if value not in DTYPES:
             level = "high" if value == "tf32" else "highest"
             return f'torch.set_float32_matmul_precision("{level}")'
         edit = f"with torch.autocast(device.type, torch.{DTYPES[value]}): ...  # forward and loss"
         return f"{edit}, with a torch.amp.GradScaler" if value == "fp16" else edit
 
-    def hand_code(self, value: Any, config: Config) -> str | None:
+    def hand_code(self, value: str, config: Config) -> str | None:
         if value not in DTYPES:
             return f"import torch\n{self.hand_edit(value, config)}"
         code = _AUTOCAST.format(dtype=DTYPES[value])
         return code + _SCALER if value == "fp16" else code
 
-    def in_framework(self, value: Any, config: Config, framework: str) -> str | None:
+    def in_framework(self, value: str, config: Config, framework: str) -> str | None:
         return _IN_FRAMEWORKS.get(framework, {}).get(value)
 
-    def warning(self, value: Any, config: Config) -> str | None:
+    def warning(self, value: str, config: Config) -> str | None:
         if value == "fp16":
             return "An update whose gradients overflow is skipped."
         return None
 
-    def candidates(self, baseline: "Summary") -> Sequence[Any]:
+    def candidates(self, baseline: "Summary") -> Sequence[str]:
         setup = setup_of(baseline, self.key)
         if setup.autocast_dtype:
             self.decline(f"the script has its own autocast, to {setup.autocast_dtype}")
@@ -79,7 +80,7 @@ class Precision(Knob):
         # On a CPU, fp16 is nowhere faster than bf16, and has less range.
         return ["bf16", "tf32", "fp16"] if on_cuda(baseline) else ["bf16"]
 
-    def shrink(self, value: Any, footprint: Footprint, baseline: "Summary") -> None:
+    def shrink(self, value: str, footprint: Footprint, baseline: "Summary") -> None:
         footprint.activations /= 2
 
     def normalise(self, config: dict[str, Any], baseline: "Summary") -> None:
@@ -88,7 +89,7 @@ class Precision(Knob):
             if config[self.key] == named.get(baseline.setup.autocast_dtype or "", "fp32"):
                 del config[self.key]
 
-    def install(self, value: Any, config: Config, runtime: "Runtime") -> None:
+    def install(self, value: str, config: Config, runtime: "Runtime") -> None:
         from .patch import Autocasting
 
         Autocasting(value, runtime)

@@ -18,6 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ...errors import Declined
 from ...probes.runtime import seams
 from ...probes.runtime.events import Call, Runtime
+from ...probes.runtime.patching import Function
 from ...probes.runtime.tensors import parameters_of, tensors_in
 from ..common import private
 from ..common.buffers import SavedBuffers
@@ -65,9 +66,7 @@ class LossScaling:
         self._optimizers.add(optimizer)
         original(optimizer, *args, **kwargs)
 
-    def _hooking(
-        self, original: Callable[..., Any], parameter: nn.Parameter, hook: Callable[..., Any]
-    ) -> Any:
+    def _hooking(self, original: Function, parameter: nn.Parameter, hook: Function) -> Any:
         """A hook that clamps or logs a gradient runs during the pass, and needs its true value."""
 
         def unscaled(gradient: torch.Tensor | None) -> Any:

@@ -1,7 +1,6 @@
 """Runs each training call of a model in the chosen precision."""
 
 import dataclasses
-from collections.abc import Callable
 from copy import copy
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ...probes.runtime.events import Runtime
+from ...probes.runtime.patching import Function
 from ...probes.runtime.private import never_compiled
 from ...probes.runtime.tensors import dtype_name
 from ..common.fallback import fall_back
@@ -30,7 +30,7 @@ class Autocasting:
         reason = "the script calls no torch.nn.Module that has parameters"
         require_by_first_update(runtime, KEY, lambda: self._called, reason)
 
-    def _calling(self, call: Callable[..., Any], model: nn.Module, /, *args: Any, **kw: Any) -> Any:
+    def _calling(self, call: Function, model: nn.Module, /, *args: Any, **kw: Any) -> Any:
         device = self._device_to_cast_on(model, (args, kw))
         if device is None:
             return call(model, *args, **kw)

@@ -16,26 +16,29 @@ if TYPE_CHECKING:
     from ...reports.summary import Summary
 
 
-class ScriptArgs(Knob):
+class ScriptArgs(Knob[Mapping[str, object]]):
     key = "script_args"
 
-    def check(self, value: Any) -> None:
-        named = isinstance(value, Mapping) and all(map(is_flag_name, value))
-        if not named or not all(isinstance(item, str | int | float) for item in _items(value)):
+    def check(self, value: object) -> None:
+        if not (
+            isinstance(value, Mapping)
+            and all(map(is_flag_name, value))
+            and all(isinstance(item, str | int | float) for item in _items(value))
+        ):
             raise ValueError(
                 "must be a mapping of the script's flags to values, such as `{tile: 4}`"
             )
 
-    def conflict(self, value: Any, config: Config) -> str | None:
+    def conflict(self, value: Mapping[str, object], config: Config) -> str | None:
         traded = (canonical(TradedFlag.parse(n).name) for n in config.get("accumulation_args", ()))
         if shared := sorted(set(traded) & set(map(canonical, value))):
             return f"`{shared[0]}` is set by `accumulation_steps` too"
         return None
 
-    def effect(self, value: Any, config: Config) -> Effect:
+    def effect(self, value: Mapping[str, object], config: Config) -> Effect:
         return "resampled"
 
-    def hand_edit(self, value: Any, config: Config) -> str:
+    def hand_edit(self, value: Mapping[str, object], config: Config) -> str:
         words = []
         for name, setting in value.items():
             if setting is not False:
@@ -49,11 +52,11 @@ class ScriptArgs(Knob):
         if changed := {name: v for name, v in given.items() if own.get(canonical(name)) != v}:
             config[self.key] = changed
 
-    def prepare(self, value: Any, config: Config, patcher: "Patcher") -> None:
+    def prepare(self, value: Mapping[str, object], config: Config, patcher: "Patcher") -> None:
         for name, setting in value.items():
             rewrite_flags(patcher, self.key, [name], lambda _, setting=setting: [setting])
 
-    def install(self, value: Any, config: Config, runtime: "Runtime") -> None:
+    def install(self, value: Mapping[str, object], config: Config, runtime: "Runtime") -> None:
         from ..common.models import require_by_first_update
 
         for name in value:

@@ -5,7 +5,7 @@ So they keep their fused kernels, and can have sharded and whole parameters side
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,11 +14,10 @@ from torch.distributed.tensor.experimental import implicit_replication
 from torch.optim import Optimizer
 
 from ...probes.runtime import seams
+from ...probes.runtime.patching import Function
 from . import private
 from .full_state.shard_owner import ShardOwner
 from .kept import successor_of
-
-Function = Callable[..., Any]
 
 
 @contextlib.contextmanager

@@ -7,13 +7,14 @@ dict, which under DDP go on following the weights.
 import gc
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import nn
 
+from ...probes.runtime.patching import Function
 from ..common.private import flatten, unflatten
 from . import private
 
@@ -28,7 +29,7 @@ _RELAYS = ("torch._tensor", "torch.overrides")
 class _Kept(torch.Tensor):
     @classmethod
     def __torch_function__(
-        cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+        cls, function: Function, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if knows_shards(sys._getframe(1)):
             with private.unguarded():
@@ -91,5 +92,5 @@ def _only_relays(frame: FrameType) -> bool:
     )
 
 
-def _as_the_script(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def _as_the_script(function: Function, args: Any, kwargs: Any) -> Any:
     return function(*args, **kwargs)

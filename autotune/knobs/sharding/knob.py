@@ -25,14 +25,15 @@ _NOT_WITH_TENSOR = {
 }
 
 
-class Sharding(Knob):
+class Sharding(Knob[str]):
     key = KEY
+    examples = ("none", "zero1", *FSDP, "tensor")
     relieves = ("memory", "optimizer")
 
-    def check(self, value: Any) -> None:
+    def check(self, value: object) -> None:
         check_choice(value, ("none", "zero1", *FSDP, "tensor"))
 
-    def conflict(self, value: Any, config: Config) -> str | None:
+    def conflict(self, value: str, config: Config) -> str | None:
         if value in FSDP:
             for key in _DDP_KEYS:
                 if config.get(key):
@@ -43,16 +44,16 @@ class Sharding(Knob):
                     return f"tensor does not go with `{key}`: {reason}"
         return None
 
-    def hand_edit(self, value: Any, config: Config) -> str:
+    def hand_edit(self, value: str, config: Config) -> str:
         return by_hand.EDITS[value]
 
-    def hand_code(self, value: Any, config: Config) -> str | None:
+    def hand_code(self, value: str, config: Config) -> str | None:
         return by_hand.code(value)
 
-    def in_framework(self, value: Any, config: Config, framework: str) -> str | None:
+    def in_framework(self, value: str, config: Config, framework: str) -> str | None:
         return by_hand.IN_FRAMEWORKS.get(framework, {}).get(value)
 
-    def warning(self, value: Any, config: Config) -> str | None:
+    def warning(self, value: str, config: Config) -> str | None:
         if value == "none":
             return None
         needs_all = "A checkpoint needs every rank: none can be written once a rank has died."
@@ -64,7 +65,7 @@ class Sharding(Knob):
             f"gradient is taken outside the wrapped model's forward pass.{hidden}"
         )
 
-    def candidates(self, baseline: "Summary") -> Sequence[Any]:
+    def candidates(self, baseline: "Summary") -> Sequence[str]:
         if setup_of(baseline, self.key).parallelism in ("fsdp", "tensor"):
             self.decline(OWN_SHARDING)
         setup = ddp_setup_of(baseline, self.key)
@@ -80,11 +81,11 @@ class Sharding(Knob):
         hybrid = 1 < nodes < baseline.world_size
         return ["zero1", "zero3", "zero2", *["hybrid"] * hybrid, *["tensor"] * (not setup.compiled)]
 
-    def held_back(self, value: Any, baseline: "Summary") -> str | None:
+    def held_back(self, value: str, baseline: "Summary") -> str | None:
         # Its traffic grows with the batch, and a later pass may use a hidden tensor otherwise.
         return UNSHOWN if value == "tensor" else None
 
-    def shrink(self, value: Any, footprint: Footprint, baseline: "Summary") -> None:
+    def shrink(self, value: str, footprint: Footprint, baseline: "Summary") -> None:
         if value != "none":
             footprint.optimizer /= baseline.world_size
         if value not in ("none", "zero1"):
@@ -93,7 +94,7 @@ class Sharding(Knob):
         if value not in ("none", "zero1", "zero2"):
             footprint.parameters /= baseline.world_size
 
-    def gain(self, value: Any, summary: "Summary") -> float:
+    def gain(self, value: str, summary: "Summary") -> float:
         """Each rank updates only its own shard, but half as many bytes again are sent."""
         saved = share_of(summary, "optimizer") * (1 - 1 / summary.world_size)
         return max(saved - share_of(summary, "comm_transfer") / 2, 0.0)
@@ -108,7 +109,7 @@ class Sharding(Knob):
             for key in _NOT_WITH_TENSOR:
                 config.pop(key, None)
 
-    def install(self, value: Any, config: Config, runtime: "Runtime") -> None:
+    def install(self, value: str, config: Config, runtime: "Runtime") -> None:
         if value == "zero1":
             from .zero1 import Zero1
 

@@ -4,19 +4,18 @@ import contextlib
 import io
 import pickle
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 from ...probes.runtime import seams
+from ...probes.runtime.patching import Function
 from ...probes.runtime.tensors import parameters_of
 from . import private
 from .sharder import Sharder
 from .wire import Answer
-
-Function = Callable[..., Any]
 
 
 class Checkpoints:

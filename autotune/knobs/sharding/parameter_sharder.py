@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 
 from ...probes.runtime import seams
 from ...probes.runtime.events import Call, Runtime
+from ...probes.runtime.patching import Function
 from ...probes.runtime.private import never_compiled, skip_frames
 from . import private
 from .constants import ELEMENTWISE, OWN_HOOK
@@ -28,7 +29,6 @@ from .full_state.tensor_guard import TensorGuard
 from .gradients import Gradients, on_shards
 from .kept import successor_of
 from .route import Route
-from .sharder import Function
 from .wire import Answer
 
 
@@ -63,15 +63,15 @@ class ParameterSharder(ShardOwner[Model]):
         """`shard` splits the model's parameters over the last dimension of the mesh."""
         self.shard_group = mesh.get_group(mesh.ndim - 1)
         self.connect(dist.get_process_group_ranks(model.process_group), model.device)
-        self.wholes.holders = list(
+        self.full_tensors.holders = list(
             map(self.ranks.index, dist.get_process_group_ranks(self.shard_group))
         )
         with self.update("wraps a model"):
             sharded = shard()
             for parameter in sharded.parameters:
-                self.wholes.add(parameter)
+                self.full_tensors.add(parameter)
             while sharded.viewed:
-                self.wholes.hold_viewed(*sharded.viewed.pop())
+                self.full_tensors.hold_viewed(*sharded.viewed.pop())
         self._of[model] = sharded
         self.sharded.add(sharded)
         self.hook_keys |= sharded.hook_keys
@@ -99,14 +99,14 @@ class ParameterSharder(ShardOwner[Model]):
             self._end_forward(model, returned)
 
     def is_split(self, parameter: torch.Tensor) -> bool:
-        return parameter in self.wholes
+        return parameter in self.full_tensors
 
     def own_part(self, parameter: torch.Tensor, state: Answer) -> Answer | None:
         for key, value in state.items():
             if torch.is_tensor(value) and value.dim() and not private.is_sharded(value):
                 if value.shape != parameter.shape:
                     decline(f"the optimizer's `{key}` has another shape than its parameter")
-                own = self.wholes.own_slice(value, parameter).to(parameter.device, copy=True)
+                own = self.full_tensors.own_slice(value, parameter).to(parameter.device, copy=True)
                 state = {**state, key: private.sharded_like(own.contiguous(), parameter)}
         return state or None
 
@@ -115,7 +115,7 @@ class ParameterSharder(ShardOwner[Model]):
         with private.unguarded():
             for key, value in state.items():
                 if private.is_sharded(value):
-                    state[key] = self.wholes.on_cpu(value)
+                    state[key] = self.full_tensors.on_cpu(value)
                 elif torch.is_tensor(value):
                     state[key] = value.to("cpu", copy=True)
         return state
@@ -130,14 +130,14 @@ class ParameterSharder(ShardOwner[Model]):
     def lookup(self, kind: str, number: int, position: int, key: str = "") -> Answer:
         if kind == "state":
             return {key: super().lookup(kind, number, position)[key]}
-        return self.wholes.lookup(kind, number)
+        return self.full_tensors.lookup(kind, number)
 
     @contextlib.contextmanager
     def together(self, doing: str, writes: bool = True) -> Iterator[None]:
         if self.lockstep.inside:
             yield
             return
-        changed, checksum = self.wholes.changes()
+        changed, checksum = self.full_tensors.changes()
         if changed:
             doing = (
                 f"has changed {len(changed)} sharded tensors itself (to {checksum:08x}) and {doing}"
@@ -145,11 +145,11 @@ class ParameterSharder(ShardOwner[Model]):
         self._stepped = False
         with self.lockstep.together(doing, writes):
             self._modules.take_back()
-            with self.wholes.changing(changed):
+            with self.full_tensors.changing(changed):
                 if any(whole.name[0] == "parameter" for whole in changed):
                     self._weights_will_change()
                 yield
-        self.wholes.refresh(self._stepped)
+        self.full_tensors.refresh(self._stepped)
 
     @contextlib.contextmanager
     def update(self, doing: str) -> Iterator[None]:

@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 
 from ...probes.runtime import seams
 from ...probes.runtime.events import Call, Runtime
+from ...probes.runtime.patching import Function
 from ...probes.runtime.private import never_compiled, skip_frames
 from ...probes.runtime.tensors import parameters_of
 from ..common.models import require_by_first_update
@@ -27,8 +28,6 @@ from .constants import KEY, ONE_RANK, OWN_SHARDING
 from .errors import decline
 from .lockstep import Lockstep
 from .wire import Answer, Refused
-
-Function = Callable[..., Any]
 
 _BETWEEN_TWO_RANKS = ("send", "recv", "wait")
 

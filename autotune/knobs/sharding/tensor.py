@@ -16,20 +16,20 @@ from torch.nn.parallel import DistributedDataParallel
 from ...probes.feed_forward import shaped_as_pairs
 from ...probes.runtime import seams
 from ...probes.runtime.events import Call, Runtime
+from ...probes.runtime.patching import Function
 from ...probes.runtime.private import is_compiled, never_compiled
 from ...probes.runtime.tensors import parameters_of
 from ...remedies.tensor_parallel.data_flow import DataFlow, no_pair
-from ...remedies.tensor_parallel.split_layers import SplitLinear, Team
+from ...remedies.tensor_parallel.split_layers import SplitLinear, TensorGroup
 from ..common.models import may_check
 from . import private
 from .constants import COMPILED
 from .errors import decline
 from .held_model import HeldModel, check_plain_wrapper
 from .parameter_sharder import ParameterSharder
-from .sharder import Function
 
 
-class _Team(Team):
+class _Team(TensorGroup):
     """Meets between hosts, so that on CUDA no layer waits for the device."""
 
     def __init__(self, sharder: "Tensor", group: Any, device: torch.device) -> None:
@@ -54,18 +54,18 @@ class _Team(Team):
 
 
 class SplitModel(HeldModel):
-    def __init__(self, model: DistributedDataParallel, team: Team) -> None:
+    def __init__(self, model: DistributedDataParallel, tensor_group: TensorGroup) -> None:
         super().__init__(model)
         managed, before = private.managed_parameters(model), dict(self.module.named_parameters())
         ours = set(managed)
         self.named = shaped_as_pairs(
-            self.module, team.size, lambda p: p in ours and not private.has_hooks(p)
+            self.module, tensor_group.size, lambda p: p in ours and not private.has_hooks(p)
         )
         self.layers: dict[nn.Module, SplitLinear] = {}
         replaced = {p for layer in self.named.values() for p in SplitLinear.splits(layer).values()}
         with self.replacing(replaced, managed):
             for name, layer in self.named.items():
-                self.layers[layer] = SplitLinear(name, layer, team)
+                self.layers[layer] = SplitLinear(name, layer, tensor_group)
                 self.free(before, layer)
         managed[:] = [each for each in managed if not private.is_sharded(each)]
         self.flow = DataFlow(self.named.values())
@@ -81,13 +81,13 @@ class SplitModel(HeldModel):
             self.flow.stand_in(weight, layer)
         return nn.functional.linear(input, weight, bias)
 
-    def settle(self, team: Team) -> None:
+    def settle(self, tensor_group: TensorGroup) -> None:
         """A pair is what has been one on every rank."""
         proven = self.flow.proven()
         self.pairs = {
             layer
             for name, layer in self.named.items()
-            if not team.largest(f"has watched `{name}`", int(layer not in proven))
+            if not tensor_group.largest(f"has watched `{name}`", int(layer not in proven))
         }
         if proven and not self.pairs:
             decline("another rank uses the hidden tensor of each feed-forward pair for more")
@@ -96,7 +96,7 @@ class SplitModel(HeldModel):
 class Tensor(ParameterSharder[SplitModel]):
     def __init__(self, runtime: Runtime) -> None:
         super().__init__(runtime)
-        self._teams: dict[Any, Team] = {}
+        self._teams: dict[Any, TensorGroup] = {}
         self._owners: WeakValueDictionary[int, SplitModel] = WeakValueDictionary()
         self._constructing: DistributedDataParallel | None = None
         self._has_pair = False
@@ -130,7 +130,7 @@ class Tensor(ParameterSharder[SplitModel]):
             split.flow.leave(output)
         else:
             output = run()
-        if self.wholes.changes()[0]:
+        if self.full_tensors.changes()[0]:
             decline("the model changes a parameter in its forward pass. zero1 allows that")
         return output
 
@@ -166,8 +166,8 @@ class Tensor(ParameterSharder[SplitModel]):
             torch.cuda.set_device(device)  # A mesh works on the current one.
         if group not in self._teams:
             self._teams[group] = _Team(self, group, device)
-        team = self._teams[group]
-        self.take_over(model, team.mesh, lambda: SplitModel(model, team))
+        tensor_group = self._teams[group]
+        self.take_over(model, tensor_group.mesh, lambda: SplitModel(model, tensor_group))
         self._owners.update(dict.fromkeys(map(id, self._of[model].layers), self._of[model]))
 
     def _optimizer(self, call: Call) -> None:

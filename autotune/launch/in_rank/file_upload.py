@@ -25,7 +25,7 @@ _TOGETHER_S, _ALONE_S = 300.0, 10.0
 _POLL_S = 0.05
 
 
-class Courier:
+class FileUploader:
     def __init__(self, folder: Path, store: Any, rank: int, away: bool) -> None:
         self._folder, self._store, self._away = folder, store, away
         own = re.compile(
@@ -36,13 +36,13 @@ class Courier:
         self._idle = False
 
     @classmethod
-    def if_needed(cls, folder: Path, rank: int, world_size: int) -> "Courier | None":
+    def if_needed(cls, folder: Path, rank: int, world_size: int) -> "FileUploader | None":
         one_node = world_size in (1, int(os.environ.get("LOCAL_WORLD_SIZE", 0)))
         if one_node or not distributed() or status.marked(folder, OWN_LAUNCH):
             return None
         with contextlib.suppress(RuntimeError):
             # A connection of our own: the training thread blocks the shared one while it waits.
-            store = own_keys("courier", private.default_store().clone())
+            store = own_keys("uploader", private.default_store().clone())
             away = not status.marked(folder, USERS_LAUNCH)
             if store.add("away" if away else "home", 1) == 1 or away:
                 return cls(folder, store, rank, away)
@@ -78,15 +78,15 @@ class Courier:
 
     def _post(self, subfolders: Sequence[str]) -> None:
         if self._count("home"):
-            for parcel in self._outbox.parcels(subfolders):
+            for chunk in self._outbox.chunks(subfolders):
                 number = self._store.add("posted", 1)
-                self._store.set(f"parcel-{number}", msgspec.msgpack.encode(parcel))
+                self._store.set(f"chunk-{number}", msgspec.msgpack.encode(chunk))
 
     def _collect(self) -> None:
-        while self._store.check([key := f"parcel-{self._collected + 1}"]):
+        while self._store.check([key := f"chunk-{self._collected + 1}"]):
             content = self._store.get(key)
             self._store.delete_key(key)
             self._collected += 1
             file_transfer.deliver(
-                self._folder, msgspec.msgpack.decode(content, type=file_transfer.Parcel)
+                self._folder, msgspec.msgpack.decode(content, type=file_transfer.FileChunk)
             )

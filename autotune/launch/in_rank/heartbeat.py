@@ -17,10 +17,11 @@ import torch.distributed as dist
 
 from ...probes import status
 from ...probes.runtime.events import Runtime
+from ...probes.runtime.patching import Function
 from ...probes.runtime.ranks import Peers, distributed
 from ..plan import SALVAGE, hang_seconds
-from .file_upload import Courier
-from .stack_dump import Lookout
+from .file_upload import FileUploader
+from .stack_dump import StallDetector
 
 _TO_JOIN_S = 5.0
 _STEPS_REMEMBERED = 32
@@ -49,7 +50,7 @@ class Heartbeat:
         self._finish, self._salvage = finish, salvage
         peers.before_stop = self._stop_early
 
-    def _joining(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _joining(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
         self._start(dist.get_rank(), dist.get_world_size())
         return result
@@ -62,8 +63,8 @@ class Heartbeat:
         if self._pid != os.getpid():
             self._pid = os.getpid()
             self._pulse = status.Pulse(rank, world_size, socket.gethostname())
-            self._courier = Courier.if_needed(self._folder, rank, world_size)
-            self._lookout = Lookout(self._pulse, hang_seconds())
+            self._uploader = FileUploader.if_needed(self._folder, rank, world_size)
+            self._stall_detector = StallDetector(self._pulse, hang_seconds())
             self._stopped, self._saving = threading.Event(), threading.Lock()
             status.report_pulse(self._folder, self._pulse)
             self._thread = threading.Thread(target=self._run, name="autotune-pulse", daemon=True)
@@ -72,7 +73,7 @@ class Heartbeat:
             # A rank that multiprocessing forked runs these, and no exit handlers.
             Finalize(None, self._script_ended, exitpriority=0)
         if distributed():
-            self._lookout.spins |= "nccl" in dist.get_backend_config()
+            self._stall_detector.spins |= "nccl" in dist.get_backend_config()
 
     def _script_ended(self) -> None:
         if self._pid == os.getpid() and not self._pulse.ended:
@@ -91,8 +92,8 @@ class Heartbeat:
         self._stopped.set()
         self._thread.join(_TO_JOIN_S)
         self._report()
-        if self._courier:
-            self._courier.finish(together)
+        if self._uploader:
+            self._uploader.finish(together)
 
     def _save(self, save: Callable[[], object]) -> None:
         with self._saving:
@@ -105,14 +106,14 @@ class Heartbeat:
     def _run(self) -> None:
         pulse, salvaging = self._pulse, False
         while not self._stopped.wait(status.beat_seconds(pulse.world_size)):
-            self._lookout.look(self._updates, self._runtime.thread)
+            self._stall_detector.look(self._updates, self._runtime.thread)
             if not salvaging and status.marked(self._folder, SALVAGE):
                 salvaging = True
                 threading.Thread(target=self._save, args=[self._salvage], daemon=True).start()
             self._report()
-            if self._courier:
-                self._courier.exchange(training=self._updates > 0, saved=pulse.saved)
-            self._lookout.rest()
+            if self._uploader:
+                self._uploader.exchange(training=self._updates > 0, saved=pulse.saved)
+            self._stall_detector.rest()
 
     def _report(self) -> None:
         pulse = self._pulse

@@ -59,7 +59,7 @@ class Effort:
         return cores > _BUSY_CORES or self.moved_bytes - earlier.moved_bytes > _BUSY_BYTES
 
 
-class Lookout:
+class StallDetector:
     """Keeps a pulse's `still_s`, and what goes with it, up to date."""
 
     def __init__(self, pulse: Pulse, patience_s: float) -> None:

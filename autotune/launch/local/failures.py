@@ -81,11 +81,11 @@ def declined_in(folder: Path) -> Declined | None:
     return next((Declined(each.key or "", each.reason or "") for each in refusals), None)
 
 
-def timed_out(folder: Path, timeout_s: float | None, whereabouts: str) -> JobFailure:
+def timed_out(folder: Path, timeout_s: float | None, rank_stacks: str) -> JobFailure:
     stage = status.read_progress(folder).stage
     log = log_path(folder, 0) if log_path(folder, 0).exists() else log_path(folder, None)
     headline = f"still {stage} after {timeout_s:g} s, so it was stopped"
-    return JobFailure("timeout", headline, whereabouts or _tail(log))
+    return JobFailure("timeout", headline, rank_stacks or _tail(log))
 
 
 def explain(folder: Path, ending: Exit | JobFailure) -> JobFailure:

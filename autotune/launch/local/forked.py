@@ -16,7 +16,7 @@ import torch
 
 from ...probes import status
 from ...probes.runtime import seams
-from ...probes.runtime.patching import Patcher
+from ...probes.runtime.patching import Function, Patcher
 from ...probes.runtime.ranks import flush_output
 from ..in_rank import startup
 from ..plan import NEEDS_COLD_START, Plan
@@ -97,7 +97,7 @@ def _start() -> None:
     lineage = startup.start()
     folder, environment, patcher = Plan.from_environment().folder, dict(os.environ), Patcher()
 
-    def importing(original: Callable[..., Any], name: str, /, *args: Any, **kwargs: Any) -> Any:
+    def importing(original: Function, name: str, /, *args: Any, **kwargs: Any) -> Any:
         if name.partition(".")[0] == "torch":
             patcher.undo()
             if folder and environment != dict(os.environ):

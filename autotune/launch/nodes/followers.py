@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from pathlib import Path
 
 from ...errors import AutotuneError
-from ..file_transfer import Parcel, deliver
+from ..file_transfer import FileChunk, deliver
 from ..local.processes import Exit
 from ..local.tree import Placement
 from ..plan import Plan
@@ -15,7 +15,7 @@ from .messages import Ended, Failed, Goodbye, Hello, Link, Message, Salvage, Sta
 
 # How long a node may be silent once it has been told to end its job.
 _TO_END_S = 60.0
-_current: ContextVar["Crew"] = ContextVar("crew")
+_current: ContextVar["Cluster"] = ContextVar("cluster")
 
 
 class Follower:
@@ -54,9 +54,9 @@ class Follower:
             self.lose(str(error))
         while self._link.inbox and not self.lost:
             match self._link.inbox.popleft():
-                case Parcel() as parcel:
+                case FileChunk() as chunk:
                     try:
-                        deliver(self._folder, parcel, self._placement.node)
+                        deliver(self._folder, chunk, self._placement.node)
                     except ValueError as error:
                         self.lose(str(error))
                 case Failed(exit=failed):
@@ -82,7 +82,7 @@ class Follower:
                 self.lose(str(error))
 
 
-class Crew:
+class Cluster:
     def __init__(self, own_ranks: int, joined: Sequence[tuple[Link, Hello]]) -> None:
         sizes = [own_ranks, *(hello.ranks for _, hello in joined)]
         self.placement, *others = (
@@ -126,7 +126,7 @@ class Crew:
                     follower.lose(f"it did not end its ranks within {_TO_END_S:g} s")
 
 
-def current_crew() -> Crew:
-    crew = _current.get(None)
-    assert crew is not None, "a job that spans nodes must run inside `across_nodes`"
-    return crew
+def current_cluster() -> Cluster:
+    cluster = _current.get(None)
+    assert cluster is not None, "a job that spans nodes must run inside `across_nodes`"
+    return cluster

@@ -10,11 +10,11 @@ import msgspec
 
 from ...probes.fingerprint.format import Request
 from ...probes.schedule import Window
-from ..file_transfer import PIECE_BYTES, Parcel
+from ..file_transfer import PIECE_BYTES, FileChunk
 from ..local.processes import Exit
 from ..local.tree import Placement
 
-PROTOCOL = 1
+PROTOCOL = 2
 _LENGTH = struct.Struct("!I")
 _MAX_MESSAGE_BYTES = 2 * PIECE_BYTES
 # A node that loses power says no goodbye. These notice that within about two minutes.
@@ -71,7 +71,7 @@ class Goodbye(msgspec.Struct, tag=True):
     reason: str = ""
 
 
-Message = Hello | Start | Salvage | Stop | Failed | Ended | Goodbye | Parcel
+Message = Hello | Start | Salvage | Stop | Failed | Ended | Goodbye | FileChunk
 _DECODER: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
 
 

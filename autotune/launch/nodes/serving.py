@@ -84,8 +84,8 @@ def _run(
         advice = failures.blame_on_layer(folder, scratch) if processes.failed else None
         report = scratch.report()
     # Only now, so that no large file shares the network with steps that are being timed.
-    for parcel in outbox.parcels(file_transfer.EVERYTHING):
-        link.send(parcel)
+    for chunk in outbox.chunks(file_transfer.EVERYTHING):
+        link.send(chunk)
     link.send(Ended(report.notes, report.kernel_enforced, advice))
 
 
@@ -103,8 +103,8 @@ def _relay(link: Link, processes: Processes, outbox: file_transfer.Outbox, folde
             status.mark(folder, SALVAGE)
         for source in select.select(sources, [], [], _RELAY_S)[0]:
             source.read()
-        for parcel in outbox.parcels(file_transfer.STATUS):
-            link.send(parcel)
+        for chunk in outbox.chunks(file_transfer.STATUS):
+            link.send(chunk)
         if processes.failed and not told:
             told = True
             link.send(Failed(processes.failed))

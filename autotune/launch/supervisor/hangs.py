@@ -81,9 +81,9 @@ class Watchdog:
             f"To wait longer, set {HANG_VARIABLE} above {self._patience_s:g}."
         )
         cause = [] if outside else [_UNEQUAL]
-        return Hang(headline, "\n\n".join([*cause, self.whereabouts(), closing]))
+        return Hang(headline, "\n\n".join([*cause, self.rank_stacks(), closing]))
 
-    def whereabouts(self) -> str:
+    def rank_stacks(self) -> str:
         """Empty unless some rank stands still."""
         if not any(pulse.stack or self._silent(pulse) for pulse in self._pulses):
             return ""

@@ -17,7 +17,7 @@ from ..local.processes import Exit, Processes
 from ..local.results import redacting_logs
 from ..local.tree import Placement, build_tree, reserved_port
 from ..local.warm import WarmParent
-from ..nodes.followers import Follower, current_crew
+from ..nodes.followers import Follower, current_cluster
 from ..plan import OWN_LAUNCH, RESTARTED, SALVAGE, USERS_LAUNCH, Plan, log_path
 from ..scratch import Scratch, ScratchReport
 from ..target import Target
@@ -53,9 +53,9 @@ def run_job(
     """
     assert plan.folder is not None
     folder, began = Path(plan.folder), time.monotonic()
-    crew = current_crew() if target.spans_nodes else None
-    followers = crew.followers if crew else []
-    placement = crew.placement if crew else Placement(target.local_ranks)
+    cluster = current_cluster() if target.spans_nodes else None
+    followers = cluster.followers if cluster else []
+    placement = cluster.placement if cluster else Placement(target.local_ranks)
     watchdog = Watchdog(folder)
     log_path(folder, None).parent.mkdir(parents=True, exist_ok=True)
     status.mark(folder, USERS_LAUNCH if target.kind == "command" else OWN_LAUNCH)
@@ -64,7 +64,7 @@ def run_job(
         tree = build_tree(target, folder, extra, placement, port)
         with (
             redacting_logs(folder, target.words, plan),
-            crew.running(plan, port, warm is not None) if crew else contextlib.nullcontext(),
+            cluster.running(plan, port, warm is not None) if cluster else contextlib.nullcontext(),
             Processes(tree, warm) as local,
         ):
             supervisor = _Supervisor(folder, local, followers, watchdog)
@@ -75,7 +75,7 @@ def run_job(
             advice = [failures.blame_on_layer(folder, scratch), *(f.advice for f in followers)]
             if failure.kind == "error" and (found := next(filter(None, advice), None)):
                 failure.headline = f"{failure.headline.rstrip('.')}. {without_secrets(found)}"
-        elif crew and (lost := crew.lost):
+        elif cluster and (lost := cluster.lost):
             failure = JobFailure("error", lost)
         report = _merged(scratch.report(), followers)
         return Outcome(folder, time.monotonic() - began, failure, report)
@@ -121,7 +121,7 @@ class _Supervisor:
                 self._salvage(None)
                 return JobFailure("hang", hang.headline, hang.detail)
             elif time.monotonic() > deadline:
-                return failures.timed_out(self.folder, timeout_s, self.watchdog.whereabouts())
+                return failures.timed_out(self.folder, timeout_s, self.watchdog.rank_stacks())
             else:
                 on_progress(status.read_progress(self.folder))
 

@@ -48,7 +48,7 @@ def unfit(batches: Any) -> str | None:
 
 
 @dataclass
-class Deal:
+class BatchAssignment:
     """One global batch, and how it was split."""
 
     source: "Pass"
@@ -80,12 +80,12 @@ class Pass(Iterator[list[int]]):
         self.dataset = dataset
         self.balancer: Balancer | None = None
         # Workers are sent their batches long before the script gets them, in the same order.
-        self.dealt: deque[Deal] = deque()
+        self.dealt: deque[BatchAssignment] = deque()
         self.drawn = 0
         self._batches, self._own = batches, own
 
     def __next__(self) -> list[int]:
-        deal = Deal(self, self.drawn, self.draw())
+        deal = BatchAssignment(self, self.drawn, self.draw())
         if self.balancer and (split := self.split(deal)):
             places = split[dist.get_rank()]
             deal.moved, deal.indices = split, [deal.everyones[place] for place in places]
@@ -93,7 +93,7 @@ class Pass(Iterator[list[int]]):
         self.dealt.append(deal)
         return deal.indices
 
-    def split(self, deal: Deal) -> Split | None:
+    def split(self, deal: BatchAssignment) -> Split | None:
         assert self.balancer is not None
         return self.balancer.split(deal)
 
@@ -102,11 +102,11 @@ class Pass(Iterator[list[int]]):
         """This rank's own next batch."""
 
     @abstractmethod
-    def global_batch(self, deal: Deal) -> list[int]:
+    def global_batch(self, deal: BatchAssignment) -> list[int]:
         """All ranks' own samples, by turns."""
 
     @abstractmethod
-    def to_measure(self, deal: Deal) -> list[int]:
+    def to_measure(self, deal: BatchAssignment) -> list[int]:
         """The samples whose lengths this rank should share as it trains on that batch."""
 
 
@@ -124,10 +124,10 @@ class DistributedPass(Pass):
         indices: list[int] = next(self._own)
         return indices
 
-    def global_batch(self, deal: Deal) -> list[int]:
+    def global_batch(self, deal: BatchAssignment) -> list[int]:
         return self._batch_at(deal.position)
 
-    def to_measure(self, deal: Deal) -> list[int]:
+    def to_measure(self, deal: BatchAssignment) -> list[int]:
         """Its own share of the batches that are about to be dealt."""
         coming = range(self.drawn, 2 * self.drawn - deal.position)
         rank, ranks = self._sampler.rank, self._sampler.num_replicas
@@ -191,14 +191,14 @@ class Balancer:
         self.steps = 0
         # All ranks must set it at the same point. No batch that is drawn later is dealt anew.
         self.stopped = False
-        self._timed: tuple[Deal, Stopwatch] | None = None
+        self._timed: tuple[BatchAssignment, Stopwatch] | None = None
         # For each term: whether it is a mean over samples, once unequal batches have shown that.
         self._means: dict[tuple[str, ...], list[bool]] = {}
         self._counts_vary = False
         self._assumed: list[Weight] | None = None
         self._heard: list[Any] | None = None
 
-    def split(self, deal: Deal) -> Split | None:
+    def split(self, deal: BatchAssignment) -> Split | None:
         if self.stopped:
             return None
         if isinstance(self.policy, BySpeed):
@@ -211,7 +211,7 @@ class Balancer:
         return None if split == batch_splits.plain(len(samples), self._ranks) else split
 
     def before_backward(
-        self, deal: Deal, loss: torch.Tensor, watch: Stopwatch, note: object = None
+        self, deal: BatchAssignment, loss: torch.Tensor, watch: Stopwatch, note: object = None
     ) -> list[Term]:
         """Weigh the loss's gradient. Return its terms, if they had to be read."""
         deal.source.balancer = self
@@ -243,7 +243,7 @@ class Balancer:
         watch.start()
         return terms
 
-    def after_backward(self, deal: Deal, watch: Stopwatch) -> list[Any]:
+    def after_backward(self, deal: BatchAssignment, watch: Stopwatch) -> list[Any]:
         """Raise before an update that would be wrong. Return each rank's note."""
         if self._heard is None:
             weights = self._listen(deal)
@@ -261,7 +261,7 @@ class Balancer:
         self.steps += 1
         return [message["note"] for message in self._heard]
 
-    def _listen(self, deal: Deal) -> list[Weight]:
+    def _listen(self, deal: BatchAssignment) -> list[Weight]:
         heard = self._heard = self._exchange.collect()
         if len({message["deal"] for message in heard}) > 1:
             raise Unbalanceable(
@@ -278,7 +278,7 @@ class Balancer:
             self._means[kinds] = [weight != 1 for weight in weights]
         return weights
 
-    def _observe(self, deal: Deal, ms: list[float]) -> None:
+    def _observe(self, deal: BatchAssignment, ms: list[float]) -> None:
         if isinstance(self.policy, BySpeed):
             self.policy.observe(ms, list(map(len, deal.split)), self._limits)
         elif samples := self._known(deal.everyones):

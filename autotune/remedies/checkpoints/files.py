@@ -127,7 +127,7 @@ def _sync(descriptor: int) -> None:
             raise
 
 
-class Draft:
+class CheckpointWriter:
     """A checkpoint on its way to `output`. `torch.save` takes it for an archive, or for a file.
 
     It holds copies of up to `room` bytes for `finish`. Beyond that it writes as it is given them.

@@ -20,7 +20,7 @@ import torch
 from ...probes.runtime.ranks import flush_output
 from .. import private
 from ..node import POLL_S, WRITER, CheckpointFailed, free_memory_bytes
-from .files import Draft, Output, Replacement, replacement_for
+from .files import CheckpointWriter, Output, Replacement, replacement_for
 
 __all__ = ["AsyncSaver", "CheckpointFailed", "save_compressed"]
 
@@ -40,16 +40,16 @@ def save_compressed(obj: object, file: Path | IO[bytes]) -> None:
         with open(file, "wb") as opened:
             save_compressed(obj, opened)
         return
-    draft = Draft(output, compress=True)
-    fill(draft, lambda: private.serialize(obj, draft))
-    draft.finish()
+    writer = CheckpointWriter(output, compress=True)
+    fill(writer, lambda: private.serialize(obj, writer))
+    writer.finish()
 
 
-def fill(draft: Draft, serialize: Callable[[], object]) -> None:
+def fill(writer: CheckpointWriter, serialize: Callable[[], object]) -> None:
     try:
         serialize()
     except BaseException:
-        draft.discard()
+        writer.discard()
         raise
 
 
@@ -93,9 +93,9 @@ class AsyncSaver:
 
     def save(self, obj: object, path: Path) -> None:
         """Like `torch.save`. The script may change `obj` as soon as this returns."""
-        if draft := self.begin(path):
-            fill(draft, lambda: private.serialize(obj, draft))
-            self.submit(draft)
+        if writer := self.begin(path):
+            fill(writer, lambda: private.serialize(obj, writer))
+            self.submit(writer)
         else:
             self.join()
             (save_compressed if self._compress else torch.save)(obj, path)
@@ -125,7 +125,7 @@ class AsyncSaver:
             write.join()
         return writes
 
-    def begin(self, path: Path) -> Draft | None:
+    def begin(self, path: Path) -> CheckpointWriter | None:
         """What to serialize into and then `submit`, or None if `path` must be written in place."""
         self._writes[:] = [write for write in self._writes if not write.done or write.error]
         real = os.path.realpath(path)
@@ -137,19 +137,21 @@ class AsyncSaver:
         room = self._memory_limit
         if room is None:
             room = free_memory_bytes() // 2 // int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
-        return Draft(output, self._compress, room)
+        return CheckpointWriter(output, self._compress, room)
 
     def submit(
-        self, draft: Draft, ended: Callable[[BaseException | None], object] = lambda error: None
+        self,
+        writer: CheckpointWriter,
+        ended: Callable[[BaseException | None], object] = lambda error: None,
     ) -> None:
-        assert isinstance(draft.output, Replacement)
-        earlier, write = list(self._writes), _Write(draft.output.path)
+        assert isinstance(writer.output, Replacement)
+        earlier, write = list(self._writes), _Write(writer.output.path)
 
         def run() -> None:
             try:
                 for each in earlier:
                     each.join()
-                draft.finish()
+                writer.finish()
             except BaseException as error:
                 write.error = error
                 print(f"autotune: {CheckpointFailed(write.path, error)}", file=sys.stderr)
@@ -164,7 +166,7 @@ class AsyncSaver:
         except RuntimeError:  # Python is shutting down.
             run()
         self._writes.append(write)
-        if draft.overflowed or not threading.main_thread().is_alive():
+        if writer.overflowed or not threading.main_thread().is_alive():
             write.join()
 
     def succeeded(self) -> bool:

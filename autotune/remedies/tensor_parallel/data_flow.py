@@ -4,7 +4,7 @@ A pair is one or more widening layers whose outputs go through nothing but eleme
 into a narrowing layer. Only then can each rank compute on its own slice of the hidden features.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,9 +13,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ...probes.feed_forward import widens
+from ...probes.runtime.patching import Function
 from ...probes.runtime.tensors import tensors_in
-
-Function = Callable[..., Any]
 
 # Each is finite at zero, with a finite slope, since ranks pad their rows with zeros.
 _ELEMENTWISE = {

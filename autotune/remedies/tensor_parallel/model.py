@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from ...probes.feed_forward import shaped_as_pairs
 from ..private import leave_out_of_ddp
 from .data_flow import DataFlow, no_pair
-from .split_layers import SplitLinear, Team
+from .split_layers import SplitLinear, TensorGroup
 
 
 def find_pairs(model: nn.Module, /, *args: Any, **kwargs: Any) -> dict[str, nn.Linear]:
@@ -42,10 +42,10 @@ class TensorParallel:
 
     def __init__(self, model: nn.Module, pairs: dict[str, nn.Linear], group: Any = None) -> None:
         self._model = model
-        self._team = Team(group or dist.group.WORLD, next(model.parameters()).device)
-        self._team.reach(f"splits {', '.join(pairs)}")
+        self._tensor_group = TensorGroup(group or dist.group.WORLD, next(model.parameters()).device)
+        self._tensor_group.reach(f"splits {', '.join(pairs)}")
         for name, layer in pairs.items():
-            vars(layer)["forward"] = SplitLinear(name, layer, self._team)
+            vars(layer)["forward"] = SplitLinear(name, layer, self._tensor_group)
         split = (name for name, p in model.named_parameters() if isinstance(p, DTensor))
         leave_out_of_ddp(model, list(split))
 
@@ -60,8 +60,8 @@ class TensorParallel:
         )
         with torch.no_grad():
             shards = [gradient.to_local() for gradient in split]
-            squares = nn.utils.get_total_norm(shards).to(self._team.device).float().square()
-            dist.all_reduce(squares, group=self._team.group)
+            squares = nn.utils.get_total_norm(shards).to(self._tensor_group.device).float().square()
+            dist.all_reduce(squares, group=self._tensor_group.group)
             norm: torch.Tensor = (squares + nn.utils.get_total_norm(whole).square()).sqrt()
             factor = (max_norm / (norm + 1e-6)).clamp(max=1)
             for gradient in (*shards, *whole):

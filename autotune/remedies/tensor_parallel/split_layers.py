@@ -7,7 +7,6 @@ narrowing layer sums the slices' products and hands each rank its rows back.
 import dataclasses
 import math
 import zlib
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -19,11 +18,12 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn import functional as F
 
 from ...probes.feed_forward import widens
+from ...probes.runtime.patching import Function
 from ...probes.runtime.tensors import tensors_in
 from .data_flow import ASKS_KIND, ASKS_SHAPE, is_elementwise, name_of
 
 
-class Team:
+class TensorGroup:
     """The ranks that split layers between them. A stage completes the sentence "This rank ..."."""
 
     def __init__(self, group: Any, device: torch.device) -> None:
@@ -71,15 +71,19 @@ class SplitLinear:
     A narrowing layer's bias stays whole, for DDP to average.
     """
 
-    def __init__(self, name: str, layer: nn.Linear, team: Team) -> None:
-        self.name, self.layer, self._team = name, layer, team
+    def __init__(self, name: str, layer: nn.Linear, tensor_group: TensorGroup) -> None:
+        self.name, self.layer, self._tensor_group = name, layer, tensor_group
         self._twin: Any = _Twin(1, 1, bias=False, device="meta")
         for key, parameter in self.splits(layer).items():
             setattr(self._twin, key, parameter)
         if widens(layer):
-            parallelize_module(self._twin, team.mesh, ColwiseParallel(input_layouts=Shard(0)))
+            parallelize_module(
+                self._twin, tensor_group.mesh, ColwiseParallel(input_layouts=Shard(0))
+            )
         else:
-            parallelize_module(self._twin, team.mesh, RowwiseParallel(output_layouts=Shard(0)))
+            parallelize_module(
+                self._twin, tensor_group.mesh, RowwiseParallel(output_layouts=Shard(0))
+            )
         self.parameters: dict[str, nn.Parameter] = dict(self._twin.named_parameters())
         for key, parameter in self.parameters.items():
             _average_gradients(parameter)
@@ -93,12 +97,14 @@ class SplitLinear:
 
     def __call__(self, input: torch.Tensor) -> torch.Tensor:
         if isinstance(input, Hidden) == widens(self.layer):
-            self._team.refuse(f"`{self.name}` gets another kind of input than when it was watched")
+            self._tensor_group.refuse(
+                f"`{self.name}` gets another kind of input than when it was watched"
+            )
         return self._narrow(input.part) if isinstance(input, Hidden) else self._widen(input)
 
     def gathered(self) -> tuple[torch.Tensor, torch.Tensor | None]:
         """The whole weight and bias, to compute this rank's rows as the plain layer does."""
-        self._team.reach(f"gathers `{self.name}`")
+        self._tensor_group.reach(f"gathers `{self.name}`")
         whole = {"bias": self.layer.bias}
         parameter: Any
         for key, parameter in self.parameters.items():
@@ -108,16 +114,16 @@ class SplitLinear:
     def _widen(self, input: torch.Tensor) -> torch.Tensor:
         rows = input.reshape(-1, self.layer.in_features)
         stage = f"runs `{self.name}` on {rows.dtype}{' with gradients' * rows.requires_grad}"
-        height = self._team.largest(stage, max(len(rows), 1))
+        height = self._tensor_group.largest(stage, max(len(rows), 1))
         values = self._watched(self._twin(_padded(rows, height)))
         shape = (*input.shape[:-1], self.layer.out_features)
-        return _Part(values, shape, self.name, self._team).as_tensor()
+        return _Part(values, shape, self.name, self._tensor_group).as_tensor()
 
     def _narrow(self, part: "_Part") -> torch.Tensor:
-        self._team.reach(f"runs `{self.name}` after the functions {part.history:08x}")
+        self._tensor_group.reach(f"runs `{self.name}` after the functions {part.history:08x}")
         shape = torch.Size([len(part.values), part.shape[-1]])
         hidden = DTensor.from_local(
-            part.values, self._team.mesh, [Shard(1)], shape=shape, stride=(shape[1], 1)
+            part.values, self._tensor_group.mesh, [Shard(1)], shape=shape, stride=(shape[1], 1)
         )
         rows: torch.Tensor = self._watched(self._twin(hidden))[: part.rows]
         # A tensor of its own either way, which the model may change in place.
@@ -126,8 +132,8 @@ class SplitLinear:
 
     def _watched(self, tensor: Any) -> Any:
         if tensor.requires_grad:
-            team, stage = self._team, f"has a gradient for `{self.name}`"
-            tensor.register_hook(lambda gradient: team.reach_backward(stage))
+            tensor_group, stage = self._tensor_group, f"has a gradient for `{self.name}`"
+            tensor.register_hook(lambda gradient: tensor_group.reach_backward(stage))
         return tensor
 
 
@@ -158,7 +164,7 @@ class _Part:
     # Of the tensor that the plain model has here.
     shape: tuple[int, ...]
     source: str
-    team: Team
+    tensor_group: TensorGroup
     # A checksum of the functions so far. Each rank applies its own to the others' rows.
     history: int = 0
 
@@ -176,14 +182,17 @@ class _Part:
         """Each rank draws the mask that it draws in the plain run, and deals out its slices."""
         if not (training and p):
             return self.values
-        team, width = self.team, self.shape[-1]
-        team.reach(f"drops {p} of the features of `{self.source}`")
+        tensor_group, width = self.tensor_group, self.shape[-1]
+        tensor_group.reach(f"drops {p} of the features of `{self.source}`")
         drawn = F.dropout(self.values.new_ones(self.shape), p, training, inplace)
-        mask = _padded(drawn.view(-1, width).bool(), len(self.values) // team.size)
-        slices = [each.flatten() for each in mask.view(torch.uint8).chunk(team.size, dim=1)]
+        mask = _padded(drawn.view(-1, width).bool(), len(self.values) // tensor_group.size)
+        slices = [each.flatten() for each in mask.view(torch.uint8).chunk(tensor_group.size, dim=1)]
         kept = self.values.new_empty(self.values.numel(), dtype=torch.uint8)
-        received, sent = [len(kept) // team.size] * team.size, list(map(len, slices))
-        dist.all_to_all_single(kept, torch.cat(slices), received, sent, team.group)
+        received, sent = (
+            [len(kept) // tensor_group.size] * tensor_group.size,
+            list(map(len, slices)),
+        )
+        dist.all_to_all_single(kept, torch.cat(slices), received, sent, tensor_group.group)
         dropped = self.values * kept.view(torch.bool).view(self.values.shape)
         return dropped * (1 / (1 - p)) if p < 1 else dropped
 
@@ -195,7 +204,7 @@ class Hidden(torch.Tensor):
 
     @classmethod
     def __torch_function__(
-        cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+        cls, function: Function, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs, name = kwargs or {}, name_of(function)
         hidden = [each for each in tensors_in((args, kwargs)) if isinstance(each, Hidden)]
@@ -205,7 +214,7 @@ class Hidden(torch.Tensor):
         if name in ASKS_KIND:
             return function(first.values)
         if not is_elementwise(name, args, kwargs, list(hidden)):
-            first.team.refuse(
+            first.tensor_group.refuse(
                 f"the hidden tensor of `{first.source}` now goes through `{name}`, which needs "
                 "more than a rank's slice of it"
             )

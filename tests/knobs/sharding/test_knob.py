@@ -6,8 +6,8 @@ from torch import nn
 from autotune.config import check_config
 from autotune.errors import Declined
 from autotune.knobs import KNOBS
-from autotune.knobs.sharding.fsdp.blocks import find_blocks
 from autotune.knobs.sharding.fsdp.mesh import hybrid_shape
+from autotune.remedies.blocks import blocks_to_shard
 from autotune.reports.summary import Environment, RankSummary, Setup, Summary
 
 KNOB = KNOBS["sharding"]
@@ -84,7 +84,7 @@ def test_tensor_is_searched_on_request_and_keeps_ddps_buckets():
 
 def block_names(model):
     names = {module: name for name, module in model.named_modules()}
-    return [names[block] for block in find_blocks(model)]
+    return [names[block] for block in blocks_to_shard(model)]
 
 
 def test_blocks_are_the_repeated_parts():

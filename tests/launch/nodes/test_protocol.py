@@ -34,7 +34,7 @@ def test_a_large_file_arrives_whole_and_only_once(links, tmp_path):
     content = bytes(range(251)) * (file_transfer.PIECE_BYTES // 100)
     (here / "traces" / "rank-3.json.gz").write_bytes(content)
     outbox = file_transfer.Outbox(here)
-    pieces = list(outbox.parcels(file_transfer.EVERYTHING))
+    pieces = list(outbox.chunks(file_transfer.EVERYTHING))
     sender = threading.Thread(target=lambda: list(map(links[0].send, pieces)))
     sender.start()
     for _ in pieces:
@@ -42,7 +42,7 @@ def test_a_large_file_arrives_whole_and_only_once(links, tmp_path):
         file_transfer.deliver(there, links[1].receive())
     sender.join()
     assert (there / "traces" / "rank-3.json.gz").read_bytes() == content
-    assert not list(outbox.parcels(file_transfer.EVERYTHING))
+    assert not list(outbox.chunks(file_transfer.EVERYTHING))
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def test_a_large_file_arrives_whole_and_only_once(links, tmp_path):
 def test_only_a_jobs_own_files_are_taken(tmp_path, name):
     (tmp_path / "job").mkdir()
     with pytest.raises(ValueError, match="not one of a job's files"):
-        file_transfer.deliver(tmp_path / "job", file_transfer.Parcel(name, b"content"))
+        file_transfer.deliver(tmp_path / "job", file_transfer.FileChunk(name, b"content"))
     assert list(tmp_path.rglob("*")) == [tmp_path / "job"]
 
 

@@ -152,10 +152,10 @@ def test_an_allowed_path_that_is_yet_to_be_made_opens_nothing_else(project, mode
         assert os.listdir() == ["checkpoints"]
         shutil.rmtree("checkpoints")
         os.makedirs("a/data/raw")
-        os.mkdir("draft")
-        for name in ("a/data/raw/tokens", "a/beside", "index", "other", "draft/part"):
+        os.mkdir("writer")
+        for name in ("a/data/raw/tokens", "a/beside", "index", "other", "writer/part"):
             open(name, "w").write("new")
-        os.rename("draft", "renamed")
+        os.rename("writer", "renamed")
         """,
         allow=["a/data", "index", "renamed", "never/made"],
         untouched=False,

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ....probes.runtime.patching import Function
 from ....probes.runtime.private import never_compiled
 from ...common.private import flatten, unflatten, version_of
 from .. import private
@@ -24,7 +25,7 @@ class BlockHooks:
         self._stamps: list[tuple[int, int]] = []
         self.keys = list(unit.wrap_hooks(self._wrap))
 
-    def _wrap(self, hook: Callable[..., Any], after: bool) -> Callable[..., Any]:
+    def _wrap(self, hook: Function, after: bool) -> Function:
         @never_compiled
         def in_passes(module: nn.Module, args: Any, last: Any) -> Any:
             if not self._passing():

@@ -11,11 +11,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
+from ....remedies.blocks import blocks_to_shard
 from .. import private
 from ..errors import decline
 from ..held_model import HeldModel, check_plain_wrapper
 from .block_hooks import BlockHooks
-from .blocks import find_blocks
 
 
 class ShardedModel(HeldModel):
@@ -35,7 +35,7 @@ class ShardedModel(HeldModel):
         self.replicated = [p for p in managed if p.requires_grad and p not in shardable]
         attributes = {name for module in self.module.modules() for name in vars(module)}
         with self.replacing(shardable, managed):
-            for part in (*find_blocks(self.module), self.module):
+            for part in (*blocks_to_shard(self.module), self.module):
                 kind = type(part)
                 sharded: Any = fully_shard(
                     part,

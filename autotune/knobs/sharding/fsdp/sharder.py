@@ -9,12 +9,12 @@ from torch.nn.parallel import DistributedDataParallel
 from ....errors import Declined
 from ....probes.runtime import seams
 from ....probes.runtime.events import Runtime
+from ....probes.runtime.patching import Function
 from ....probes.runtime.private import after_backward, never_compiled
 from .. import private
 from ..constants import KEY
 from ..errors import decline
 from ..parameter_sharder import ParameterSharder
-from ..sharder import Function
 from .mesh import mesh_over
 from .sharded_model import ShardedModel, check_shardable
 

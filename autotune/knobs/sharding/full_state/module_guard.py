@@ -1,7 +1,7 @@
 """Gives a sharded model whole parameters while the script evaluates, saves, loads or copies it."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 from weakref import ref
 
@@ -9,16 +9,15 @@ import torch
 from torch import nn
 
 from ....probes.runtime.events import Call
+from ....probes.runtime.patching import Function
 from .. import private
 from ..kept import forward_to
 from .shard_owner import ShardOwner
 
-Function = Callable[..., Any]
-
 
 class ModuleGuard:
     def __init__(self, sharder: ShardOwner[Any]) -> None:
-        self._sharder, self._wholes = sharder, sharder.wholes
+        self._sharder, self._full_tensors = sharder, sharder.full_tensors
         self._nested = False
         self._calls: list[contextlib.ExitStack] = []
         # The tensors of state dicts, which under DDP go on following the weights.
@@ -45,7 +44,7 @@ class ModuleGuard:
         lent = {}
         with private.unguarded():
             for _, _, sharded in slots:
-                self._wholes.hold(whole := self._wholes.get(sharded))
+                self._full_tensors.hold(whole := self._full_tensors.get(sharded))
                 with torch.inference_mode(False):
                     lent[id(sharded)] = whole.tensor.requires_grad_(sharded.requires_grad)
         for module, name, sharded in slots:
@@ -62,7 +61,7 @@ class ModuleGuard:
 
     def _sharded_slots(self, root: nn.Module) -> list[tuple[nn.Module, str, torch.Tensor]]:
         slots = ((m, *slot) for m in root.modules() for slot in private.slots(m).items())
-        return [slot for slot in slots if slot[-1] in self._wholes]
+        return [slot for slot in slots if slot[-1] in self._full_tensors]
 
     def _called(self, call: Call) -> None:
         self._calls.append(stack := contextlib.ExitStack())
@@ -135,8 +134,8 @@ class ModuleGuard:
                     _put(owner, name, sharded)
         # Usually for the last save, which must not be lost. Training cannot go on after it.
         with self._whole(module):
-            wholes = {id(old): private.slots(owner)[name] for owner, name, old in slots}
-        copies = {key: nn.Parameter(p.detach(), p.requires_grad) for key, p in wholes.items()}
+            full_tensors = {id(old): private.slots(owner)[name] for owner, name, old in slots}
+        copies = {key: nn.Parameter(p.detach(), p.requires_grad) for key, p in full_tensors.items()}
         for owner, name, sharded in slots:
             _put(owner, name, copies[id(sharded)])
         for model in self._sharder.sharded:

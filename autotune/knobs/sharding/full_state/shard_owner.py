@@ -9,7 +9,7 @@ from ....probes.runtime.events import Runtime
 from ..held_model import HeldModel
 from ..optimizer_state import Checkpoints
 from ..sharder import Sharder
-from .tensors import Wholes
+from .tensors import FullTensors
 
 Model = TypeVar("Model", bound=HeldModel)
 
@@ -18,7 +18,7 @@ class ShardOwner(Sharder, Generic[Model]):
     def __init__(self, runtime: Runtime) -> None:
         super().__init__(runtime)
         self.checkpoints = Checkpoints(self)
-        self.wholes = Wholes(self)
+        self.full_tensors = FullTensors(self)
         self.sharded: WeakSet[Model] = WeakSet()
         self.hook_keys: set[int] = set()
         self.shard_group: Any = None

@@ -6,7 +6,6 @@ Left to DTensor, a norm is that of one shard, and any use by only one rank hangs
 import copy
 import functools
 import sys
-from collections.abc import Callable
 from types import FrameType
 from typing import Any
 from weakref import WeakValueDictionary
@@ -15,6 +14,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from ....probes.runtime.patching import Function
 from ....probes.runtime.private import never_compiled
 from ....probes.runtime.tensors import tensors_in
 from ...common.private import flatten, unflatten
@@ -23,8 +23,6 @@ from ..errors import decline
 from ..kept import knows_shards, successor_of
 from .shard_owner import ShardOwner
 from .tensors import Whole
-
-Function = Callable[..., Any]
 
 _NEEDS_NO_VALUES = {
     *("__len__", "__dir__", "dim", "ndimension", "size", "stride", "numel", "nelement", "detach"),
@@ -42,7 +40,7 @@ _HOOKS = {"register_hook", "register_post_accumulate_grad_hook"}
 
 class TensorGuard:
     def __init__(self, sharder: ShardOwner[Any]) -> None:
-        self._sharder, self._wholes = sharder, sharder.wholes
+        self._sharder, self._full_tensors = sharder, sharder.full_tensors
         # The results of `.data` and `detach()` that the script still has.
         self._aliases: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
 
@@ -92,10 +90,10 @@ class TensorGuard:
     def _needs_only_shards(self, args: Any, kwargs: Any) -> bool:
         """Whether this is the scaling or the like of a gradient, which all ranks do alike."""
         target = args[0]
-        if not private.is_sharded(target) or self._wholes.name_of(target)[0] != "gradient":
+        if not private.is_sharded(target) or self._full_tensors.name_of(target)[0] != "gradient":
             return False
         return all(
-            tensor.shape == target.shape and not self._wholes.holds(tensor)
+            tensor.shape == target.shape and not self._full_tensors.holds(tensor)
             if private.is_sharded(tensor)
             else not tensor.dim()
             for tensor in tensors_in((args, kwargs))
@@ -121,19 +119,19 @@ class TensorGuard:
             shared = private.storage_id(whole.tensor) in aliased
             whole.exposed |= getattr(function, "__name__", "") in _GIVES_MEMORY
             if whole.touched or shared:
-                self._wholes.hold(whole)
+                self._full_tensors.hold(whole)
         return result if same is None else same
 
     def _lend(self, sharded: Any) -> tuple[Whole, torch.Tensor]:
-        whole = self._wholes.get(sharded)
+        whole = self._full_tensors.get(sharded)
         if sharded.requires_grad:
             return whole, whole.tensor.requires_grad_()
         return whole, whole.tensor.detach()
 
     def _copy(self, name: str, sharded: Any, argument: Any) -> Any:
-        whole = self._wholes.get(sharded)
+        whole = self._full_tensors.get(sharded)
         if self._sharder.checkpoints.writing:
-            self._wholes.hold(whole)
+            self._full_tensors.hold(whole)
         plain = whole.tensor.detach()
         if isinstance(sharded, nn.Parameter):
             plain = nn.Parameter(plain, sharded.requires_grad)
@@ -141,37 +139,37 @@ class TensorGuard:
 
     def _set_data(self, target: Any, value: torch.Tensor) -> None:
         if not private.is_sharded(target):
-            target.data = self._wholes.get(value).tensor.detach().clone()
+            target.data = self._full_tensors.get(value).tensor.detach().clone()
             return
-        name = self._wholes.name_of(target)
+        name = self._full_tensors.name_of(target)
         if private.is_sharded(value):
-            if self._wholes.name_of(value) == name:
+            if self._full_tensors.name_of(value) == name:
                 return
-            value = self._wholes.get(value).tensor
+            value = self._full_tensors.get(value).tensor
         shard = private.storage_id(private.shard_of(target))
         others = (private.shard_of(alias) for alias in self._aliases.values())
         if name[0] == "parameter" and shard in map(private.storage_id, others):
             decline("the script keeps a parameter's `.data` and assigns another. Clone the first")
         if (value.shape, value.dtype) != (target.shape, target.dtype):
             decline("the script gives a sharded tensor another shape or type")
-        self._wholes.forget(target)  # Views keep the old values.
-        whole = self._wholes.get(target)
+        self._full_tensors.forget(target)  # Views keep the old values.
+        whole = self._full_tensors.get(target)
         whole.tensor.detach().copy_(value.detach())
-        self._wholes.hold(whole)
+        self._full_tensors.hold(whole)
 
     def _set_gradient(self, target: Any, value: torch.Tensor | None) -> None:
         if value is not None and value is target.grad:
             return
         if private.is_sharded(value):
-            value = self._wholes.get(value).tensor.detach().clone()
-        if target not in self._wholes:
+            value = self._full_tensors.get(value).tensor.detach().clone()
+        if target not in self._full_tensors:
             target.grad = value
         elif value is None:
-            self._wholes.forget_gradient(target)
+            self._full_tensors.forget_gradient(target)
             target.grad = None
         else:
             with self._sharder.together("assigns a gradient"):
-                own = self._wholes.own_slice(value, target)
+                own = self._full_tensors.own_slice(value, target)
                 own = own.clone(memory_format=torch.contiguous_format)
                 target.grad = private.sharded_like(own, target)
 

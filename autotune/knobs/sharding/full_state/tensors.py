@@ -51,7 +51,7 @@ class Whole:
         return tensors_on_storage(self.tensor) > self.owners
 
 
-class Wholes:
+class FullTensors:
     def __init__(self, sharder: Sharder) -> None:
         self._sharder = sharder
         # For each shard of this rank's replica, in order: the index of the rank that holds it.

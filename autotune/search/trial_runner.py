@@ -1,5 +1,6 @@
 """Measures one config at a time, each in a process tree of its own."""
 
+import contextlib
 import itertools
 import os
 import shutil
@@ -7,14 +8,15 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..errors import AutotuneError
 from ..launch.local.failures import JobFailure
 from ..launch.local.warm import WarmParent
-from ..launch.plan import NEEDS_COLD_START, Plan
-from ..launch.supervisor.attempt import run_or_relaunch
+from ..launch.plan import Plan
+from ..launch.supervisor.launcher import Launcher
 from ..launch.target import Target
 from ..probes import status
 from ..probes.schedule import Window
@@ -48,7 +50,7 @@ class Measurement:
         return peak_bytes(self.summary) if self.summary else None
 
 
-class Bench:
+class TrialRunner(Launcher):
     def __init__(
         self,
         target: Target,
@@ -56,18 +58,16 @@ class Bench:
         on_progress: Callable[[str, status.Progress], object],
         on_relaunch: Callable[[Target], object],
     ) -> None:
-        self.target, self.allow_write = target, allow_write
+        super().__init__(target, allow_write, on_relaunch)
         self.timeout_s: float | None = None
-        self.warm: WarmParent | None = None
-        self.launches = 0
         # What the scratch layer has had to say about any of the runs.
         self.notes: dict[str, None] = {}
-        self._on_progress, self._on_relaunch = on_progress, on_relaunch
+        self._on_progress = on_progress
+        self._warm_parents = contextlib.ExitStack()
         self._warm_up()
 
     def go_cold(self) -> None:
-        if self.warm:
-            self.warm.__exit__(None, None, None)
+        self._warm_parents.close()
         self.warm = None
 
     def first(
@@ -76,18 +76,15 @@ class Bench:
         """Also finds out how this script must be started. All later runs start the same way."""
         before = self.target
         measured = self.measure(title, config, window, parent, limit_s)
-        if not self.warm:
-            return measured
         on_cpu = measured.summary and all(r.device == "cpu" for r in measured.summary.ranks)
         timed_out = measured.failure and measured.failure.kind == "timeout"
-        if status.marked(measured.folder, NEEDS_COLD_START) or not (on_cpu or timed_out):
-            self.go_cold()
-        elif self.target != before:
-            # The ranks that the script turned out to want have one thread each.
-            self.go_cold()
-            self._warm_up()
-        else:
+        forks = on_cpu or timed_out
+        if not self.warm or (forks and self.target == before):
             return measured
+        self.go_cold()
+        if forks:
+            # The ranks that the script turned out to want have one thread each.
+            self._warm_up()
         shutil.rmtree(measured.folder)
         return self.measure(title, config, window, parent, limit_s)
 
@@ -103,17 +100,12 @@ class Bench:
         """Its folder is a new one in `parent`, and keeps the logs."""
         folder, began = _next_folder(parent), time.monotonic()
         timeout_s = self.timeout_s and self.timeout_s + (_COLD_START_S if cold else 0)
-        before = self.target
-        self.target, outcome = run_or_relaunch(
-            self.target,
+        outcome = self.run(
             Plan(dict(config), str(folder.resolve()), window),
-            self._on_relaunch,
-            allow_write=self.allow_write,
-            timeout_s=min(filter(None, (limit_s, timeout_s)), default=None),
-            warm=None if cold else self.warm,
-            on_progress=lambda progress: self._on_progress(title, progress),
+            partial(self._on_progress, title),
+            min(filter(None, (limit_s, timeout_s)), default=None),
+            cold,
         )
-        self.launches += 1 + (self.target != before)
         self.notes.update(dict.fromkeys(outcome.scratch.notes))
         measured = Measurement(folder, 0.0, failure=outcome.failure)
         if not outcome.failure:
@@ -130,7 +122,8 @@ class Bench:
     def _warm_up(self) -> None:
         ours = self.target.kind != "command"
         if ours and sys.platform == "linux" and not any(map(os.path.exists, _GPU_DEVICES)):
-            self.warm = WarmParent.for_ranks(self.target.local_ranks)
+            parent = WarmParent.for_ranks(self.target.local_ranks)
+            self.warm = self._warm_parents.enter_context(parent)
 
 
 def _next_folder(parent: Path) -> Path:
