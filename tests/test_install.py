@@ -44,17 +44,27 @@ def as_git_url(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("packaged", [as_wheel, as_git_url])
-def test_the_main_job_runs_from_an_installation(packaged, source, tmp_path):
-    venv.create(tmp_path / "venv", symlinks=True)
-    python = tmp_path / "venv/bin/python"
+def install(packaged, source, environment):
+    venv.create(environment, symlinks=True)
+    python = environment / "bin/python"
     run(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", packaged(source))
-    (site,) = (tmp_path / "venv").glob("lib/*/site-packages")
+    (site,) = environment.glob("lib/*/site-packages")
     for folder, installed in (("autotune", ""), ("probes", "probes"), ("reports", "reports")):
         for path in (source / folder).rglob("*.*"):
             copy = site / "autotune" / installed / path.relative_to(source / folder)
             assert path.suffix == ".pyc" or copy.exists()
+    return python, site
+
+
+def names_in(site):
+    return {path.relative_to(site) for path in (site / "autotune").rglob("*")}
+
+
+@pytest.mark.slow
+def test_the_main_job_runs_from_an_installation(source, tmp_path):
+    _, from_git = install(as_git_url, source, tmp_path / "from-git")
+    python, site = install(as_wheel, source, tmp_path / "venv")
+    assert names_in(from_git) == names_in(site)
     shutil.rmtree(source)
     # Lends torch and the rest. The hook of an editable install does not run from such a path.
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))

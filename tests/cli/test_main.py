@@ -1,3 +1,6 @@
+import tomllib
+from pathlib import Path
+
 import pytest
 
 from support.jobs import cli
@@ -38,3 +41,8 @@ def test_bad_usage_is_named_and_nothing_runs(tmp_path, words, message):
     assert "Traceback" not in result.stderr
     assert not result.stdout
     assert set(tmp_path.rglob("*")) == before
+
+
+def test_the_version_is_that_of_the_project():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert cli("--version").stdout == f"autotune {project['version']}\n"

@@ -105,19 +105,23 @@ def test_a_memory_limit_that_plain_ddp_breaks():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_a_search_that_is_stopped_goes_on(number):
+def test_a_search_that_is_interrupted_and_then_killed_goes_on():
     words = ["--trials", "3", "--steps", "6", *STALL]
-    command = [BIN / "autotune", "search", "-o", "out", *words]
-    with subprocess.Popen(command, env=command_environment(), stdout=subprocess.PIPE) as process:
-        while process.poll() is None and not Path("out/trials/002").exists():
-            time.sleep(0.02)
-        process.send_signal(number)
-        printed = process.communicate()[0].decode()
-    if number == signal.SIGINT:
-        assert process.returncode == 130
-        assert "Next: autotune search -o out" in printed
+
+    def stop(number, at):
+        command = [BIN / "autotune", "search", "-o", "out", *words]
+        with subprocess.Popen(command, env=command_environment(), stdout=subprocess.PIPE) as job:
+            while job.poll() is None and not Path("out/trials", at).exists():
+                time.sleep(0.02)
+            job.send_signal(number)
+            return job.communicate()[0].decode(), job.returncode
+
+    printed, status = stop(signal.SIGINT, at="002")
+    assert status == 130
+    assert "Next: autotune search -o out" in printed
     before = json.loads(Path("out/search.json").read_text())["trials"]
+    assert stop(signal.SIGKILL, at="003")[1] == -signal.SIGKILL
+    assert json.loads(Path("out/search.json").read_text())["trials"] == before
     result = search(*words)
     assert len(before) == 2
     assert result["trials"][:2] == before

@@ -1,19 +1,19 @@
-"""A whole search costs a script that manages its own checkpoints none of them."""
+"""A search costs a script that manages its own checkpoints none of them."""
 
-import json
 import shutil
 
 import pytest
 import torch
 from torch import nn
 
-from support.jobs import SCRIPTS, cli
+from support.jobs import SCRIPTS
 from support.profiles import check_search, snapshot
+from support.searches import explore
 
 
 @pytest.mark.slow
-def test_a_search_leaves_the_folder_as_it_was_and_every_run_resumes_from_it(tmp_path):
-    project, output = tmp_path / "project", tmp_path / "result"
+def test_a_search_leaves_the_folder_as_it_was_and_every_run_resumes_from_it(jobs):
+    project = jobs.project
     (project / "checkpoints").mkdir(parents=True)
     shutil.copy(SCRIPTS / "frameworks" / "resuming.py", project / "train.py")
     weights = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 16)).state_dict()
@@ -22,14 +22,11 @@ def test_a_search_leaves_the_folder_as_it_was_and_every_run_resumes_from_it(tmp_
     shutil.copy(project / "checkpoints/step-000090.pt", project / "best.pt")
     before = snapshot(project)
 
-    budget = ("--trials", 3, "--warmup", 3, "--steps", 6)
-    target = ("--nproc-per-node", 2, "train.py")
-    printed = cli("search", *budget, "--json", "--output", output, *target, cwd=project).stdout
+    _, result = explore(jobs, jobs.target("train.py"), trials=3, warmup=3, steps=6)
 
     assert snapshot(project) == before
-    result = json.loads(printed)
     check_search(result, works=["num_workers"])
-    logs = [path.read_text() for path in output.rglob("rank-0.log")]
+    logs = [path.read_text() for path in jobs.root.rglob("rank-0.log")]
     assert len(logs) >= len(result["trials"]) == 3
     assert all("resumed from step 100\n" in log for log in logs)
     # The trials did save, and deleted the user's checkpoints as far as they could tell.

@@ -1,4 +1,4 @@
-"""The installed command on each way of writing and starting a script."""
+"""The commands on each way of writing and starting a script."""
 
 import importlib.util
 import json
@@ -9,6 +9,7 @@ import pytest
 
 from support.jobs import cli
 from support.profiles import STYLES, check_search, free_port, snapshot
+from support.searches import explore
 
 pytestmark = pytest.mark.slow
 
@@ -36,12 +37,10 @@ CASES = {
 
 
 @pytest.fixture
-def project(tmp_path, monkeypatch):
-    (tmp_path / "project").mkdir()
-    shutil.copy(STYLES, tmp_path / "project")
-    monkeypatch.chdir(tmp_path / "project")
+def project(jobs, tmp_path, monkeypatch):
+    shutil.copy(STYLES, jobs.project)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
-    return tmp_path / "project"
+    return jobs.project
 
 
 def result_of(command, *words):
@@ -49,19 +48,18 @@ def result_of(command, *words):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_profile_and_then_search(project, case):
+def test_a_search_measures_tries_and_verifies(jobs, project, case):
     style, works, declined = CASES[case]
     target = {
-        "mp.spawn": ["styles.py", style, "--spawn-at-port", free_port()],
-        "-m": [*RANKS, "-m", "styles", style],
-    }.get(case, [*RANKS, "styles.py", style])
+        "mp.spawn": jobs.target("styles.py", style, "--spawn-at-port", free_port(), ranks=None),
+        "-m": jobs.target("-m", "styles", style),
+    }.get(case) or jobs.target("styles.py", style)
     before = snapshot(project)
-    summary = result_of("profile", *WINDOW, *target)
-    assert (summary["world_size"], summary["steps"]) == (2, 6)
-    assert not [note for note in summary["notes"] if "failed" in note]
-    tuned = f"{works}={1 if works == WORKERS else 'true'}"
-    keys = ",".join([works, *declined])
-    result = result_of("search", "--trials", 2, "--knobs", keys, "--tune", tuned, *WINDOW)
+    tune = {works: [1 if works == WORKERS else True]}
+    options = {"trials": 2, "warmup": 3, "steps": 6, "knobs": [works, *declined], "tune": tune}
+    summary, result = explore(jobs, target, **options)
+    assert (summary.world_size, summary.steps) == (2, 6)
+    assert not [note for note in summary.notes if "failed" in note]
     check_search(result, works=[works], declined=declined)
     assert snapshot(project) == before
 

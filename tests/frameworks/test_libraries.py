@@ -1,64 +1,73 @@
-"""The installed command on scripts that leave their loop, or their start, to a real library."""
+"""Scripts that leave their loop, or their start, to a real library."""
 
 import importlib.util
-import json
 import shutil
 
+import msgspec
 import pytest
 
-from support.jobs import SCRIPTS, cli
+from support.jobs import SCRIPTS, command_environment
 from support.profiles import check_search, free_port, snapshot
+from support.searches import explore
 
 pytestmark = pytest.mark.slow
 
 # Each script loads 8 samples an update on each of two ranks, at 5 ms a sample.
 LOAD_MS = 40
-TWO_RANKS = ["--nproc-per-node", 2, "train.py"]
 ACCELERATE = ["accelerate", "launch", "--multi_gpu", "--num_processes", 2, "--main_process_port"]
 OVERRIDES = ["batch=4", "accumulate=2", "hydra.job.chdir=true"]
 # The package, its script, its target, and the frameworks that the summary must name.
 LIBRARIES = {
-    "transformers": ("with_trainer.py", lambda: TWO_RANKS, ["transformers", "accelerate"]),
+    "transformers": (
+        "with_trainer.py",
+        lambda jobs: jobs.target("train.py"),
+        ["transformers", "accelerate"],
+    ),
     "accelerate": (
         "with_accelerate.py",
-        lambda: ["--", *ACCELERATE, free_port(), "train.py"],
+        lambda jobs: jobs.target("--", *ACCELERATE, free_port(), "train.py", ranks=None),
         ["accelerate"],
     ),
-    "lightning": ("with_lightning.py", lambda: ["train.py"], ["lightning"]),
-    "hydra": ("with_hydra.py", lambda: [*TWO_RANKS, *OVERRIDES], []),
+    "lightning": (
+        "with_lightning.py",
+        lambda jobs: jobs.target("train.py", ranks=None),
+        ["lightning"],
+    ),
+    "hydra": ("with_hydra.py", lambda jobs: jobs.target("train.py", *OVERRIDES), []),
 }
 
 
 @pytest.fixture(params=LIBRARIES)
-def library(request):
+def library(request, jobs, monkeypatch):
+    """Sets up a project that has an earlier run's files, and checks that they are kept."""
     if not importlib.util.find_spec(request.param):
         pytest.skip("needs the `frameworks` extra")
-    return request.param
-
-
-@pytest.fixture
-def autotune(library, tmp_path):
-    """Run a command in a project that has an earlier run's files, and check that it keeps them."""
-    script, target, _ = LIBRARIES[library]
-    project = tmp_path / "project"
-    (project / "out" / "checkpoint-1").mkdir(parents=True)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("PATH", command_environment()["PATH"])
+    (jobs.project / "out" / "checkpoint-1").mkdir(parents=True)
     for name in ("notes.txt", "out/last.ckpt", "out/model.safetensors", "out/checkpoint-1/kept"):
-        (project / name).write_text("from an earlier run")
-    shutil.copy(SCRIPTS / "frameworks" / script, project / "train.py")
-
-    def run(*words):
-        before = snapshot(project)
-        options = ("--json", "--output", tmp_path / "result")
-        output = cli(*words, *options, *target(), cwd=project, env={"HF_HUB_OFFLINE": "1"}).stdout
-        assert snapshot(project) == before
-        return json.loads(output)
-
-    return run
+        (jobs.project / name).write_text("from an earlier run")
+    shutil.copy(SCRIPTS / "frameworks" / LIBRARIES[request.param][0], jobs.project / "train.py")
+    before = snapshot(jobs.project)
+    yield request.param
+    assert snapshot(jobs.project) == before
 
 
-def test_profile_finds_the_step_the_batch_and_the_stall(library, autotune):
-    summary = autotune("profile", "--warmup", 3, "--steps", 10)
-    assert summary["environment"]["frameworks"] == LIBRARIES[library][2]
+def test_a_search_finds_the_stall_tries_what_applies_and_declines_the_rest(jobs, library):
+    _, target, frameworks = LIBRARIES[library]
+    keys, trials = ["num_workers", "defer_gradient_sync"], 3 if library == "hydra" else 2
+    summary, result = explore(jobs, target(jobs), trials=trials, knobs=keys, warmup=3, steps=10)
+    check_profile(msgspec.to_builtins(summary), library, frameworks)
+    assert result["world_size"] == 2
+    if library == "hydra":
+        check_search(result, works=keys)
+    else:
+        # These frameworks already sync only once an update.
+        check_search(result, works=["num_workers"], declined=["defer_gradient_sync"])
+
+
+def check_profile(summary, library, frameworks):
+    assert summary["environment"]["frameworks"] == frameworks
     assert (summary["world_size"], summary["steps"], summary["global_batch"]) == (2, 10, 16)
     setup = summary["setup"]
     assert (setup["parallelism"], setup["micro_batches"]) == ("ddp", 2)
@@ -73,17 +82,3 @@ def test_profile_finds_the_step_the_batch_and_the_stall(library, autotune):
         assert rank["budget_ms"]["data"] >= 0.9 * LOAD_MS
         assert sum(rank["budget_ms"].values()) == pytest.approx(rank["step_ms"])
         assert rank["memory"]["peak_bytes"] > rank["memory"]["parameter_bytes"] > 0
-
-
-# Under a launcher that is not ours, each of a search's runs imports everything anew.
-@pytest.mark.timeout(1500)
-def test_search_tries_what_applies_and_declines_the_rest(library, autotune):
-    keys = "num_workers,defer_gradient_sync"
-    trials = 3 if library == "hydra" else 2
-    result = autotune("search", "--trials", trials, "--knobs", keys, "--warmup", 3, "--steps", 4)
-    assert result["world_size"] == 2
-    if library == "hydra":
-        check_search(result, works=keys.split(","))
-    else:
-        # These frameworks already sync only once an update.
-        check_search(result, works=["num_workers"], declined=["defer_gradient_sync"])

@@ -132,7 +132,7 @@ def test_the_page_shows_a_real_profile(profiled):
 
 
 def test_the_tab_shows_a_real_profile_and_follows_a_search(profiled):
-    options = ("--logdir", profiled.parent, "--path_prefix", "/tensor_group/board")
+    options = ("--logdir", profiled.parent, "--path_prefix", "/team/board")
     with quiet_page() as page, plain_tensorboard(*options) as url:
         report = Report.of_tab(page, url)
         check_against_the_summary(report, page, profiled)

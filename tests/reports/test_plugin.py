@@ -38,17 +38,15 @@ assert not {{"torch", "tensorflow", "plotly", "optuna", "scipy"}} & set(sys.modu
 
 
 def test_runs_are_output_folders_and_not_what_is_inside_or_beside_them(tmp_path):
-    store(tmp_path / "tensor_group/profile", straggler_summary())
+    store(tmp_path / "team/profile", straggler_summary())
     store(tmp_path / "search", search_result())
     store(tmp_path / "search/trials/0", straggler_summary())
     (tmp_path / "other").mkdir()
     (tmp_path / "other/summary.json").write_text('{"loss": 0.1}')
-    (tmp_path / "tensor_group/loop").symlink_to(tmp_path)
-    assert names(plugin(logdir=str(tmp_path))) == {"tensor_group/profile", "search"}
+    (tmp_path / "team/loop").symlink_to(tmp_path)
+    assert names(plugin(logdir=str(tmp_path))) == {"team/profile", "search"}
     assert names(plugin(logdir=str(tmp_path / "search"))) == {"search"}
-    spec = (
-        f"a:{tmp_path}/tensor_group/profile,b:gs://bucket/runs,gs://bucket/more,{tmp_path}/search"
-    )
+    spec = f"a:{tmp_path}/team/profile,b:gs://bucket/runs,gs://bucket/more,{tmp_path}/search"
     assert names(plugin(logdir="", logdir_spec=spec)) == {"a", f"{tmp_path}/search"}
 
 

@@ -15,6 +15,7 @@ from autotune.search import proof, results, running
 from autotune.search.options import Options
 from autotune.search.trial_runner import Measurement
 from support.records import GIB, job, summary_of
+from support.searches import Silent
 
 
 @dataclass
@@ -77,11 +78,6 @@ class Machine:
             series[:] = [ms * paces[4 * at // len(series)] for at, ms in enumerate(series)]
         summary.compile_ms = 30_000.0 if config.get("compile") else None
         return summary
-
-
-class Silent:
-    def __getattr__(self, name):
-        return lambda *arguments: None
 
 
 @pytest.fixture

@@ -171,8 +171,8 @@ def test_allowed_paths_are_really_written(project):
         shutil.rmtree("out")
         os.mkdir("out")
         for target in ("out/result", "index"):
-            open("writer", "w").write("new")
-            os.replace("writer", target)
+            open("draft", "w").write("new")
+            os.replace("draft", target)
         """,
         allow=["out", "index"],
         untouched=False,

@@ -152,10 +152,10 @@ def test_an_allowed_path_that_is_yet_to_be_made_opens_nothing_else(project, mode
         assert os.listdir() == ["checkpoints"]
         shutil.rmtree("checkpoints")
         os.makedirs("a/data/raw")
-        os.mkdir("writer")
-        for name in ("a/data/raw/tokens", "a/beside", "index", "other", "writer/part"):
+        os.mkdir("draft")
+        for name in ("a/data/raw/tokens", "a/beside", "index", "other", "draft/part"):
             open(name, "w").write("new")
-        os.rename("writer", "renamed")
+        os.rename("draft", "renamed")
         """,
         allow=["a/data", "index", "renamed", "never/made"],
         untouched=False,
