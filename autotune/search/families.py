@@ -58,7 +58,7 @@ def _outcome(keys: tuple[str, ...], result: SearchResult) -> str:
         return "it was slower"
     if any(trial.state in ("complete", "pruned") for trial in trials):
         return "it brought no reliable gain"
-    return f"trial {trials[-1].number} did not pass: {trials[-1].reason}"
+    return f"trial {trials[-1].number} is ruled out: {trials[-1].reason}"
 
 
 def _untried(keys: tuple[str, ...], explorer: Explorer, finished: bool) -> str:

@@ -98,6 +98,9 @@ def _save_model(folder, model_class, config_class):
         intermediate_size=192,
         num_hidden_layers=2,
         num_attention_heads=4,
+        # Merged micro-batches draw other masks, and the weights could then not be compared.
+        hidden_dropout_prob=0.0,
+        attention_probs_dropout_prob=0.0,
         pad_token_id=0,
         bos_token_id=None,
         eos_token_id=1,

@@ -118,12 +118,13 @@ JOBS = {
         data.text_classifier,
         clocks.trainer_runtime,
         ranks=2,
-        saved_model=SavedModel("out", "AutoModelForSequenceClassification"),
+        saved_model=SavedModel("out/checkpoint-60", "AutoModelForSequenceClassification"),
     ),
     "trl_sft": Job(
         "huggingface/trl",
         "f2cd57710ae345ea6428ae95363267fcf38a3dc8",
-        "{checkout}/trl/scripts/sft.py --dataset_name {data}/texts --use_peft --lora_r 8"
+        """{checkout}/trl/scripts/sft.py --dataset_name {data}/texts --use_peft --lora_r 8
+        --lora_dropout 0"""
         + TRAINER_FLAGS,
         data.language_model,
         clocks.trainer_runtime,

@@ -131,7 +131,7 @@ def test_a_family_that_declines_or_fails_in_its_trial_says_so(machine, simulate,
     machine.fails = lambda config: None
     machine.compute = lambda config: 0.5 if "precision" in config else 1.0
     machine.is_wrong = lambda config: "precision" in config
-    assert "did not pass: The gradients differ." in said(simulate())["precision"][1]
+    assert "is ruled out: The gradients differ." in said(simulate())["precision"][1]
 
 
 def test_a_slow_trial_with_more_workers_is_called_slow(machine, simulate):
