@@ -55,7 +55,7 @@ def run(jobs, options, config):
     (jobs.project / "loads").write_text("")
     logs = jobs.train(jobs.script(SCRIPT), json.dumps(options), config=config)
     report = json.loads(logs[0].partition("REPORT ")[2].splitlines()[0])
-    return report, Counter((jobs.project / "loads").read_text().split()), logs[0]
+    return report, Counter((jobs.project / "loads").read_text().split()), "".join(logs)
 
 
 @pytest.mark.parametrize(
