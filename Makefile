@@ -5,9 +5,9 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 FRAMEWORKS := $(VENV)/.frameworks
 # Tests start thousands of processes, which write no bytecode. Neighbouring tests share runs,
-# and `worksteal` keeps them together.
+# and `worksteal` keeps them together. Many tests sleep, so three workers fill two cores.
 PYTEST := $(BIN)/python -m compileall -q autotune probes reports && \
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest --numprocesses 3 --dist worksteal
 
 .PHONY: setup demo test test-full test-slow test-gpu lint typecheck
 

@@ -28,7 +28,9 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def warm():
-    with WarmParent() as parent:
+    # Each rank that compiles would otherwise import these, which takes longer than its compiling.
+    compiler = "torch._inductor.compile_fx", "torch._dynamo.repro.after_dynamo"
+    with WarmParent(imports=compiler) as parent:
         yield parent
 
 

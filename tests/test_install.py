@@ -1,7 +1,9 @@
-"""The main job from a real installation, in a project whose names clash with our folders."""
+"""The guide, from a real installation, in a project whose names clash with our folders."""
 
 import json
 import os
+import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -61,7 +63,7 @@ def names_in(site):
 
 
 @pytest.mark.slow
-def test_the_main_job_runs_from_an_installation(source, tmp_path):
+def test_the_guides_commands_work_as_written_from_an_installation(source, tmp_path):
     _, from_git = install(as_git_url, source, tmp_path / "from-git")
     python, site = install(as_wheel, source, tmp_path / "venv")
     assert names_in(from_git) == names_in(site)
@@ -78,9 +80,15 @@ def test_the_main_job_runs_from_an_installation(source, tmp_path):
     assert str(site) in run(python, "-c", "import autotune; print(autotune.__file__)", **options)
 
     autotune = tmp_path / "venv/bin/autotune"
-    target = ["--nproc-per-node", "2", "train.py", "--read-ms", "40", "--updates", "80"]
+    target = ["train.py", "--read-ms", "40", "--updates", "80"]
     summary = json.loads(run(autotune, "profile", "--json", "--steps", "6", *target, **options))
     assert summary["findings"][0]["kind"] == "dataloader_stall"
-    run(autotune, "search", "--trials", "2", "--steps", "6", "-o", "out", **options)
-    assert "num_workers" in (project / "out/recommended.yaml").read_text()
-    assert "step_ms" in run(autotune, "run", "--config", "out/recommended.yaml", *target, **options)
+
+    (project / "examples").symlink_to(ROOT / "examples")
+    commands = re.findall(r"^autotune (.+)$", (ROOT / "docs/guide.md").read_text(), re.MULTILINE)
+    for command in commands:
+        printed = run(autotune, *shlex.split(command), **options)
+    assert json.loads(printed.splitlines()[-1])["steps"] == 40
+    before = json.loads((project / "runs/before/summary.json").read_text())
+    assert "redundant_gradient_sync" in [finding["kind"] for finding in before["findings"]]
+    assert json.loads((project / "runs/verify/verify.json").read_text())["to_the_end"]

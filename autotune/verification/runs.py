@@ -22,6 +22,8 @@ class Step:
 
     number: int
     fetched: list[Sample]
+    # How many of those each rank had.
+    split: list[int]
     inputs: list[Sample]
     settings: dict[str, list[float]]
     finite_loss: bool
@@ -107,6 +109,7 @@ def _step(number: int, ranks: Sequence[Update]) -> Step:
     return Step(
         number=number,
         fetched=[sample for rank in ranks for sample in rank.fetched],
+        split=[len(rank.fetched) for rank in ranks],
         inputs=[sample for rank in ranks for sample in rank.inputs],
         settings={key: sorted(values) for key, values in settings.items()},
         finite_loss=all(rank.finite_loss for rank in ranks),

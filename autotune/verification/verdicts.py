@@ -179,6 +179,14 @@ def inconclusive(blank: Verification, why: str) -> Verification:
     return replace(blank, outcome="inconclusive", verdict=verdict + _about_reference(blank))
 
 
+def never_acted(blank: Verification, updates: int) -> Verification:
+    verdict = (
+        f"Nothing can be shown, since no sample changed ranks in {updates} updates with a slow "
+        "rank. If the script runs for longer, raise `--steps`."
+    )
+    return replace(blank, outcome="inconclusive", verdict=verdict)
+
+
 def _about_reference(blank: Verification) -> str:
     if not blank.reference:
         return ""

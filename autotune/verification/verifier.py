@@ -109,7 +109,10 @@ class Verifier:
             reference = self._reference_run("natural")
             run = self._config_run(config, "natural")
             if streams.workers(run) == streams.workers(reference):
-                return verdicts.compared(blank, self._gather(config))
+                result = verdicts.compared(blank, self._gather(config))
+                if result.passed and self._to_react and not _moves_samples(reference, run):
+                    return verdicts.never_acted(blank, len(run.steps))
+                return result
             if not streams.reorders(reference, run):
                 result = verdicts.compared(blank, self._gather(config))
                 if result.passed:
@@ -315,6 +318,10 @@ def _checks(comparison: Comparison, lossy: bool) -> list[Check]:
         if all(check.passed for check in checks):
             raise
         return checks
+
+
+def _moves_samples(reference: Run, run: Run) -> bool:
+    return any(a.split != b.split for a, b in zip(reference.steps, run.steps, strict=False))
 
 
 def _passes(checks: list[Check]) -> bool:

@@ -210,9 +210,11 @@ def test_verify_moves_samples_without_a_straggler(jobs):
     script = toy_script(
         jobs,
         """
+        import sys
+
         model = DDP(toy.Network())
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
-        for points, labels in toy.loader_of(toy.Points()):
+        for points, labels in toy.loader_of(toy.Points(16 * int(sys.argv[1]))):
             points = torch.from_numpy(points.numpy() - points.numpy().mean(0))
             toy.loss_of(model, (points, labels)).backward()
             optimizer.step()
@@ -220,7 +222,9 @@ def test_verify_moves_samples_without_a_straggler(jobs):
         """,
     )
     options = {"warm": jobs.warm, "timeout_s": 120}
-    assert verify(jobs.target(script), SPEED, jobs.new_folder(), **options).outcome == "different"
+    for updates, outcome in ((20, "different"), (3, "inconclusive")):
+        result = verify(jobs.target(script, updates), SPEED, jobs.new_folder(), **options)
+        assert result.outcome == outcome, result.verdict
     result = verify(jobs.target(UNEVEN, "--loss=tokens"), TOKENS, jobs.new_folder(), **options)
     assert (result.outcome, result.effect) == ("same", "exact")
 

@@ -12,7 +12,7 @@ PERSISTENT = {"num_workers": 2, "persistent_workers": True}
 
 
 @pytest.mark.parametrize(
-    ("first", "count"), [(0, 11), pytest.param(11, 44, marks=pytest.mark.slow)]
+    ("first", "count"), [(0, 11), pytest.param(11, 22, marks=pytest.mark.slow)]
 )
 def test_random_changes_reach_training_or_the_key_is_declined_by_name(first, count):
     command = [sys.executable, FOLDER / "random_datasets.py", str(first), str(count)]

@@ -135,6 +135,8 @@ RESTARTS = """
     dist.init_process_group("gloo")
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    # torch leaves gloo's addresses in the store, and a restarted rank may call a dead one.
+    dist.distributed_c10d._get_default_store().delete_key(f"cpu//0/{rank}")
     # Only one rank gets this far in the first attempt.
     exchange = Exchange("test") if attempt or rank else None
     for step in range(20):
@@ -154,7 +156,7 @@ TORCHRUN = BIN / "python", "-m", "torch.distributed.run", "--standalone", "--npr
 def test_an_elastic_restart_gets_the_config_and_none_of_the_last_attempts_state(jobs):
     (jobs.project / "config.yaml").write_text("sharding: zero3\n")
     words = "--", *TORCHRUN, "--max-restarts=1", jobs.script(RESTARTS)
-    result = cli("run", "--config", "config.yaml", *words, timeout=600)
+    result = cli("run", "--config", "config.yaml", *words, timeout=240)
     assert result.stdout.count("heard [1, 1], DTensor") == 2
 
 

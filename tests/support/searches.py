@@ -30,4 +30,5 @@ def explore(jobs, target, **options):
         assert entry.trial.state in ("complete", "pruned"), entry.trial.reason
         verification = explorer.prover.check(entry.trial.config)
         assert verification.passed, verification.verdict
+        assert verification.world_size == explorer.baseline.world_size
     return explorer.baseline, msgspec.to_builtins(results.so_far(explorer, 0.0))
