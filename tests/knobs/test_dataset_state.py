@@ -93,3 +93,21 @@ def test_a_change_that_is_found_late_says_for_how_many_batches(jobs):
     assert "`num_workers`" in said
     assert 0 < wrong <= int(said.partition("up to ")[2].split()[0]) < 10
     assert found["values"][20:] == expected[20:]
+
+
+@pytest.mark.parametrize("each_step", ["", "if step == 8: break"], ids=["whole", "broken-off"])
+def test_without_the_scripts_workers_a_change_late_in_an_epoch_is_found(jobs, each_step):
+    dataset = """
+        class Data:
+            def __init__(self):
+                self.visits, self.paths = [0], [str(each) for each in range(200_000)]
+            def __len__(self):
+                return 20
+            def __getitem__(self, index):
+                self.visits[0] += index == 15
+                return self.visits[0]
+    """
+    script = epochs_of(jobs, dataset, "num_workers=1", each_step)
+    _, said = fallen_back(jobs, script, config={"num_workers": 0}, ranks=1)
+    assert "`num_workers`" in said
+    assert "later batches may differ" in said

@@ -15,6 +15,10 @@ from .worker_watch import COMPARE, Report, WorkerWatch
 
 CHANGES_ITSELF = "changes itself as it loads, and each worker has a copy of its own"
 CHANGED_BY_SCRIPT = "was changed by the script in the middle of an epoch"
+CHANGED_IN_RANK = (
+    "changed before its iterator had ended, which the script's own workers would not have seen or "
+    "kept, so later batches may differ"
+)
 
 
 class GiveUp(Protocol):
@@ -37,6 +41,16 @@ class Pass:
     ended: bool = False
     # Loads a batch in this process, once the workers are gone.
     fetch: Callable[[Any], Any] | None = None
+    # Whether it is the loader's first, whose first batch may open a file.
+    is_first: bool = False
+
+    def compare_in_rank(self, surely: bool) -> None:
+        """In a pass that does without the script's own workers."""
+        if self.ended or not (self.watch and self.watch.changed(surely, handles=False)):
+            return
+        if not (self.is_first and self.handed_out == 1):
+            self.ended = True
+            self.give_up(CHANGED_IN_RANK, self.watch.late, True)
 
 
 class Passes:
@@ -59,15 +73,16 @@ class Passes:
 
     def _from_the_rank(self, original: Function, iterator: object) -> Any:
         """The script's own workers would have changed only their copies, and seen no change."""
-        batch = original(iterator)
         current = self._passes.get(iterator)
-        if current and current.watch and not current.ended:
-            current.handed_out += 1
-            # The first batch may open a file.
-            if current.watch.changed(current.handed_out <= 2) and current.handed_out > 1:
-                current.ended = True
-                reason = "changed during an epoch, which goes unseen with the script's own workers"
-                current.give_up(f"{reason}, so the rest of this epoch may differ", 0, True)
+        if current is None:
+            return original(iterator)
+        try:
+            batch = original(iterator)
+        except StopIteration:
+            current.compare_in_rank(surely=True)
+            raise
+        current.handed_out += 1
+        current.compare_in_rank(surely=current.handed_out <= 2)
         return batch
 
     def _from_workers(self, original: Function, iterator: object) -> Any:

@@ -10,7 +10,7 @@ from ...probes.runtime import seams
 from ...probes.runtime.patching import Patcher
 from ...probes.state.watch import Watch
 from ..common import private
-from .epochs import GiveUp, Pass, Passes, has_changed
+from .epochs import CHANGED_IN_RANK, GiveUp, Pass, Passes, has_changed
 from .reseeding import ByWorker
 from .tuned_loader import TunedLoader, borrowing, draw_as_a_new_iterator
 from .worker_watch import WorkerWatch
@@ -30,12 +30,19 @@ class MapLoading:
         watch: Watch | None,
         give_up: GiveUp,
     ) -> Any:
+        left = None if loader.num_workers else tuned.watch
+        # The script broke off the last pass, before its last batches had been compared.
+        if left and left.unchecked and left.changed(surely=True, handles=False):
+            give_up(CHANGED_IN_RANK, left.late, True)
+            return None
         borrowed = _same_epoch(loader, tuned, watch) if watch and tuned.passes else {}
         if loader.num_workers and private.kept_iterator(loader) is None:
             shortened = tuned.changes_lifetime and not loader.persistent_workers
             reseeding = ByWorker(tuned.adds_workers) if tuned.adds_workers or shortened else None
             borrowed["worker_init_fn"] = tuned.workers = WorkerWatch(loader, reseeding)
-        current = self._beginning = Pass(watch, tuned.workers, give_up, tuned.own["num_workers"])
+        own_workers, is_first = tuned.own["num_workers"], not tuned.passes
+        current = Pass(watch, tuned.workers, give_up, own_workers, is_first=is_first)
+        self._beginning = current
         try:
             with borrowing(loader, tuned, **borrowed):
                 iterator = start()
