@@ -1,12 +1,13 @@
 import functools
+import importlib.util
 import signal
 import subprocess
 import sys
 
 import pytest
 
-from autotune.launch.local.warm import WarmParent
 from support.jobs import Jobs
+from support.warm_parent import COMPILER, FrozenParent
 
 
 @functools.cache
@@ -28,10 +29,25 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def warm():
-    # Each rank that compiles would otherwise import these, which takes longer than its compiling.
-    compiler = "torch._inductor.compile_fx", "torch._dynamo.repro.after_dynamo"
-    with WarmParent(imports=compiler) as parent:
+    with FrozenParent(*COMPILER) as parent:
         yield parent
+
+
+@pytest.fixture(scope="session")
+def warm_with_trainer():
+    if not importlib.util.find_spec("transformers"):
+        pytest.skip("needs the `frameworks` extra")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HUB_OFFLINE", "1")
+        parent = FrozenParent("transformers.trainer")
+    with parent:
+        yield parent
+
+
+@pytest.fixture
+def trainer_jobs(jobs, warm_with_trainer):
+    jobs.warm = warm_with_trainer
+    return jobs
 
 
 @pytest.fixture

@@ -17,8 +17,10 @@ from support.jobs import SCRIPTS, cli
 
 ROOT = Path(__file__).parents[1]
 RELEASE = "e43d5e34ba191907f9f0ffa62dac5982fcf87d4d"
-TARGET = ["--nproc-per-node", "2", "train.py", "--read-ms", "40", "--updates", "80"]
+SCRIPT = ["train.py", "--read-ms", "40", "--updates", "80"]
+TARGET = ["--nproc-per-node", "2", *SCRIPT]
 SEARCH = ["search", "-o", "runs/search", "--knobs", "num_workers", "--steps", "6"]
+SEARCH += ["--tune", "num_workers=2,3"]
 
 
 @pytest.fixture(scope="module")
@@ -78,11 +80,11 @@ def test_its_results_compare_show_resume_and_run(source, tmp_path, monkeypatch):
     shutil.copy(SCRIPTS / "faulty.py", "train.py")
     config = ["--config", "runs/search/recommended.yaml"]
     for words in (
-        ["profile", "-o", "runs/profile", "--steps", "6"],
-        [*SEARCH, "--trials", "2"],
-        ["verify", "-o", "runs/verify", *config],
+        ["profile", "-o", "runs/profile", "--steps", "6", *TARGET],
+        [*SEARCH, "--trials", "2", *SCRIPT],
+        ["verify", "-o", "runs/verify", *config, *SCRIPT],
     ):
-        subprocess.run([released, *words, *TARGET], check=True)
+        subprocess.run([released, *words], check=True)
     trials = json.loads(Path("runs/search/search.json").read_text())["trials"]
 
     with quiet_page() as page, plain_tensorboard("--logdir", "runs") as url:
@@ -91,11 +93,11 @@ def test_its_results_compare_show_resume_and_run(source, tmp_path, monkeypatch):
         report.pick("search", shows="num_workers")
         report.pick("verify", shows="gradient")
 
-    assert "step_ms" in cli("run", *config, *TARGET).stdout
+    assert "step_ms" in cli("run", *config, *SCRIPT).stdout
     cli("profile", "-o", "after", "--steps", "6", *config, *TARGET)
     assert json.loads(cli("compare", "--json", "runs/profile", "after").stdout)["speedup"] > 1
 
-    resumed = json.loads(cli(*SEARCH, "--json", "--trials", "3", *TARGET).stdout)
+    resumed = json.loads(cli(*SEARCH, "--json", "--trials", "3", *SCRIPT).stdout)
     kept = [(trial["config"], trial["step_ms"]) for trial in resumed["trials"][:2]]
     assert kept == [(trial["config"], trial["step_ms"]) for trial in trials]
     assert "num_workers" in resumed["recommended"]["config"]

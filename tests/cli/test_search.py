@@ -106,7 +106,7 @@ def test_a_memory_limit_that_plain_ddp_breaks():
 
 @pytest.mark.slow
 def test_a_search_that_is_interrupted_and_then_killed_goes_on():
-    words = ["--trials", "3", "--steps", "6", *STALL]
+    words = ["--trials", "3", "--steps", "6", "--tune", "num_workers=2,3", *STALL]
 
     def stop(number, at):
         command = [BIN / "autotune", "search", "-o", "out", *words]
@@ -132,7 +132,7 @@ def test_a_search_that_is_interrupted_and_then_killed_goes_on():
 def test_a_timeout_ends_the_trials_and_keeps_the_result():
     result = search(
         "--timeout",
-        "25",
+        "15",
         "--trials",
         "500",
         "--tune",

@@ -101,7 +101,7 @@ def test_trainers_fix_is_printed_as_an_argument_and_as_a_flag():
 
 
 @pytest.mark.slow
-@needs("transformers")
+@pytest.mark.usefixtures("trainer_jobs")
 def test_trainers_flags_mend_the_faults(jobs):
     words = [FOLDER / "uneven_trainer.py", "--max_steps=99", "--per_device_train_batch_size=8"]
     words += ["--save_strategy=steps", "--save_steps=4", "--accelerator_config"]

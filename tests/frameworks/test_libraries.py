@@ -43,6 +43,8 @@ def library(request, jobs, monkeypatch):
     if not importlib.util.find_spec(request.param):
         pytest.skip("needs the `frameworks` extra")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    if request.param == "transformers":
+        request.getfixturevalue("trainer_jobs")
     monkeypatch.setenv("PATH", command_environment()["PATH"])
     (jobs.project / "out" / "checkpoint-1").mkdir(parents=True)
     for name in ("notes.txt", "out/last.ckpt", "out/model.safetensors", "out/checkpoint-1/kept"):
@@ -56,7 +58,9 @@ def library(request, jobs, monkeypatch):
 def test_a_search_finds_the_stall_tries_what_applies_and_declines_the_rest(jobs, library):
     _, target, frameworks = LIBRARIES[library]
     keys, trials = ["num_workers", "defer_gradient_sync"], 3 if library == "hydra" else 2
-    summary, result = explore(jobs, target(jobs), trials=trials, knobs=keys, warmup=3, steps=10)
+    options = {"knobs": keys, "tune": {"num_workers": [2]}, "warmup": 3, "steps": 10}
+    summary, result = explore(jobs, target(jobs), trials=trials, **options)
+    assert any("num_workers" in finding.config for finding in summary.findings)
     check_profile(msgspec.to_builtins(summary), library, frameworks)
     assert result["world_size"] == 2
     if library == "hydra":

@@ -1,7 +1,5 @@
 """`balance` on real ranks. Planted times are long sleeps, so that a busy machine hides none."""
 
-import importlib.util
-
 import pytest
 
 from autotune.config import check_config
@@ -277,7 +275,7 @@ def test_on_cuda(jobs, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="needs transformers")
+@pytest.mark.usefixtures("trainer_jobs")
 def test_under_trainer(jobs):
     # Two epochs, of which each ends in a short batch.
     words = (SCRIPTS / "frameworks" / "uneven_trainer.py", "--max_steps=9", "--eval_steps=4")

@@ -4,13 +4,11 @@ It must never run a tensor operation, which would hang its forks, nor touch CUDA
 """
 
 import gc
-import importlib
 import os
 import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Sequence
 from types import TracebackType
 from typing import Self
 
@@ -19,8 +17,11 @@ from .leader import lead
 
 
 class WarmParent:
-    def __init__(self, threads: int | None = 1, imports: Sequence[str] = ()) -> None:
-        """Returns at once. `threads` is the jobs' `OMP_NUM_THREADS`; `imports` are more modules."""
+    # Python's arguments for a program that calls `serve` with the descriptor that follows them.
+    program: tuple[str, ...] = ("-m", __name__)
+
+    def __init__(self, threads: int | None = 1) -> None:
+        """Returns at once. `threads` is what the jobs will have for `OMP_NUM_THREADS`."""
         self._channel, theirs = socket.socketpair()
         environment = dict(os.environ)
         if threads is not None:
@@ -30,7 +31,7 @@ class WarmParent:
             environment |= preload.loader_variables(library, environment)
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", __name__, str(theirs.fileno()), *imports],
+                [sys.executable, "-P", "-u", *self.program, str(theirs.fileno())],
                 env=environment,
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
@@ -65,7 +66,7 @@ class WarmParent:
         self._process.wait()
 
 
-def _serve(channel: socket.socket, imports: Sequence[str]) -> None:
+def serve(channel: socket.socket) -> None:
     # Building any optimizer imports Dynamo, and tracing imports Inductor's config.
     import torch._dynamo
     import torch._inductor.config  # noqa: F401
@@ -73,8 +74,6 @@ def _serve(channel: socket.socket, imports: Sequence[str]) -> None:
     from ...probes.runtime.private import drop_rpc_templates
     from . import forked  # noqa: F401
 
-    for name in imports:
-        importlib.import_module(name)
     drop_rpc_templates()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     gc.collect()
@@ -87,4 +86,4 @@ def _serve(channel: socket.socket, imports: Sequence[str]) -> None:
 
 
 if __name__ == "__main__":
-    _serve(socket.socket(fileno=int(sys.argv[1])), sys.argv[2:])
+    serve(socket.socket(fileno=int(sys.argv[1])))

@@ -85,8 +85,8 @@ def test_a_spawned_rank_that_has_returned_still_serves_its_second_model(jobs):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("trainer_jobs")
 def test_trainer(jobs):
-    pytest.importorskip("transformers")
     from safetensors.torch import load_file
 
     script = jobs.script(TRAINER)
