@@ -71,12 +71,13 @@ def exposure(name: str, value: str) -> Exposure:
         return Exposure.HARMLESS if os.path.exists(value) else Exposure.SECRET
     last = ["", *_words_of(name)][-1]
     if _NUMBER.fullmatch(value):
-        counted = last in _QUANTITIES or (last == "id" and len(value) <= 6)
-        return Exposure.HARMLESS if counted or _is_no_pin(value) else Exposure.UNKNOWN
+        counted = last in _QUANTITIES and not speaks_of_secret(name)
+        harmless = counted or (last == "id" and len(value) <= 6) or _is_no_pin(value)
+        return Exposure.HARMLESS if harmless else Exposure.UNKNOWN
     if _is_path(value) or is_ordinary(value):
         return Exposure.HARMLESS
     # Such as `--access-key-id` and `--webhook-url`.
-    if _speaks_of_secret(_words_of(name)) and not _FILE.fullmatch(value):
+    if speaks_of_secret(name) and not _FILE.fullmatch(value):
         return Exposure.SECRET if last == "id" or looks_random(value) else Exposure.UNKNOWN
     if looks_random(value):
         return Exposure.UNKNOWN if last in _CHOICES else Exposure.SECRET
@@ -90,10 +91,11 @@ def is_secret_name(name: str) -> bool:
     words = _words_of(name)
     if not words or words[-1] in _QUANTITIES or words[-1] in _CHOICES:
         return False
-    return _speaks_of_secret(words)
+    return speaks_of_secret(name)
 
 
-def _speaks_of_secret(words: list[str]) -> bool:
+def speaks_of_secret(name: str) -> bool:
+    words = _words_of(name)
     if _NOT_A_CREDENTIAL.search(" ".join(words)):
         return False
     return any(word in _SECRET_WORDS or _SECRET_STEM.search(word) for word in words)

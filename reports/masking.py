@@ -7,7 +7,14 @@ from collections.abc import Sequence
 from typing import Any
 from urllib.parse import unquote
 
-from .exposure import Exposure, exposure, is_ordinary, is_secret_name, looks_random
+from .exposure import (
+    Exposure,
+    exposure,
+    is_ordinary,
+    is_secret_name,
+    looks_random,
+    speaks_of_secret,
+)
 
 HIDDEN = "<hidden>"
 
@@ -60,8 +67,10 @@ class Masker:
         if value == HIDDEN:
             return value
         exposed = exposure(name, value)
-        if is_secret_name(name):
+        # Any part of a webhook's address may be what lets its caller in.
+        if is_secret_name(name) or (speaks_of_secret(name) and _URL.fullmatch(value)):
             if exposed:
+                exposed = Exposure.SECRET
                 # An error may quote only the password out of it.
                 self._inside("", value)
             return self._judged(value, exposed)

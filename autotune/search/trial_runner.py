@@ -73,12 +73,14 @@ class TrialRunner(Launcher):
     def first(
         self, title: str, config: Config, window: Window, parent: Path, limit_s: float | None
     ) -> Measurement:
-        """Also finds out how this script must be started. All later runs start the same way."""
+        """Also finds out how this script must be started."""
         before = self.target
         measured = self.measure(title, config, window, parent, limit_s)
         on_cpu = measured.summary and all(r.device == "cpu" for r in measured.summary.ranks)
         timed_out = measured.failure and measured.failure.kind == "timeout"
         forks = on_cpu or timed_out
+        if not self.warm:
+            self.go_cold()
         if not self.warm or (forks and self.target == before):
             return measured
         self.go_cold()

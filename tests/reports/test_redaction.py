@@ -52,6 +52,8 @@ def written(folder):
         "--keys first hunter",
         "--access-key-id hunter",
         "--webhook-url https://chat.invalid/services/T01/B02/x9hunter7Qa3Zk",
+        "--webhook-url https://chat.invalid/hunter-training-alerts",
+        "--secret-seed 918273645",
         "--repo https://hunter@git.invalid/x",
         "--db postgresql://me:hunter@db.invalid:5432/x",
         "--db me:hunter@db.invalid",

@@ -27,12 +27,12 @@ def create(root: str) -> int:
     for folder in (files_of(root), staging_of(root)):
         os.makedirs(folder, exist_ok=True)
     # The owner file appears locked, or a sweep could take the root for abandoned.
-    writer = f"{staging_of(root)}/owner-{os.getpid()}"
-    lock = _lock(os.open(writer, os.O_RDWR | os.O_CREAT, 0o600))
+    draft = f"{staging_of(root)}/owner-{os.getpid()}"
+    lock = _lock(os.open(draft, os.O_RDWR | os.O_CREAT, 0o600))
     if os.path.exists(owner_of(root)):
         os.close(lock)
         return hold(root)
-    os.rename(writer, owner_of(root))
+    os.rename(draft, owner_of(root))
     return lock
 
 

@@ -18,9 +18,10 @@ class Launcher:
     target: Target
     allow_write: Sequence[Path]
     on_relaunch: Callable[[Target], object]
-    # Dropped once the script has shown that its ranks cannot be forked.
+    # Dropped if the script's first run shows that its ranks cannot be forked.
     warm: WarmParent | None = None
     launches: int = 0
+    _has_forked: bool = False
 
     def run(
         self,
@@ -47,7 +48,8 @@ class Launcher:
             self.on_relaunch(self.target)
         elif warm and status.marked(outcome.folder, NEEDS_COLD_START):
             shutil.rmtree(outcome.folder)
-            self.warm = None
+            self.warm, cold = warm if self._has_forked else None, True
         else:
+            self._has_forked |= bool(warm)
             return outcome
         return self.run(plan, on_progress, timeout_s, cold)
