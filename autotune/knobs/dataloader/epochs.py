@@ -41,14 +41,15 @@ class Pass:
     ended: bool = False
     # Loads a batch in this process, once the workers are gone.
     fetch: Callable[[Any], Any] | None = None
-    # Whether it is the loader's first, whose first batch may open a file.
-    is_first: bool = False
+    # Whether the dataset is new or was changed since the last pass. Its first batch may then open
+    # a file, or fill a cache.
+    fresh: bool = False
 
     def compare_in_rank(self, surely: bool) -> None:
         """In a pass that does without the script's own workers."""
         if self.ended or not (self.watch and self.watch.changed(surely, handles=False)):
             return
-        if not (self.is_first and self.handed_out == 1):
+        if not (self.fresh and self.handed_out == 1):
             self.ended = True
             self.give_up(CHANGED_IN_RANK, self.watch.late, True)
 

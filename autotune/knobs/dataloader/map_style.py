@@ -40,8 +40,8 @@ class MapLoading:
             shortened = tuned.changes_lifetime and not loader.persistent_workers
             reseeding = ByWorker(tuned.adds_workers) if tuned.adds_workers or shortened else None
             borrowed["worker_init_fn"] = tuned.workers = WorkerWatch(loader, reseeding)
-        own_workers, is_first = tuned.own["num_workers"], not tuned.passes
-        current = Pass(watch, tuned.workers, give_up, own_workers, is_first=is_first)
+        fresh = not (left and watch and left.snapshot.content == watch.snapshot.content)
+        current = Pass(watch, tuned.workers, give_up, tuned.own["num_workers"], fresh=fresh)
         self._beginning = current
         try:
             with borrowing(loader, tuned, **borrowed):
