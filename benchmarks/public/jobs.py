@@ -11,7 +11,7 @@ SHIMS = Path(__file__).parent / "shims"
 
 
 class SavedModel(NamedTuple):
-    """Where a Trainer saves its model, and the class of `transformers` that loads it."""
+    """Where a Trainer saves its model, and the class that loads it, as `package:name`."""
 
     folder: str
     auto_class: str
@@ -118,7 +118,7 @@ JOBS = {
         data.text_classifier,
         clocks.trainer_runtime,
         ranks=2,
-        saved_model=SavedModel("out/checkpoint-60", "AutoModelForSequenceClassification"),
+        saved_model=SavedModel("out/checkpoint-60", "peft:AutoPeftModelForSequenceClassification"),
     ),
     "trl_sft": Job(
         "huggingface/trl",
@@ -129,7 +129,7 @@ JOBS = {
         data.language_model,
         clocks.trainer_runtime,
         ranks=2,
-        saved_model=SavedModel("out", "AutoModelForCausalLM"),
+        saved_model=SavedModel("out", "transformers:AutoModelForCausalLM"),
     ),
     "lightning": Job(
         "ashleve/lightning-hydra-template",

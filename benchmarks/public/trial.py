@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import pkgutil
 import shutil
 import statistics
 import subprocess
@@ -80,7 +81,7 @@ def largest_difference(first, second, auto_class):
     weights = []
     for folder in (first, second):
         transformers.AutoTokenizer.from_pretrained(folder, local_files_only=True)
-        model = getattr(transformers, auto_class).from_pretrained(folder, local_files_only=True)
+        model = pkgutil.resolve_name(auto_class).from_pretrained(folder, local_files_only=True)
         weights.append(model.state_dict())
     if weights[0].keys() != weights[1].keys():
         raise ValueError("the models have different parameters")
