@@ -7,6 +7,7 @@ need not wait for the events of hundreds of ranks to load.
 import functools
 import os
 import re
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -61,16 +62,21 @@ class AutotunePlugin(base_plugin.TBPlugin):  # type: ignore[misc]
         return runs
 
     def _serve_runs(self, request: Request) -> Any:
-        runs = []
+        from .runs import status_of
+
+        runs, now = [], time.time()
         for name, path in self._runs().items():
             try:
-                runs.append((path.stat().st_mtime_ns, name, path.stem))
+                runs.append((path.stat().st_mtime_ns, name, path))
             except OSError:
                 continue
-        newest_first = [
-            {"name": name, "kind": kind, "version": str(changed)}
-            for changed, name, kind in sorted(runs, reverse=True)
-        ]
+        newest_first = []
+        for changed, name, path in sorted(runs, reverse=True):
+            status = status_of(path, changed, now)
+            # The file of a killed search stays as it is, while the age that is shown grows.
+            version = f"{changed} {now // 10}" if status == "not responding" else str(changed)
+            run = {"name": name, "kind": path.stem, "version": version, "status": status}
+            newest_first.append(run)
         return Respond(request, newest_first, "application/json")
 
     def _serve_views(self, request: Request) -> Any:
@@ -82,7 +88,7 @@ class AutotunePlugin(base_plugin.TBPlugin):  # type: ignore[misc]
         try:
             if path is None:
                 raise ValueError("This run's folder is gone.")
-            views = views_of(read_document(path), path.parent)
+            views = views_of(read_document(path), path.parent, time.time())
         except ValueError as error:
             views = [View("Overview", [Panel(None, [Empty(str(error))])])]
         return Respond(request, encode(views), "application/json")

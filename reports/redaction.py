@@ -22,7 +22,7 @@ Document = TypeVar("Document")
 
 # The config keys whose values the user makes up.
 _FREE_KEYS = ("script_args", "env")
-_CODE_FIELDS, _ERROR_FIELDS = ("edit", "source", "code"), ("detail", "reason")
+_CODE_FIELDS, _ERROR_FIELDS = ("edit", "source", "code"), ("detail", "reason", "output")
 _SETTINGS_FIELDS = ("config", "reference", "value")
 # Replacing a shorter value would garble any text.
 _SHORTEST, _SHORTEST_VARIABLE = 4, 6
@@ -163,6 +163,9 @@ class _Redactor:
             in_prose = re.compile(f"{_any_of(doubtful - plain).pattern}|{quoted}")
             self._patterns = [_any_of(self.known_secrets()), _any_of(doubtful), in_prose]
         secrets, unknown, in_prose = self._patterns
+        if field == "tuned_on":
+            # `run` compares it with its own hardware, which a script's arguments may name too.
+            return secrets.sub(HIDDEN, text)
         text = _URL.sub(lambda url: self._masker.url(url[0]), secrets.sub(HIDDEN, text))
         if field in _CODE_FIELDS:
             return self._code(text, ours=field == "edit")

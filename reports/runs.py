@@ -1,5 +1,6 @@
 """Finds output folders, and reads the document that each one holds."""
 
+import functools
 import os
 import re
 from collections import deque
@@ -7,7 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from . import search, storage, summary, verification
+from .search_status import Status, search_status
 
 Document = summary.Summary | search.SearchResult | verification.Verification
 
@@ -40,6 +44,20 @@ def read_document(path: Path) -> Document:
     """Raise ValueError, naming the file, if it cannot be read."""
     document: Document = storage.read(path, *_KINDS[path.name])
     return document
+
+
+def status_of(path: Path, changed_ns: int, now: float) -> Status | None:
+    """None for all but a readable search. The file is read only when it has changed."""
+    result = _bare_search(path, changed_ns) if path.name == "search.json" else None
+    return search_status(result, now) if result else None
+
+
+@functools.lru_cache(maxsize=1024)
+def _bare_search(path: Path, changed_ns: int) -> search.SearchResult | None:
+    try:
+        return replace(storage.read(path, search.SearchResult, search.SCHEMA), trials=[])
+    except ValueError:
+        return None
 
 
 def find_documents(root: Path) -> Iterator[Path]:

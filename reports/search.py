@@ -7,6 +7,7 @@ from msgspec import Struct
 from .verification import Effect, Verification
 
 SCHEMA = 1
+HEARTBEAT_S = 20.0
 
 State = Literal["complete", "pruned", "out_of_memory", "failed", "rejected"]
 
@@ -29,6 +30,13 @@ class Trial(Struct, kw_only=True):
     compile_ms: float | None = None
     # Why it is not `complete`.
     reason: str | None = None
+    # Of a trial that failed: the traceback or the ranks' stacks, the log's path in the search's
+    # folder, and the end of that log.
+    detail: str | None = None
+    log: str | None = None
+    output: str | None = None
+    # Why it is not recommended, though its step time is below that of the recommended config.
+    passed_over: str | None = None
 
 
 class Change(Struct, kw_only=True):
@@ -39,7 +47,7 @@ class Change(Struct, kw_only=True):
     effect: Effect
     # The edit to the script that does the same.
     hand_edit: str
-    # The step time without this key, divided by the step time with it.
+    # The step time without this key, divided by the step time with it. At most the whole speed-up.
     worth: float | None = None
     # What may stop a long run that a short trial could not see.
     warning: str | None = None
@@ -50,7 +58,7 @@ class Recommendation(Struct, kw_only=True):
     config: dict[str, Any]
     step_ms: float | None
     peak_bytes: int | None = None
-    # From fresh runs that alternate with the baseline, with a 95% interval.
+    # From fresh blocks of steps that alternate with the baseline, with a 95% interval.
     speedup: float | None = None
     speedup_interval: tuple[float, float] | None = None
     effect: Effect = "exact"
@@ -74,6 +82,16 @@ class Family(Struct, kw_only=True):
     reason: str
 
 
+class Running(Struct, kw_only=True):
+    """How a search stands. One that runs writes this anew at least every `HEARTBEAT_S`."""
+
+    phase: str
+    # None until the baseline has been measured.
+    seconds_left: float | None = None
+    # In seconds since 1970.
+    written_at: float
+
+
 class SearchResult(Struct, kw_only=True):
     schema: int = SCHEMA
     verdict: str
@@ -85,11 +103,18 @@ class SearchResult(Struct, kw_only=True):
     best_exact: Recommendation | None = None
     # A config that is faster still, and needs the user's consent.
     offered: Recommendation | None = None
+    # Empty while the baseline is being measured.
     trials: list[Trial]
     declined: list[DeclinedValue] = []
     families: list[Family] = []
     wall_s: float = 0.0
     # How often the script was started. Like `wall_s`, since the search was last resumed.
     launches: int | None = None
+    # The first estimate of `wall_s`.
+    estimate_s: float | None = None
+    # The comment that ends each config file, such as "# Tuned on: 8 x NVIDIA H100".
+    tuned_on: str | None = None
+    # None once the search has ended or was interrupted. One that was killed leaves its last.
+    running: Running | None = None
     interrupted: bool = False
     notes: list[str] = []

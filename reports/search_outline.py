@@ -6,10 +6,12 @@ from pathlib import Path
 
 from .outline import MISSING, Block, Grid, Item, Line, Section
 from .search import Change, Recommendation, SearchResult, Trial
+from .search_status import status_blocks
 from .units import (
     format_bytes,
     format_config,
     format_count,
+    format_duration,
     format_ms,
     format_speedup,
     format_value,
@@ -24,21 +26,27 @@ EFFECTS: dict[Effect, str] = {
     "in batches, such as a schedule",
     "lossy": "less precise arithmetic, which can change the trained model",
 }
-MAX_REASON_CHARACTERS = 240
+MAX_REASON_CHARACTERS = 1000
 
 
-def search_outline(result: SearchResult, max_trials: int | None = None) -> list[Section]:
+def search_outline(
+    result: SearchResult,
+    max_trials: int | None = None,
+    folder: Path = Path(),
+    now: float | None = None,
+) -> list[Section]:
+    """Logs are named as paths under `folder`. Only a view that keeps up to date gives `now`."""
     recommended = result.recommended
     opening: list[Block] = [Line(result.verdict, "strong")]
     opening[:0] = [Line(warning, "warning") for warning in consent_warnings(recommended)]
-    if result.interrupted:
-        opening.append(Line("The search was interrupted: this is what it had found.", "warning"))
+    opening += status_blocks(result, now)
     sections = [
         Section(None, opening),
         Section("Recommended", _recommendation(result, recommended)),
         Section("Best without loss of precision", _best_exact(result.best_exact)),
         Section("Offered", _offer(result), "needs your consent"),
         _trials(result, max_trials),
+        Section("Failed and rejected trials", _failures(result, folder)),
         Section("Declined", _declined(result)),
         Section("Notes", [Line(note) for note in result.notes]),
         Section("Families", [Line(f"{f.name}: {f.status}: {f.reason}") for f in result.families]),
@@ -59,7 +67,7 @@ def consent_warnings(chosen: Recommendation) -> list[str]:
 
 def describe_speedup(recommendation: Recommendation) -> str:
     if recommendation.speedup is None:
-        return "not confirmed by fresh runs"
+        return "not confirmed against the baseline"
     text = format_speedup(recommendation.speedup)
     if recommendation.speedup_interval:
         low, high = map(format_speedup, recommendation.speedup_interval)
@@ -105,7 +113,18 @@ def describe_trial(result: SearchResult, trial: Trial) -> str:
         return "baseline"
     if result.offered and trial.config == result.offered.config:
         return "offered"
-    return "recommended" if trial.config == result.recommended.config else "complete"
+    if trial.config == result.recommended.config:
+        return "recommended"
+    return "passed over" if trial.passed_over else "complete"
+
+
+def failed_trials(result: SearchResult) -> list[Trial]:
+    # A pruned trial was only slow, which its row already says.
+    return [
+        trial
+        for trial in result.trials
+        if trial.state != "pruned" and (trial.reason or trial.detail or trial.log or trial.output)
+    ]
 
 
 def _recommendation(result: SearchResult, chosen: Recommendation) -> list[Block]:
@@ -160,23 +179,52 @@ def _trials(result: SearchResult, limit: int | None) -> Section:
         ]
         for trial in shown
     ]
-    blocks: list[Block] = []
+    # Before the table, whose first rows they explain.
+    blocks = _passed_over(shown)
     if rows:
         blocks.append(Grid(["#", "step", "peak", "result", "config"], rows, ("result", "config")))
-    reasons = defaultdict(list)
-    for trial in result.trials:
-        # A pruned trial was only slow, which its row already says.
-        if trial.reason and trial.state != "pruned":
-            reasons[describe_trial(result, trial), trial.reason].append(f"#{trial.number}")
-    blocks += [
-        Line(f"{', '.join(numbers)} {outcome}: {_shorten(reason)}")
-        for (outcome, reason), numbers in reasons.items()
-    ]
-    launches = f" and {result.launches} launches" if (result.launches or 0) > 1 else ""
-    subtitle = f"{len(result.trials)} in {format_ms(result.wall_s * 1000)}{launches}, best first"
+    subtitle = f"{_effort(result)}, best first"
     if len(shown) < len(result.trials):
         subtitle += f"; {len(result.trials) - len(shown)} more in search.json"
     return Section("Trials", blocks, subtitle)
+
+
+def _effort(result: SearchResult) -> str:
+    if result.running:
+        return f"{len(result.trials)} so far"
+    text = f"{len(result.trials)} in {format_ms(result.wall_s * 1000)}"
+    if (result.launches or 0) > 1:
+        text += f" and {result.launches} launches"
+    if result.estimate_s is not None:
+        text += f", first estimated at {format_duration(result.estimate_s)}"
+    return text
+
+
+def _numbers(trials: list[Trial]) -> str:
+    return ", ".join(f"#{trial.number}" for trial in trials)
+
+
+def _passed_over(trials: list[Trial]) -> list[Block]:
+    by_reason = defaultdict(list)
+    for trial in trials:
+        if trial.passed_over:
+            by_reason[trial.passed_over].append(trial)
+    return [
+        Line(f"{_numbers(alike)} timed faster, but not recommended: {reason}")
+        for reason, alike in by_reason.items()
+    ]
+
+
+def _failures(result: SearchResult, folder: Path) -> list[Block]:
+    by_reason = defaultdict(list)
+    for trial in failed_trials(result):
+        by_reason[describe_trial(result, trial), trial.reason].append(trial)
+    blocks: list[Block] = []
+    for (outcome, reason), alike in by_reason.items():
+        head = f"{_numbers(alike)} {outcome}" + (f": {_shorten(reason)}" if reason else "")
+        logs = dict.fromkeys(str(folder / trial.log) for trial in alike if trial.log)
+        blocks.append(Item(Line(head), [("log", log) for log in logs]))
+    return blocks
 
 
 def _shorten(reason: str) -> str:

@@ -1,6 +1,8 @@
 """Writes the documents as events for TensorBoard's Scalars, Text and HParams tabs."""
 
 import contextlib
+import hashlib
+import io
 import shlex
 import time
 from collections.abc import Iterable, Iterator
@@ -8,11 +10,13 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
 from tensorboard.compat.proto import event_pb2, summary_pb2
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from tensorboard.plugins.scalar.summary_v2 import scalar_pb
 from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from .markdown import to_markdown
 from .outline import Line, Section
@@ -30,6 +34,7 @@ MAX_RANKS_IN_TEXT = 16
 # Scalars cannot keep more lines apart, and hundreds of runs take seconds to write and to load.
 MAX_RANK_RUNS = 32
 MIB = 2**20
+_SEARCH_FILE = "events.out.tfevents.0.search"
 
 # A step, and the summary protocol buffer to show at it.
 Entry = tuple[int, Any]
@@ -39,7 +44,7 @@ def write_summary_events(folder: Path, summary: Summary) -> None:
     """One run for each rank, and one for the report."""
     summary = redacted(summary)
     outline = summary_outline(summary, MAX_RANKS_IN_TEXT)
-    runs = {"profile": _report("diagnosis", outline, summary.environment.command)}
+    runs = {"profile": _report("diagnosis", _markdown(outline, summary.environment.command))}
     digits = len(str(summary.world_size - 1))
     for rank in _charted(summary):
         runs[f"rank-{rank.rank:0{digits}}"] = _rank_entries(rank, summary.steps)
@@ -47,15 +52,35 @@ def write_summary_events(folder: Path, summary: Summary) -> None:
 
 
 def write_search_events(folder: Path, result: SearchResult) -> None:
-    """One run for each trial, and one for the report."""
-    result = redacted(result)
-    runs = {"search": _report("search", search_outline(result), result.command)}
+    """One run for each trial, and one for the report. Only those that have changed are written.
+
+    A running TensorBoard keeps the first HParams row that it read from a run, and forgets it only
+    when the run's folder is gone. So a run is named after its content, and is never rewritten.
+    """
+    # These are long, and not shown here.
+    trials = [replace(trial, detail=None, output=None) for trial in result.trials]
+    result = redacted(replace(result, trials=trials))
+    report = _markdown(search_outline(result), result.command)
+    runs = {f"search-{_digest(report)}": _report("search", report)}
     keys = sorted({key for trial in result.trials for key in trial.config})
+    place = folder.resolve()
+    label = redacted("/".join(place.parts[1:][-2:]))
     for trial in result.trials:
-        name = f"trial-{trial.number:02}"
-        # HParams merges trials with one id, also those of different searches.
-        runs[name] = _trial_entries(result, trial, keys, f"{folder.resolve().name}/{name}")
-    _replace(folder, ".search", runs)
+        columns = _columns(result, trial, keys)
+        # HParams merges the rows with one id, also those of different searches. The path alone
+        # would not do, since folders are copied together from machines that use the same one.
+        name = f"trial-{trial.number:02}-{_digest(place, result.command, trial, columns)}"
+        runs[name] = _trial_entries(trial, columns, one_line(f"{label}/{name}"))
+    root = folder / EVENTS
+    for path in list(root.glob("*/events.out.tfevents.*.search")):
+        if runs.pop(path.parent.name, None) is None:
+            _remove(path)
+    for name, entries in runs.items():
+        _write_whole(root / name / _SEARCH_FILE, entries)
+
+
+def _digest(*content: object) -> str:
+    return hashlib.sha256(ascii(content).encode()).hexdigest()[:6]
 
 
 def _charted(summary: Summary) -> list[RankSummary]:
@@ -66,10 +91,14 @@ def _charted(summary: Summary) -> list[RankSummary]:
     return [*chosen.values(), *(others[index * len(others) // room] for index in range(room))]
 
 
-def _report(tag: str, outline: list[Section], command: list[str]) -> Iterator[Entry]:
+def _markdown(outline: list[Section], command: list[str]) -> str:
     if command:
         outline = [*outline, Section("Command", [Line(shlex.join(command))])]
-    yield 0, text_pb(tag, to_markdown(outline))
+    return to_markdown(outline)
+
+
+def _report(tag: str, markdown: str) -> Iterator[Entry]:
+    yield 0, text_pb(tag, markdown)
 
 
 def _rank_entries(rank: RankSummary, steps: int) -> Iterator[Entry]:
@@ -99,16 +128,17 @@ def _rank_entries(rank: RankSummary, steps: int) -> Iterator[Entry]:
     yield from _levels(figures, 0, max(1, steps - 1), "One figure for all the measured steps.")
 
 
-def _trial_entries(
-    result: SearchResult, trial: Trial, keys: list[str], trial_id: str
-) -> Iterator[Entry]:
+def _columns(result: SearchResult, trial: Trial, keys: list[str]) -> dict[str, str]:
     # All strings, so that a column has one type. HParams opens with five columns, in this order:
     # the first says what the hidden ones hold.
-    columns = {
+    return {
         "(changes)": format_config(trial.config),
         "(result)": describe_trial(result, trial),
         **{key: format_value(trial.config.get(key, SCRIPTS_OWN)) for key in keys},
     }
+
+
+def _trial_entries(trial: Trial, columns: dict[str, str], trial_id: str) -> Iterator[Entry]:
     yield 0, hparams_pb({key: one_line(text) for key, text in columns.items()}, trial_id=trial_id)
     # A rejected trial may well be the fastest, and must not top a chart or a sorted table.
     if trial.state in ("complete", "pruned"):
@@ -140,9 +170,26 @@ def _replace(folder: Path, suffix: str, runs: dict[str, Iterator[Entry]]) -> Non
     for name, entries in runs.items():
         _write_run(root / name, suffix, entries)
     for path in earlier:
-        path.unlink()
-        with contextlib.suppress(OSError):
-            path.parent.rmdir()
+        _remove(path)
+
+
+def _remove(path: Path) -> None:
+    path.unlink()
+    with contextlib.suppress(OSError):
+        path.parent.rmdir()
+
+
+def _write_whole(path: Path, entries: Iterable[Entry]) -> None:
+    """The file is whole or absent, even if the search is killed, since it is not written again."""
+    now, content = time.time(), io.BytesIO()
+    writer = RecordWriter(content)
+    writer.write(event_pb2.Event(wall_time=now, file_version="brain.Event:2").SerializeToString())
+    for step, summary in entries:
+        writer.write(event_pb2.Event(wall_time=now, step=step, summary=summary).SerializeToString())
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.parent.with_name(".partial")
+    partial.write_bytes(content.getvalue())
+    partial.replace(path)
 
 
 def _write_run(run: Path, suffix: str, entries: Iterable[Entry]) -> None:

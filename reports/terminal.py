@@ -48,7 +48,7 @@ def show_search(
     console: Console, result: SearchResult, folder: Path, next_command: str | None
 ) -> None:
     result = for_terminal(result)
-    _show(console, search_outline(result, MAX_TRIALS), folder, next_command)
+    _show(console, search_outline(result, MAX_TRIALS, folder), folder, next_command)
     if result.offered:
         command = printable(offer_command(result, folder))
         console.print(Text.assemble("To take the offer: ", (command, "bold")), soft_wrap=True)

@@ -27,6 +27,14 @@ def format_ms(ms: float | None) -> str:
     return f"{format_number(ms)} ms"
 
 
+def format_duration(seconds: float) -> str:
+    """Coarser than `format_ms`, for an estimate or an age."""
+    for unit, size in (("days", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{max(seconds, 0):.0f} s"
+
+
 def format_bytes(size: float | None) -> str:
     if size is None:
         return NOT_OBSERVED

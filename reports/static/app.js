@@ -7,13 +7,16 @@ export function element(tag, properties, ...children) {
   return node;
 }
 
-async function copy(code, button) {
+async function copy(text, button) {
   try {
-    await navigator.clipboard.writeText(code.textContent);
+    await navigator.clipboard.writeText(text);
   } catch {
     // A page on another host's plain http has no clipboard object.
-    getSelection().selectAllChildren(code);
+    const field = element("textarea", { value: text, style: "position: fixed; opacity: 0" });
+    document.body.append(field);
+    field.select();
     document.execCommand("copy");
+    field.remove();
   }
   button.textContent = "Copied";
   setTimeout(() => (button.textContent = "Copy"), 1500);
@@ -74,9 +77,16 @@ const BLOCKS = {
   Card: ({ blocks, tone }, page) =>
     element("div", { className: `card ${tone}-card` }, ...blocks.map((each) => page.block(each))),
 
-  Snippet: ({ text, caption }) => {
+  Fold: ({ head, blocks }, page) => {
+    const ontoggle = () => page.unfolded[fold.open ? "add" : "delete"](head);
+    const fold = element("details", { open: page.unfolded.has(head), ontoggle });
+    fold.append(element("summary", {}, head), ...blocks.map((each) => page.block(each)));
+    return fold;
+  },
+
+  Snippet: ({ text, caption, whole }) => {
     const code = element("pre", {}, text);
-    const button = element("button", { onclick: () => copy(code, button) }, "Copy");
+    const button = element("button", { onclick: () => copy(whole ?? text, button) }, "Copy");
     const box = element("div", { className: "snippet" }, code, button);
     return element("div", {}, box, caption && element("p", { className: "quiet" }, caption));
   },
@@ -105,7 +115,7 @@ const BLOCKS = {
   Chart: (chart, page) => {
     const node = element("div", { className: "chart", role: "img", ariaLabel: chart.name });
     node.style.height = `${chart.layout.height ?? 320}px`;
-    page.charts.push([node, chart]);
+    page.undrawn.set(node, chart);
     return node;
   },
 };
@@ -145,7 +155,10 @@ export class Page {
   constructor(host, ...heading) {
     this.host = host;
     this.views = [];
-    this.charts = [];
+    // The panels on the page, by their JSON.
+    this.sections = new Map();
+    this.undrawn = new Map();
+    this.unfolded = new Set();
     this.nav = element("nav", { role: "tablist" });
     this.main = element("main", {});
     document.body.append(element("header", {}, element("div", {}, this.nav, ...heading)), this.main);
@@ -154,6 +167,7 @@ export class Page {
   setDark(dark) {
     if (dark === document.documentElement.classList.contains("dark")) return;
     document.documentElement.classList.toggle("dark", dark);
+    this.sections.clear();
     if (this.views.length) this.show(this.views);
   }
 
@@ -163,9 +177,7 @@ export class Page {
 
   async show(views, name = this.name) {
     const view = views.find((each) => each.name === name) ?? views[0];
-    for (const [node] of this.charts) window.Plotly?.purge(node);
-    const charts = [];
-    Object.assign(this, { views, name: view.name, charts });
+    Object.assign(this, { views, name: view.name });
     this.nav.replaceChildren(...views.map((each) => {
       const onclick = () => {
         this.show(this.views, each.name);
@@ -176,17 +188,38 @@ export class Page {
       return element("button", properties, each.name);
     }));
     this.main.ariaBusy = true;
-    this.main.replaceChildren(...view.panels.map(({ title, subtitle, blocks }) => {
-      const heading = title && element("h2", {}, title, subtitle && element("small", {}, subtitle));
-      const className = title ? "panel" : "opening";
-      return element("section", { className }, heading, ...blocks.map((each) => this.block(each)));
-    }));
-    for (const [node, chart] of charts) {
+    this.place(view.panels);
+    for (const [node, chart] of this.undrawn) {
       const plotly = await (this.plotly ??= this.host.loadPlotly());
-      if (this.charts !== charts) return;
+      // A later call may have drawn or removed it by now.
+      if (!this.undrawn.delete(node) || !node.isConnected) continue;
       await plotly.newPlot(node, structuredClone(chart.data), themed(chart), CONFIG);
     }
-    if (this.charts === charts) this.main.ariaBusy = false;
+    if (!this.undrawn.size) this.main.ariaBusy = false;
+  }
+
+  section({ title, subtitle, blocks }) {
+    const heading = title && element("h2", {}, title, subtitle && element("small", {}, subtitle));
+    const className = title ? "panel" : "opening";
+    return element("section", { className }, heading, ...blocks.map((each) => this.block(each)));
+  }
+
+  // A panel that has not changed is left alone, and so keeps its zoom, scrolling and selection.
+  place(panels) {
+    const earlier = this.sections;
+    this.sections = new Map(panels.map((panel) => {
+      const key = JSON.stringify(panel);
+      return [key, earlier.get(key) ?? this.section(panel)];
+    }));
+    const wanted = [...this.sections.values()];
+    for (const section of [...this.main.children].filter((each) => !wanted.includes(each))) {
+      for (const node of section.querySelectorAll(".chart")) window.Plotly?.purge(node);
+      section.remove();
+    }
+    wanted.forEach((section, index) => {
+      const there = this.main.children[index] ?? null;
+      if (there !== section) this.main.insertBefore(section, there);
+    });
   }
 }
 

@@ -20,6 +20,11 @@ async function get(address) {
   return response.json();
 }
 
+function label({ name, kind, status }) {
+  const unfinished = status && status !== "finished" ? `, ${status}` : "";
+  return `${name} (${KINDS[kind]}${unfinished})`;
+}
+
 // An iframe does not inherit TensorBoard's theme.
 function followTheme(page) {
   const body = parent.document.body;
@@ -43,12 +48,11 @@ export async function render() {
   async function refresh() {
     const runs = await get("runs");
     const run = runs.find((each) => each.name === picker.value) ?? runs[0];
-    const names = JSON.stringify(runs.map((each) => each.name).sort());
+    const names = JSON.stringify(runs.map(label).sort());
     // Replacing the options would close an open picker.
     if (names !== listed) {
       listed = names;
-      const option = ({ name, kind }) => new Option(`${name} (${KINDS[kind]})`, name);
-      picker.replaceChildren(...runs.map(option));
+      picker.replaceChildren(...runs.map((each) => new Option(label(each), each.name)));
       picker.value = run?.name;
       picker.parentNode.hidden = !run;
     }

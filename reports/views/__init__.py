@@ -22,12 +22,13 @@ from .search import search
 from .verification import verification
 
 
-def views_of(document: Document, folder: Path) -> list[View]:
+def views_of(document: Document, folder: Path, now: float | None = None) -> list[View]:
+    """The tab gives `now`, by which a search is running or not. A file cannot know that."""
     if isinstance(document, Summary):
         views = [view(document) for view in (overview, ranks, communication, data, memory)]
         views.append(operators(document, folder))
     elif isinstance(document, SearchResult):
-        views = [search(document)]
+        views = [search(document, now)]
     else:
         views = [verification(document)]
     return [View(view.name, [panel for panel in view.panels if panel.blocks]) for view in views]

@@ -40,6 +40,16 @@ class Snippet:
 
     text: str
     caption: str = ""
+    # What the button copies, where `text` is only an excerpt of it.
+    whole: str | None = None
+
+
+@dataclass
+class Fold:
+    """A headline that opens to show its blocks."""
+
+    head: str
+    blocks: list["PageBlock"]
 
 
 @dataclass
@@ -64,7 +74,7 @@ class Empty:
     text: str
 
 
-PageBlock = Block | Chart | Stack | Snippet | Card | Downloads | Empty
+PageBlock = Block | Chart | Stack | Snippet | Fold | Card | Downloads | Empty
 
 
 @dataclass

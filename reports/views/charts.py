@@ -12,6 +12,7 @@ from .blocks import Chart, Layer, Stack
 # For what is no budget part. It stands out on a light and on a dark page.
 ACCENT = "#8A63D2"
 NEUTRAL = "#8C8C8C"
+WARNING = "#D1495B"
 # Above this many ranks, a row for each is too much to read.
 MAX_ROWS = 16
 ROW_PX = 30

@@ -1,6 +1,7 @@
 """The tab in a real TensorBoard, and report.html, as headless Chromium shows them."""
 
 import json
+import time
 
 import pytest
 from msgspec.structs import replace
@@ -10,11 +11,19 @@ from autotune.launch.target import Target
 from autotune.probes.schedule import Window
 from autotune.reports.page import write_page
 from autotune.reports.palette import PALETTE
-from autotune.reports.search import Recommendation
+from autotune.reports.recommended import recommended_yaml
+from autotune.reports.search_status import MAX_SILENCE_S
 from autotune.reports.summary import Environment, Loader, Operator, SizeClass, TraceTotals
 from autotune.reports.verification import Check, Verification
-from support.browser import Report, plain_tensorboard, quiet_page
-from support.documents import MARKUP, search_result, store, straggler_summary
+from support.browser import Report, chromium, hparams_rows, plain_tensorboard, quiet_page
+from support.documents import (
+    MARKUP,
+    eventful_search,
+    running_search,
+    search_result,
+    store,
+    straggler_summary,
+)
 
 VIEWS = ["Overview", "Ranks", "Communication", "Data", "Memory", "Operators"]
 SLOW_DISK = """
@@ -43,15 +52,39 @@ SHOWN = HTML.partition("\x1b")[0]
 
 
 @pytest.fixture(scope="module")
-def profiled(tmp_path_factory, warm):
+def browser():
+    with chromium() as running:
+        yield running
+
+
+@pytest.fixture
+def page(browser):
+    with quiet_page(browser) as opened:
+        yield opened
+
+
+@pytest.fixture(scope="module")
+def logdir(tmp_path_factory):
+    return tmp_path_factory.mktemp("runs")
+
+
+@pytest.fixture(scope="module")
+def url(logdir):
+    options = ("--path_prefix", "/team/board", "--reload_interval", 1)
+    with plain_tensorboard("--logdir", logdir, *options) as address:
+        yield address
+
+
+@pytest.fixture(scope="module")
+def profiled(tmp_path_factory, logdir):
     project = tmp_path_factory.mktemp("project")
     (project / "train.py").write_text(SLOW_DISK)
-    folder = project / "runs" / "slow disk"
+    folder = logdir / "slow disk"
     folder.mkdir(parents=True)
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(project)
         window = Window(warmup=3, steps=8)
-        profiling.profile(Target.parse(["train.py"], 2), folder, window, {}, warm=warm)
+        profiling.profile(Target.parse(["train.py"], 2), folder, window, {})
     return folder
 
 
@@ -121,57 +154,119 @@ def check_against_the_summary(report, page, folder):
     assert download.value.path().read_bytes() == (folder / ranks[1]["trace"]["file"]).read_bytes()
 
 
-def test_the_page_shows_a_real_profile(profiled):
-    with quiet_page() as page:
-        report = Report.of_file(page, profiled)
-        check_against_the_summary(report, page, profiled)
-        assert not report.is_dark()
-        page.emulate_media(color_scheme="dark")
-        page.locator("html.dark").wait_for()
-        assert report.is_dark()
+def test_the_page_shows_a_real_profile(page, profiled):
+    report = Report.of_file(page, profiled)
+    check_against_the_summary(report, page, profiled)
+    assert not report.is_dark()
+    page.emulate_media(color_scheme="dark")
+    page.locator("html.dark").wait_for()
+    assert report.is_dark()
 
 
-def test_the_tab_shows_a_real_profile_and_follows_a_search(profiled):
-    options = ("--logdir", profiled.parent, "--path_prefix", "/team/board")
-    with quiet_page() as page, plain_tensorboard(*options) as url:
-        report = Report.of_tab(page, url)
-        check_against_the_summary(report, page, profiled)
+def test_the_tab_shows_a_real_profile(page, url, profiled):
+    report = Report.of_tab(page, url)
+    report.pick(profiled.name, shows="Step budget")
+    check_against_the_summary(report, page, profiled)
+    assert report.open("Overview").copy("Findings").startswith("num_workers: ")
 
-        page.context.grant_permissions(["clipboard-read", "clipboard-write"])
-        report.open("Overview").root.get_by_role("button", name="Copy").first.click()
-        report.wait_for("Copied")
-        assert page.evaluate("navigator.clipboard.readText()").startswith("num_workers: ")
+    assert not report.is_dark()
+    page.locator("app-header-dark-mode-toggle button").click()
+    page.get_by_role("menuitem", name="Dark").click()
+    report.root.locator("html.dark").wait_for()
+    assert report.is_dark()
 
-        done = search_result()
-        nothing = Recommendation(config={}, step_ms=500.0)
-        begun = replace(done, verdict="Not finished.", recommended=nothing, trials=done.trials[:1])
-        store(profiled.parent / "tuning", begun)
-        report.pick("tuning", shows=begun.verdict)
-        assert len(report.table("Trials")) == 1
-        store(profiled.parent / "tuning", done)
-        report.wait_for(done.verdict)
-        check_the_search(report, done)
 
-        assert not report.is_dark()
-        page.locator("app-header-dark-mode-toggle button").click()
-        page.get_by_role("menuitem", name="Dark").click()
-        report.root.locator("html.dark").wait_for()
-        assert report.is_dark()
+def test_the_tab_follows_a_search_that_is_killed_and_resumed(page, url, logdir):
+    folder = store(logdir / "tuning", running_search(0, "measuring the baseline"))
+    report = Report.of_tab(page, url)
+    assert report.picked() == "tuning (search, running)"
+    assert "measuring the baseline" in report.text()
+
+    # No file changes when a search is killed.
+    killed = running_search(5, silent_s=MAX_SILENCE_S - 1)
+    killed.trials[4].detail = "The stack of rank 0."
+    store(folder, killed)
+    report.wait_for("probably killed")
+    assert report.picked() == "tuning (search, not responding)"
+    assert "time left" not in report.text()
+
+    report.root.get_by_text("The whole error of #4").click()
+    chart = report.root.get_by_label("progress", exact=True).element_handle()
+    store(folder, replace(killed, running=running_search(5).running))
+    report.wait_for("about 5 min")
+    assert report.picked() == "tuning (search, running)"
+    assert "The stack of rank 0." in report.text()
+    assert chart.evaluate("chart => chart.isConnected"), "a heartbeat must not reset a zoom"
+
+    done = eventful_search(interrupted=True)
+    store(folder, done)
+    report.wait_for("recommends what it had verified")
+    assert report.picked() == "tuning (search, interrupted)"
+    check_the_search(report, done)
+
+
+def test_the_page_shows_a_search(page, tmp_path):
+    result = eventful_search()
+    report = Report.of_file(page, store(tmp_path, result))
+    check_the_search(report, result)
+    # As on another host's plain http.
+    page.evaluate("navigator.clipboard.writeText = undefined")
+    assert report.copy("Recommended") == recommended_yaml(result, result.recommended)
 
 
 def check_the_search(report, result):
     assert "4.00x (95% interval 3.80x to 4.10x)" in report.text()
     assert "passed on 5 updates" in report.text()
-    reasons = [each.reason for each in (*result.trials, *result.declined) if each.reason]
-    assert all(reason in report.text() for reason in reasons)
+    assert report.copy("Recommended") == recommended_yaml(result, result.recommended)
+    assert report.copy("Offered") == recommended_yaml(result, result.offered)
+
+    assert [row["result"] for row in report.table("Trials")[:2]] == ["passed over", "recommended"]
     assert len(report.table("Trials")) == len(result.trials)
+    assert result.trials[6].passed_over in report.panel("Trials").inner_text()
+    for fold in report.root.locator("details:not([open]) summary").element_handles():
+        fold.click()
+    failed = result.trials[4]
+    reasons = [each.reason for each in (*result.trials, *result.declined) if each.reason]
+    for text in (*reasons, failed.detail, failed.log, failed.output):
+        assert text in report.text()
+
     # The rejected trial was the fastest, and must not count.
-    assert report.chart("progress")["best so far"]["y"] == [500, 123, 123]
-    assert report.chart("speed against memory")["baseline"]["x"] == [45]
+    assert report.chart("progress")["best so far"]["y"] == [500, 123, 121, 121]
+    memory = report.chart("speed against memory")
+    assert memory["baseline"]["x"] == [45]
+    assert memory["out of memory, or over the limit"]["x"] == [70]
+    assert set(memory["out of memory before it was timed"]["x"]) == {90}
     assert report.chart("worth")[None]["text"] == ["2.90x", "1.40x"]
 
 
-def test_text_from_a_script_stays_text(tmp_path):
+def test_hparams_keeps_up_with_a_search_and_apart_from_another(page, url, logdir):
+    deadline = time.monotonic() + 120
+
+    def rows_once_there_are(count):
+        while True:
+            rows = hparams_rows(page, url).items()
+            ours = [row for name, row in sorted(rows) if "/search/" in name]
+            if len(ours) == count:
+                return ours
+            assert time.monotonic() < deadline, ours
+
+    store(logdir / "resnet/search", running_search(2))
+    # Until then the tab asks for no rows.
+    while "resnet/search" not in page.request.get(f"{url}data/runs").text():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+    assert rows_once_there_are(2)[1]["(result)"] == "complete"
+    store(logdir / "resnet/search", search_result())
+    other = running_search(1)
+    other.trials[0].step_ms = 50.0
+    store(logdir / "bert/search", other)
+    bert, *resnet = rows_once_there_are(7)
+    assert (bert["trials/step_ms"], resnet[0]["trials/step_ms"]) == (50, 500)
+    assert (resnet[1]["(result)"], resnet[1]["precision"]) == ("recommended", "script's own")
+    page.locator("tf-hparams-table-view").get_by_text("recommended").first.wait_for()
+
+
+def test_text_from_a_script_stays_text(page, tmp_path):
     # Of a command, only a path that exists is shown with such characters.
     script = tmp_path / "<img src=x> <b>.py"
     script.touch()
@@ -183,33 +278,34 @@ def test_text_from_a_script_stays_text(tmp_path):
         rank.collectives[0].name = HTML
         rank.collectives[0].sizes = [SizeClass(bytes=1024, count=1, ms=1, bus_gb_per_s=1)]
     search = search_result(command=[str(script)])
-    search.recommended.changes[0].value = search.trials[4].reason = HTML
+    search.recommended.changes[0].value = search.trials[1].passed_over = HTML
+    search.trials[4] = replace(search.trials[4], reason=HTML, detail=HTML, log=HTML, output=HTML)
+    search.running = running_search(1, phase=HTML).running
     check = Check(name="gradients", passed=False, detail=HTML)
     failed = Verification(passed=False, updates=1, verdict=HTML, checks=[check], detail=HTML)
     expected = [
         (summary, {"Overview": 1, "Communication": 2, "Data": 1, "Operators": 3}),
-        (search, {"Search": 2}),
+        (search, {"Search": 6}),
         (failed, {"Verification": 3}),
     ]
     folder = tmp_path / "<b>"
     folder.mkdir()
-    with quiet_page() as page:
-        for document, views in expected:
-            write_page(folder, document)
-            report = Report.of_file(page, folder)
-            for view, times in views.items():
-                report.open(view)
-                assert page.locator("main").text_content().count(SHOWN) == times, view
-                assert "\x1b" not in page.locator("main").text_content()
-                assert page.locator("body :is(b, img, a[href=x], svg text a)").count() == 0
-                shows_command = view in ("Overview", "Search")
-                assert (script.name in page.locator("main").text_content()) == shows_command
-        assert page.title() == "<b>"
+    for document, views in expected:
+        write_page(folder, document)
+        report = Report.of_file(page, folder)
+        for view, times in views.items():
+            report.open(view)
+            assert page.locator("main").text_content().count(SHOWN) == times, view
+            assert "\x1b" not in page.locator("main").text_content()
+            assert page.locator("body :is(b, img, a[href=x], svg text a)").count() == 0
+            shows_command = view in ("Overview", "Search")
+            assert (script.name in page.locator("main").text_content()) == shows_command
+    assert page.title() == "<b>"
 
 
 @pytest.mark.slow
-def test_the_tab_with_no_run_a_damaged_one_and_512_ranks(tmp_path):
-    with quiet_page() as page, plain_tensorboard("--logdir_spec", f"ours:{tmp_path}") as url:
+def test_the_tab_with_no_run_a_damaged_one_and_512_ranks(page, tmp_path):
+    with plain_tensorboard("--logdir_spec", f"ours:{tmp_path}") as url:
         # TensorBoard keeps a tab without data among its inactive ones.
         report = Report.of_tab(page, url)
         assert "holds no autotune results" in report.text()

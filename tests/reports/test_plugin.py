@@ -67,6 +67,19 @@ def test_a_damaged_or_vanished_run_is_explained(tmp_path):
     assert "is gone" in get(tab, "/views", run="absent").text
 
 
+def test_a_search_of_an_earlier_release_opens_and_a_damaged_one_is_listed(tmp_path):
+    trial = {"number": 0, "config": {}, "state": "complete", "step_ms": 5.0}
+    old = {"schema": 1, "verdict": "Keep it.", "command": [], "world_size": 1, "trials": [trial]}
+    old |= {"baseline": {"step_ms": 5.0}, "recommended": {"config": {}, "step_ms": 5.0}}
+    for name, text in (("old", json.dumps(old)), ("cut", json.dumps(old)[:60])):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "search.json").write_text(text)
+    tab = plugin(logdir=str(tmp_path))
+    statuses = {run["name"]: run["status"] for run in get(tab, "/runs").json}
+    assert statuses == {"old": "finished", "cut": None}
+    assert "Keep it." in get(tab, "/views", run="old").text
+
+
 def test_only_a_runs_own_traces_are_handed_out(tmp_path):
     private = tmp_path / "private.json"
     private.write_text("{}")

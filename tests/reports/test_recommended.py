@@ -34,6 +34,15 @@ def test_no_text_leaves_its_comment():
     config = {"env": {"A": "1", "B": "no"}, "script_args": {"name": "x\ny: z"}}
     change = Change(key="env", value=config["env"], effect="exact", hand_edit=breaks)
     text = recommended_yaml(
-        search_result(command=["-c", breaks]), recommendation(config=config, changes=[change])
+        search_result(command=["-c", breaks], tuned_on=breaks),
+        recommendation(config=config, changes=[change]),
     )
     assert yaml.safe_load(text.encode()) == {"schema": 1, **config}
+
+
+def test_it_ends_with_the_hardware_even_if_the_command_names_it():
+    tuned_on = "# Tuned on: 8 x NVIDIA H100-SXM5-80GB" + " and more" * 12
+    result = search_result(command=["train.py", "--odd", "H100-SXM5-80GB"], tuned_on=tuned_on)
+    text = recommended_yaml(result, result.recommended)
+    assert text.endswith(f"\n\n{tuned_on}\n")
+    assert "--odd '<hidden>'" in text

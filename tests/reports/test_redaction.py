@@ -3,6 +3,7 @@ import shlex
 
 import pytest
 import yaml
+from msgspec.structs import replace
 
 from autotune.config import check_config
 from autotune.errors import UsageError
@@ -16,7 +17,7 @@ from autotune.reports.summary import Finding, Setup
 from autotune.reports.tensorboard import write_search_events, write_summary_events
 from autotune.reports.units import format_config
 from autotune.reports.verification import Verification
-from support.documents import recommendation, search_result, straggler_summary
+from support.documents import recommendation, running_search, search_result, straggler_summary
 
 
 @pytest.fixture(autouse=True)
@@ -177,6 +178,10 @@ def test_a_search_shows_its_choices_and_recommends_real_values(tmp_path):
     result = search_result(verdict=format_config(config), recommended=best)
     result.command = ["train.py", "--odd2", "hunter2"]
     result.trials.append(Trial(number=99, config=config, state="complete", step_ms=1.0))
+    said = "logged in with password=hunter5"
+    result.trials[4] = replace(result.trials[4], detail=said, output=said)
+    result.trials[-1].passed_over = format_config(config)
+    result.running = running_search(1, phase=f"verifying {format_config(config)}").running
     storage.write(tmp_path / "search.json", result)
     write_page(tmp_path, result)
     write_search_events(tmp_path, result)

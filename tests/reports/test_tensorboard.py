@@ -2,13 +2,21 @@ import html
 import re
 
 import pytest
+from msgspec.structs import replace
 from tensorboard.backend.event_processing.plugin_event_multiplexer import EventMultiplexer
 from tensorboard.plugin_util import markdown_to_safe_html
 from tensorboard.plugins.hparams import metadata
 from tensorboard.util.tensor_util import make_ndarray
 
 from autotune.reports.tensorboard import write_search_events, write_summary_events
-from support.documents import MARKUP, rank_summary, search_result, straggler_summary
+from support.documents import (
+    MARKUP,
+    rank_summary,
+    recommendation,
+    running_search,
+    search_result,
+    straggler_summary,
+)
 
 
 def load(folder):
@@ -51,20 +59,73 @@ def test_text_from_a_script_stays_text(tmp_path):
     assert html.unescape(page).count(MARKUP.partition("\x1b")[0]) == 3
 
 
+def run_of(events, name):
+    [run] = [run for run in events.Runs() if run.startswith(name)]
+    return run
+
+
+def sessions(events):
+    return {
+        run: metadata.parse_session_start_info_plugin_data(*content.values())
+        for run, content in events.PluginRunToTagToContent("hparams").items()
+    }
+
+
+def hparams(events):
+    return {
+        run.rpartition("-")[0]: {key: value.string_value for key, value in info.hparams.items()}
+        for run, info in sessions(events).items()
+    }
+
+
+@pytest.mark.parametrize("multifile", [True, False], ids=["autotune view", "--logdir_spec"])
+def test_an_open_tensorboard_shows_what_a_new_one_would(tmp_path, multifile):
+    events = EventMultiplexer(event_file_active_filter=(lambda _: True) if multifile else None)
+    resumed = search_result(verdict="Another wins.", recommended=recommendation(config={}))
+    resumed.trials[1].state = "rejected"
+    for result in (*map(running_search, (0, 1, 2)), search_result(), resumed, search_result()):
+        write_search_events(tmp_path, result)
+        events.AddRunsFromDirectory(str(tmp_path / "events")).Reload()
+        assert events.Runs() == load(tmp_path).Runs()
+        assert hparams(events) == hparams(load(tmp_path))
+        [text] = values(events, run_of(events, "search"), "search")
+        assert result.verdict in text.decode()
+
+
+def test_searches_in_folders_of_one_name_share_no_row(tmp_path):
+    folders = [tmp_path / "a/resnet/search", tmp_path / "b/resnet/search"]
+    for folder in folders:
+        write_search_events(folder, search_result())
+    # As if from another machine, where the path was the same.
+    folders.append(folders[0].rename(tmp_path / "copied"))
+    write_search_events(folders[0], search_result(command=["bert.py"]))
+    assert len({info.group_name for f in folders for info in sessions(load(f)).values()}) == 18
+
+
+def test_a_heartbeat_writes_nothing_and_a_trial_leaves_the_others_alone(tmp_path):
+    def files(result):
+        write_search_events(tmp_path, result)
+        return {(path, path.stat().st_mtime_ns) for path in tmp_path.glob("events/*/*")}
+
+    before = files(running_search(3))
+    later = replace(running_search(3), wall_s=500.0)
+    later.running.seconds_left = 10.0
+    assert files(later) == before
+    assert len(files(running_search(4)) - before) == 2, "the trial and the report"
+
+
 def test_every_trial_has_every_column(tmp_path):
     write_search_events(tmp_path, search_result())
     events = load(tmp_path)
-    rows = {}
-    for run, content in events.PluginRunToTagToContent("hparams").items():
-        info = metadata.parse_session_start_info_plugin_data(*content.values())
-        rows[run] = {key: value.string_value for key, value in info.hparams.items()}
+    rows = hparams(events)
     assert len(rows) == 6
     assert all(row.keys() == rows["trial-00"].keys() for row in rows.values())
     assert rows["trial-00"]["num_workers"] == "script's own"
     assert rows["trial-01"]["num_workers"] == "4"
     assert rows["trial-01"]["(result)"] == "recommended"
-    assert set(values(events, "trial-01", "trials/step_ms")) == {123}
-    assert "trials/step_ms" not in events.Runs()["trial-05"]["tensors"], "it was rejected"
+    assert set(values(events, run_of(events, "trial-01"), "trials/step_ms")) == {123}
+    rejected = events.Runs()[run_of(events, "trial-05")]
+    assert "trials/step_ms" not in rejected["tensors"]
 
 
 def test_writing_again_replaces_our_events_and_nothing_else(tmp_path):
@@ -77,7 +138,7 @@ def test_writing_again_replaces_our_events_and_nothing_else(tmp_path):
     write_summary_events(tmp_path, straggler_summary(ranks=[again]))
     fresh = load(tmp_path)
     assert [run for run in fresh.Runs() if run.startswith("rank")] == ["rank-0"]
-    assert "trial-05" in fresh.Runs()
+    assert run_of(fresh, "trial-05")
     assert theirs.read_text() == "mine"
     for events in (fresh, running.Reload()):
         assert values(events, "rank-0", "budget_per_step/step_ms") == [7, 8]

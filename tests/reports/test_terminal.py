@@ -14,6 +14,7 @@ from autotune.reports.summary import PARTS, TraceTotals
 from autotune.reports.terminal import show_search, show_summary
 from support.documents import (
     MARKUP,
+    eventful_search,
     rank_summary,
     recommendation,
     search_result,
@@ -155,6 +156,13 @@ def test_a_search_without_a_winner_claims_no_gain():
     text = words(search_result(recommended=recommendation(config={}), interrupted=True))
     assert "speed-up" not in text
     assert "interrupted" in text
+
+
+def test_a_faster_trial_and_a_failed_one_say_why():
+    result = eventful_search()
+    text = words(result)
+    assert f"#6 timed faster, but not recommended: {result.trials[6].passed_over}" in text
+    assert f"#4 failed: {result.trials[4].reason} log runs/first/{result.trials[4].log}" in text
 
 
 def test_a_long_search_keeps_its_baseline_in_the_table():

@@ -10,7 +10,7 @@ from autotune.reports.search import Baseline, Recommendation, Trial
 from autotune.reports.summary import Environment
 from autotune.reports.verification import Verification
 from autotune.reports.views import encode, views_of
-from support.documents import rank_summary, search_result, straggler_summary
+from support.documents import rank_summary, running_search, search_result, straggler_summary
 
 PUBLIC_TRACES = Path(__file__).parents[3] / "shared" / "traces"
 
@@ -67,6 +67,21 @@ def test_a_search_with_no_timed_trial():
     )
     assert len(blocks(result, "Empty")) == 2
     assert blocks(result, "Chart") == []
+
+
+def test_each_change_has_its_own_bar_and_one_that_was_not_measured_says_so():
+    result = search_result()
+    result.recommended.changes[0].worth = None
+    [bars] = next(c["data"] for _, c in blocks(result, "Chart") if c["name"] == "worth")
+    assert dict(zip(bars["y"], bars["text"], strict=True)) == {
+        "defer_gradient_sync: true": "1.40x",
+        "num_workers: 4": "not measured",
+    }
+
+
+def test_a_file_does_not_claim_that_a_search_is_running_or_was_killed():
+    [(_, status)] = blocks(running_search(0, silent_s=9999), "Card")
+    assert "when this was written" in status["blocks"][0]["head"]["text"]
 
 
 def test_jitter_does_not_fill_the_heat_maps_scale():

@@ -23,8 +23,8 @@ class Bar(NamedTuple):
 
 
 @contextlib.contextmanager
-def browser_page(width=1600, height=1000):
-    """Yield a playwright page, or skip the test where there is no Chromium."""
+def chromium():
+    """Yield a playwright browser, or skip the test where there is no Chromium."""
     executable = shutil.which("chromium") or shutil.which("chromium-browser")
     if executable is None:
         pytest.skip("needs Chromium on PATH (apt-get install chromium)")
@@ -33,13 +33,21 @@ def browser_page(width=1600, height=1000):
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=executable)
         with contextlib.closing(browser):
-            page = browser.new_page(viewport={"width": width, "height": height})
+            yield browser
+
+
+@contextlib.contextmanager
+def browser_page(width=1600, height=1000, browser=None):
+    """In a browser of its own, unless one is given."""
+    with contextlib.nullcontext(browser) if browser else chromium() as running:
+        page = running.new_page(viewport={"width": width, "height": height})
+        with contextlib.closing(page):
             page.set_default_timeout(90_000)
             yield page
 
 
 @contextlib.contextmanager
-def quiet_page():
+def quiet_page(browser=None):
     """A page that fails the test if it logs an error, or asks for anything on another machine."""
     problems = []
 
@@ -55,7 +63,7 @@ def quiet_page():
     def outside(url):
         return urlsplit(url).scheme in ("http", "https") and urlsplit(url).hostname != HOST
 
-    with browser_page() as page:
+    with browser_page(browser=browser) as page:
         page.on("console", log)
         page.on("pageerror", lambda error: problems.append(str(error)))
         page.route(outside, refuse)
@@ -78,6 +86,23 @@ def plain_tensorboard(*options):
             yield found[1]
         finally:
             process.terminate()
+
+
+def hparams_rows(page, url):
+    """The rows that TensorBoard's HParams tab gets when it opens, by their trial ids."""
+
+    def fills_the_table(response):
+        # The list of runs asks for rows too, without their metrics.
+        return "session_groups" in response.url and '"metric"' in response.request.post_data
+
+    page.goto("about:blank")
+    with page.expect_response(fills_the_table) as answer:
+        page.goto(f"{url}#hparams")
+    return {
+        group["name"]: group["hparams"]
+        | {each["name"]["tag"]: each["value"] for each in group["metricValues"]}
+        for group in answer.value.json()["sessionGroups"]
+    }
 
 
 class Report:
@@ -119,9 +144,23 @@ class Report:
     def text(self):
         return self.root.locator("main").inner_text()
 
-    def table(self, title):
+    def picked(self):
+        return self.root.locator("option:checked").inner_text()
+
+    def panel(self, title):
         heading = self.root.locator("h2", has_text=re.compile(f"^{title}"))
-        rows = self.root.locator("section", has=heading).locator("tr")
+        return self.root.locator("section", has=heading)
+
+    def copy(self, title):
+        """Press the panel's first Copy button, and return what is on the clipboard."""
+        panel = self.panel(title)
+        panel.page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+        panel.get_by_role("button", name="Copy").first.click()
+        panel.get_by_role("button", name="Copied").wait_for()
+        return panel.page.evaluate("navigator.clipboard.readText()")
+
+    def table(self, title):
+        rows = self.panel(title).locator("tr")
         header, *cells = rows.evaluate_all(
             "rows => rows.map(row => [...row.cells].map(cell => cell.textContent))"
         )

@@ -1,5 +1,7 @@
 """Made-up result documents, for tests of what reads them."""
 
+import time
+
 from msgspec.structs import replace
 
 from autotune.profiling import save
@@ -10,6 +12,7 @@ from autotune.reports.search import (
     Change,
     DeclinedValue,
     Recommendation,
+    Running,
     SearchResult,
     Trial,
 )
@@ -41,7 +44,8 @@ def store(folder, document):
         save(folder, document)
     else:
         write_search_events(folder, document)
-        write_page(folder, document)
+        if not document.running:
+            write_page(folder, document)
         storage.write(folder / "search.json", document)
     return folder
 
@@ -188,3 +192,52 @@ def search_result(**changes):
         wall_s=48.0,
     )
     return replace(result, **changes)
+
+
+def eventful_search(**changes):
+    """With an offer, a faster trial that is passed over, a crash, and two that do not fit."""
+    bf16 = Change(key="precision", value="bf16", effect="lossy", hand_edit="autocast", worth=1.2)
+    offered = recommendation(speedup=4.8, speedup_interval=(4.6, 5), step_ms=104.0, needs=["lossy"])
+    offered.config["precision"] = "bf16"
+    offered.changes.append(bf16)
+    result = search_result(offered=offered, tuned_on="# Tuned on: 2 x NVIDIA H100", estimate_s=60)
+    result.trials[3].peak_bytes = 90 * MIB
+    result.trials[4] = replace(
+        result.trials[4],
+        reason="RuntimeError: " + "The graph has changed since the first iteration. " * 8 + "Why?",
+        detail='Traceback (most recent call last):\n  File "train.py", line 9\n    loss.backward()',
+        log="launches/02/logs/rank-1.log",
+        output="epoch 0, loss 2.31\nAborted",
+    )
+    result.trials += [
+        Trial(
+            number=6,
+            config={**result.recommended.config, "bucket_cap_mb": 50},
+            state="complete",
+            step_ms=121.0,
+            peak_bytes=50 * MIB,
+            passed_over="Its gain over the recommended config is within the noise.",
+        ),
+        Trial(
+            number=7,
+            config={"prefetch_factor": 8},
+            state="out_of_memory",
+            step_ms=200.0,
+            peak_bytes=70 * MIB,
+            reason="It needs 70.0 MiB, and the limit is 64.0 MiB.",
+        ),
+    ]
+    return replace(result, **changes)
+
+
+def running_search(trials, phase="trying configs", silent_s=0.0):
+    """`search_result` after its first `trials` trials, as written `silent_s` ago."""
+    baseline_ms, seconds_left = (500.0, 300.0) if trials else (None, None)
+    return search_result(
+        verdict="Not finished.",
+        baseline=Baseline(step_ms=baseline_ms),
+        recommended=Recommendation(config={}, step_ms=baseline_ms),
+        trials=search_result().trials[:trials],
+        declined=[],
+        running=Running(phase=phase, seconds_left=seconds_left, written_at=time.time() - silent_s),
+    )
