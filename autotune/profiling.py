@@ -58,7 +58,7 @@ def _profile(
     on_progress: Callable[[str, status.Progress], object],
     **options: Any,
 ) -> tuple[Target, Summary]:
-    launcher = Launcher(target, options.get("allow_write", ()), on_relaunch, options.get("warm"))
+    launcher = Launcher(target, options.get("allow_write", ()), on_relaunch)
     try:
         outcome = launcher.run(plan, partial(on_progress, "Profiling"), options.get("timeout_s"))
         target = launcher.target

@@ -182,10 +182,12 @@ class Data(Observer):
 
     def _restarted(self, loader: _Loader, call: Call) -> None:
         self._restarts.append(loader.index)
-        if loader.position == 1 and loader.record.batches_per_epoch != 1:
-            pending = self._pending.batches
-            pending[:] = [each for each in pending if each[0] is not loader]  # A peek.
-        loader.position = 0
+        resumed = self.runtime.resumes_epoch
+        if not resumed:
+            if loader.position == 1 and loader.record.batches_per_epoch != 1:
+                pending = self._pending.batches
+                pending[:] = [each for each in pending if each[0] is not loader]  # A peek.
+            loader.position = 0
         if isinstance(call.result, private.LoaderIterator):
             self._sizes[call.result] = self._drawn or deque()
         # A knob, or the script, may have changed these since the loader was first seen.
@@ -198,7 +200,8 @@ class Data(Observer):
         sampler = getattr(call.subject.batch_sampler, "sampler", call.subject.sampler)
         # A subclass may advance by itself, so only the stock iteration is judged.
         stock = getattr(type(sampler), "__iter__", None) is DistributedSampler.__iter__
-        loader.sampler_epoch = sampler.epoch + sampler.seed if stock and sampler.shuffle else None
+        judged = stock and sampler.shuffle and not resumed
+        loader.sampler_epoch = sampler.epoch + sampler.seed if judged else None
 
     def _drew(self, indices: object, args: tuple[Any, ...], kwargs: object) -> None:
         if self._current is None:

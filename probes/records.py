@@ -228,6 +228,8 @@ class RankRecord:
     # Relative to the job's folder.
     trace: str | None = None
     notes: list[str] = field(default_factory=list)
+    # The keys that were switched on in mid-run and could not be honoured, each with its reason.
+    declined: dict[str, str] = field(default_factory=dict)
 
 
 def record_path(folder: Path, rank: int) -> Path:
@@ -235,8 +237,8 @@ def record_path(folder: Path, rank: int) -> Path:
 
 
 def write_json(path: Path, document: Any) -> None:
-    """Write a dataclass so that a reader in another process never sees half of it."""
+    """Write a dataclass or plain data so that another process never reads half of it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}")
-    partial.write_text(json.dumps(dataclasses.asdict(document)))
+    partial.write_text(json.dumps(document, default=dataclasses.asdict))
     partial.replace(path)

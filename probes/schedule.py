@@ -11,7 +11,7 @@ _MAX_WARMUP = 40
 _MAX_WARMUP_SECONDS = 60.0
 _STEPS_COMPARED = 2
 _SETTLED_WITHIN = 1.1
-_AS_EXPECTED_WITHIN = 1.03
+_SWITCHED_WARMUP_SECONDS = 0.05
 _STEPS_WHEN_GIVING_UP = 3
 _LONGEST_PERIOD = 48
 
@@ -29,14 +29,16 @@ class Window:
     max_steps: int = 300
     # The first of them only starts the profiler up.
     traced_steps: int = 4
+    # A trace can leave CUDA slow, which matters to a job that goes on being timed.
+    traces_gpu: bool = True
     # When settled steps take longer than this, time only a few and trace none.
     give_up_ms: float | None = None
     # The script is known to repeat itself after this many steps, so whole periods are timed.
     period: int = 1
     # These three only matter without `warmup`, which is never shorter than the first.
     least_warmup: int = 0
-    # The step time of an earlier run. A step that is as quick shows that warm-up is over.
-    expected_ms: float | None = None
+    # The job has been training, and has only switched its config, so `least_warmup` is enough.
+    switched: bool = False
     # When even the quickest of the first steps takes longer than this, time one and trace none.
     abandon_ms: float | None = None
 
@@ -59,14 +61,15 @@ def decide(
     loader can sustain. Stalls repeat every `period` steps, so whole periods are timed.
     """
     start = len(seconds) + 1
+    seen = _STEPS_COMPARED if window.switched else MIN_WARMUP
     if window.warmup is not None:
         if start < window.warmup:
             return None
     elif start < window.least_warmup:
         return None
-    elif len(seconds) >= MIN_WARMUP and min(seconds[1:]) * 1e3 > (window.abandon_ms or math.inf):
+    elif len(seconds) >= seen and min(seconds[1:]) * 1e3 > (window.abandon_ms or math.inf):
         return Schedule(start, start + 1, start + 1)
-    elif not (_as_expected(window, seconds, queued_steps) or _settled(seconds, queued_steps)):
+    elif not (_drained if window.switched else _settled)(seconds, queued_steps):
         return None
     both = math.lcm(period, window.period)
     period = both if both <= _LONGEST_PERIOD else max(period, window.period)
@@ -82,10 +85,10 @@ def decide(
     return Schedule(start, start + steps, start + steps + window.traced_steps)
 
 
-def _as_expected(window: Window, seconds: Sequence[float], queued_steps: int) -> bool:
-    if window.expected_ms is None or len(seconds) < max(MIN_WARMUP - 1, queued_steps):
-        return False
-    return seconds[-1] * 1e3 <= _AS_EXPECTED_WITHIN * window.expected_ms
+def _drained(seconds: Sequence[float], queued_steps: int) -> bool:
+    """The workers have filled their queue while the ranks waited for the switch."""
+    long_enough = sum(seconds) >= _SWITCHED_WARMUP_SECONDS or len(seconds) >= 2 * MIN_WARMUP
+    return long_enough and len(seconds) + 1 >= queued_steps
 
 
 def _settled(seconds: Sequence[float], queued_steps: int) -> bool:

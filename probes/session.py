@@ -77,6 +77,8 @@ class Session:
         if self.peers is None:
             self.peers = Peers(self._namespace)
             self._training.device = self._find_device(optimizer)
+            if self._training.device.type != "cpu" and not self._window.traces_gpu:
+                self._window = dataclasses.replace(self._window, traced_steps=0)
             self._on_first_update(self.peers)
         step = Step([])
         for observer in self._at_each_step:

@@ -106,13 +106,13 @@ def marked(folder: Path, name: str) -> bool:
     return (folder_of(folder) / name).exists()
 
 
-def mark_done(folder: Path, rank: int, world_size: int) -> None:
-    """Say that this rank has written all it will, and that we stopped it."""
-    mark(folder, f"done-{rank}-of-{world_size}")
+def mark_done(folder: Path, rank: int, world_size: int, name: str = "done") -> None:
+    """Say that this rank has written all it will: by default, because we have stopped it."""
+    mark(folder, f"{name}-{rank}-of-{world_size}")
 
 
-def all_done(folder: Path) -> bool:
-    names = [path.name for path in folder_of(folder).glob("done-*")]
+def all_done(folder: Path, name: str = "done") -> bool:
+    names = [path.name for path in folder_of(folder).glob(f"{name}-*")]
     return bool(names) and len(names) >= int(names[0].rpartition("-")[2])
 
 

@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import importlib.util
 import signal
@@ -7,7 +8,7 @@ import sys
 import pytest
 
 from support.jobs import Jobs
-from support.warm_parent import COMPILER, FrozenParent
+from support.warm_parent import COMPILER, WarmParent, forking_from
 
 
 @functools.cache
@@ -27,32 +28,36 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
-@pytest.fixture(scope="session")
-def warm():
-    with FrozenParent(*COMPILER) as parent:
-        yield parent
+@pytest.fixture(scope="session", autouse=True)
+def forked_ranks():
+    """For jobs that a test starts in its own process. The installed command starts them cold."""
+    with WarmParent(*COMPILER).forking():
+        yield
+
+
+@pytest.fixture(autouse=True)
+def cold_on_a_gpu(request):
+    with forking_from(None) if request.node.get_closest_marker("gpu") else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture(scope="session")
-def warm_with_trainer():
+def parent_with_trainer():
     if not importlib.util.find_spec("transformers"):
         pytest.skip("needs the `frameworks` extra")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("HF_HUB_OFFLINE", "1")
-        parent = FrozenParent("transformers.trainer")
-    with parent:
+    with contextlib.closing(WarmParent("transformers.trainer", HF_HUB_OFFLINE="1")) as parent:
         yield parent
 
 
 @pytest.fixture
-def trainer_jobs(jobs, warm_with_trainer):
-    jobs.warm = warm_with_trainer
-    return jobs
+def trainer_jobs(jobs, parent_with_trainer):
+    with forking_from(parent_with_trainer):
+        yield jobs
 
 
 @pytest.fixture
-def jobs(request, warm, tmp_path, monkeypatch):
-    """Runs real ranks from a fresh working folder. On CPU they are forked, which is quick."""
+def jobs(tmp_path, monkeypatch):
+    """Runs real ranks from a fresh working folder."""
     (tmp_path / "project").mkdir()
     monkeypatch.chdir(tmp_path / "project")
-    return Jobs(tmp_path, None if request.node.get_closest_marker("gpu") else warm)
+    return Jobs(tmp_path)

@@ -48,7 +48,7 @@ def stalled(*, cores=True, stream=False):
 def advised(jobs, records, *words):
     """The made-up records decide what is proposed, and the real script what is accepted."""
     folder, target = jobs.new_folder(), jobs.target(toy_script(jobs, LOOP), *words)
-    summary = advise(records, {}, Environment(), dry_run=DryRuns(target, folder, warm=jobs.warm))
+    summary = advise(records, {}, Environment(), dry_run=DryRuns(target, folder))
     assert not folder.exists()
     return summary
 
@@ -126,6 +126,6 @@ def test_a_profile_makes_a_dry_run_and_survives_ctrl_c_in_it(jobs, monkeypatch):
     monkeypatch.setattr(dry_run, "run_job", interrupted)
     folder, target = jobs.new_folder(), jobs.target(toy_script(jobs, LOOP), "slow")
     with pytest.raises(KeyboardInterrupt):
-        profile(target, folder, Window(warmup=3, steps=6, traced_steps=0), {}, warm=jobs.warm)
+        profile(target, folder, Window(warmup=3, steps=6, traced_steps=0), {})
     assert "num_workers" in tried[0]
     assert json.loads((folder / SUMMARY).read_text())["steps"] == 6

@@ -63,4 +63,4 @@ def test_no_knob_imports_another(graphs):
 
 
 def test_a_rank_imports_nothing_of_the_supervisor(graphs):
-    assert graphs["autotune.launch"]["in_rank"] <= {"plan", "file_transfer", "scratch"}
+    assert graphs["autotune.launch"]["in_rank"] <= {"plan", "orders", "file_transfer", "scratch"}

@@ -21,7 +21,7 @@ SHORT = """
 
 def profiled(jobs, window, *words, **options):
     folder, target = jobs.new_folder(), jobs.target(toy_script(jobs, SHORT), *words)
-    return folder, profile(target, folder, window, {}, warm=jobs.warm, **options)[1]
+    return folder, profile(target, folder, window, {}, **options)[1]
 
 
 @pytest.mark.parametrize(

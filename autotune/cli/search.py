@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ..errors import UsageError
+from ..search.budget import Budget
 from . import options
 from .nodes import across_nodes
 from .output import print_json, say, stdout
@@ -33,7 +34,7 @@ def search(
     ] = 20,
     timeout: Annotated[
         float | None,
-        _option("SECONDS", "Stop trying in time to confirm the best by then.", _BUDGET, min=1),
+        _option("SECONDS", "The most that the whole search may take.", _BUDGET, min=1),
     ] = None,
     trial_timeout: Annotated[
         float | None, _option("SECONDS", "End a trial that takes longer.", _BUDGET, min=1)
@@ -77,6 +78,7 @@ def search(
     rdzv_endpoint: options.RdzvEndpoint = None,
 ) -> None:
     """Find faster settings that train the same model. By default, for the script last profiled."""
+    budget = Budget(timeout)
     from .. import last_profile
     from ..launch.target import Target
     from ..reports.redaction import shown_command
@@ -86,7 +88,6 @@ def search(
         raise UsageError("--exact tries nothing that needs consent, so it cannot go with --accept")
     wanted = asked.Options(
         trials=trials,
-        timeout_s=timeout,
         trial_timeout_s=trial_timeout,
         seed=seed,
         steps=steps,
@@ -112,18 +113,20 @@ def search(
     say(f"Searching for: {shown_command(target.arguments())}")
     with across_nodes(target, wanted.allow_write):
         if dry_run:
-            _show_outlook(target, wanted, output, json)
+            _show_outlook(target, wanted, budget, output, json)
         else:
-            _search(target, wanted, output, json)
+            _search(target, wanted, budget, output, json)
 
 
-def _show_outlook(target: "Target", wanted: "Options", output: Path | None, json: bool) -> None:
+def _show_outlook(
+    target: "Target", wanted: "Options", budget: Budget, output: Path | None, json: bool
+) -> None:
     from ..search import running
     from .search_display import SearchDisplay
 
     folder = running.search_folder(output or Path(tempfile.mkdtemp(prefix="autotune-")))
     with SearchDisplay() as display:
-        outlook = running.outlook(target, wanted, folder, display)
+        outlook = running.outlook(target, wanted, folder, display, budget)
     # After a failure it stays, since the message points to its logs.
     if output is None:
         shutil.rmtree(folder)
@@ -133,16 +136,18 @@ def _show_outlook(target: "Target", wanted: "Options", output: Path | None, json
         print(display.describe(outlook))
 
 
-def _search(target: "Target", wanted: "Options", output: Path | None, json: bool) -> None:
+def _search(
+    target: "Target", wanted: "Options", budget: Budget, output: Path | None, json: bool
+) -> None:
     from ..reports.terminal import show_search
     from ..search import results, running
     from .search_display import SearchDisplay
 
     folder = running.search_folder(output)
     with SearchDisplay() as display:
-        result = running.search(target, wanted, folder, display)
+        result = running.search(target, wanted, folder, display, budget)
     following = None
-    if result.interrupted:
+    if result.interrupted or (results.has_answer(result) and not results.has_verdict(result)):
         again = [] if output else ["--output", str(folder)]
         following = shlex.join(["autotune", "search", *again, *sys.argv[2:]])
     elif result.recommended.config:

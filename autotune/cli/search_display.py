@@ -14,7 +14,7 @@ from ..probes.status import Progress
 from ..reports.redaction import for_terminal
 from ..reports.search import SearchResult, Trial
 from ..reports.units import format_config, format_list, format_ms, format_value, one_line
-from ..search.exploring import Outlook
+from ..search.progress import Outlook
 from .output import say, say_relaunching
 
 _ROWS = 8
@@ -43,8 +43,10 @@ class SearchDisplay:
 
     def progress(self, title: str, progress: Progress) -> None:
         # A trial gets its line when it has ended.
-        if not self._is_live and title != self._title and not title.startswith("Trial"):
-            say(f"{title} ...")
+        phase = title.partition(",")[0]
+        is_new = phase != self._title.partition(",")[0] and not phase.startswith("Trial")
+        if is_new and not self._is_live:
+            say(f"{phase} ...{self._time_left()}")
         self._title, self._stage = title, progress.stage
 
     def relaunching(self, target: Target) -> None:
@@ -64,7 +66,8 @@ class SearchDisplay:
     def describe(outlook: Outlook) -> str:
         outlook = for_terminal(outlook)
         lines = [f"A step takes {format_ms(outlook.step_ms)}. {outlook.diagnosis}"]
-        lines.append(f"Plan: up to {outlook.trials} trials, in up to {_about(outlook.seconds)}, of")
+        whole = f"about {_about(outlook.seconds)} in all"
+        lines.append(f"Plan: up to {outlook.trials} trials and their verification, {whole}, of")
         lines += [
             f"  {name}: {', '.join(map(format_value, values))}"
             for name, values in outlook.values.items()
@@ -82,10 +85,12 @@ class SearchDisplay:
         for place, trial in enumerate(ranked[:_ROWS]):
             table.add_row(*map(Text, _cells(trial)), style="" if place else "bold")
         status = f"{self._title}: {self._stage}" if self._title else "Starting"
-        if self._ends and self._ends > time.monotonic():
-            status += f" (up to {_about(self._ends - time.monotonic())} left)"
-        self._spinner.update(text=Text(status))
+        self._spinner.update(text=Text(status + self._time_left()))
         return Group(*([table] if ranked else []), self._spinner)
+
+    def _time_left(self) -> str:
+        left_s = self._ends - time.monotonic() if self._ends else 0
+        return f" (about {_about(left_s)} left)" if left_s > 0 else ""
 
 
 def _cells(trial: Trial) -> list[str]:

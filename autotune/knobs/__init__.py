@@ -1,7 +1,7 @@
 """The settings that can be changed in an unmodified script."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 from .base import AnyKnob, Config, Effect
 from .common import fallback
@@ -9,6 +9,7 @@ from .common import fallback
 if TYPE_CHECKING:
     from ..probes.runtime.events import Runtime
     from ..probes.runtime.patching import Patcher
+    from ..reports.summary import Summary
 
 # A package, and a class in its `knob.py`. They are installed in this order, so a later knob's
 # patches wrap an earlier one's.
@@ -69,6 +70,17 @@ def install(config: Config, runtime: "Runtime", measured: bool = False) -> None:
     fallback.install(runtime, measured)
     for knob in used_by(config):
         knob.install(config[knob.key], config, runtime)
+
+
+def switchable(config: Config, baseline: "Summary") -> dict[str, Any]:
+    """The keys that a job of this script can change as it runs with the others."""
+    used = used_by(config)
+    held = {part for knob in used for part in knob.holds}
+    return {
+        knob.key: config[knob.key]
+        for knob in used
+        if knob.switches not in held and knob.can_switch(config[knob.key], config, baseline)
+    }
 
 
 def used_by(config: Config) -> list[AnyKnob]:

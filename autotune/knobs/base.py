@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 Config = Mapping[str, Any]
 Value = TypeVar("Value")
 Effect = Literal["exact", "resampled", "reordered", "recounted", "lossy"]
+# Of a running job: its loaders, its DDP wrappers, and the rest of its step.
+Part = Literal["loader", "reducer", "step"]
 
 COMPUTE = ("forward", "backward")
 UNSHOWN = "a short trial cannot show that it is safe, or what it is worth"
@@ -49,6 +51,11 @@ class Knob(ABC, Generic[Value]):
     relieves: ClassVar[tuple[str, ...]] = ()
     # False where a short trial cannot show its safety or its worth: `--knobs` must then name it.
     searched_by_default: ClassVar[bool] = True
+    # The part of a running job in which a search can install it, and close its runtime again to
+    # leave no trace. Loaders and DDP wrappers are then started anew. With None it costs a launch.
+    switches: ClassVar[Part | None] = None
+    # The parts in which no key can switch beside this one.
+    holds: ClassVar[tuple[Part, ...]] = ()
 
     @abstractmethod
     def check(self, value: object) -> None:
@@ -100,6 +107,11 @@ class Knob(ABC, Generic[Value]):
         """Why the search tries this candidate only if `--knobs` names the key."""
         return None if self.searched_by_default else UNSHOWN
 
+    def can_switch(self, value: Value, config: Config, baseline: "Summary") -> bool:
+        # A new reducer would lose the state of the script's hook.
+        own_hook = self.switches == "reducer" and baseline.setup and baseline.setup.comm_hook
+        return self.switches is not None and not own_hook
+
     def gain(self, value: Value, summary: "Summary") -> float:
         """The share of a run's step that this value may save: the order of the search's trials."""
         # Compute shrinks by a little, where a stall or a transfer can vanish.
@@ -142,7 +154,8 @@ class Knob(ABC, Generic[Value]):
 
     @abstractmethod
     def install(self, value: Value, config: Config, runtime: "Runtime") -> None:
-        """Patch torch, which has just been imported. The script has built nothing yet.
+        """Patch torch, which has just been imported. Unless the key `switches`, the script has
+        built nothing yet.
 
         Launchers and loader workers come through here too. A key that is never honoured must
         decline by the first update.

@@ -14,7 +14,7 @@ EVERYTHING = ("records", "fingerprints", "traces", "logs", *STATUS)
 _NAME = re.compile(
     r"(records|fingerprints|traces|logs)/rank-\d{1,9}\.(json|json\.gz|log)"
     r"|status/(progress\.json|(pulse|failure)-[\w-]{1,40}\.json|done-\d{1,9}-of-\d{1,9}"
-    r"|needs-cold-start|reached)",
+    r"|reached)",
     re.ASCII,
 )
 

@@ -21,9 +21,7 @@ LOGGED_VARIABLE = "AUTOTUNE_LOGGED_RANK"
 # What the training script tells its descendants: see `children.py`. A script that we start with no
 # launcher finds the second there.
 TRAINER_VARIABLE, BARE_TARGET = "AUTOTUNE_TRAINING_SCRIPT", "target"
-# The status mark of a script that sets variables before it imports torch.
-NEEDS_COLD_START = "needs-cold-start"
-# More status marks. The first two say who starts the ranks, and are absent on a node that does
+# Status marks. The first two say who starts the ranks, and are absent on a node that does
 # not share the folder. Then: some process of the job has imported torch; the job is about to be
 # ended, so ranks should write what they have.
 OWN_LAUNCH, USERS_LAUNCH = "own-launch", "users-launch"
@@ -47,14 +45,19 @@ class Plan:
     window: Window | None = None
     # Whether each rank's output goes to a log, instead of where the launcher sends it.
     logs: bool = True
-    # Record this for `verify`, and then stop.
+    # Record this for `verify`. Without a window, stop then.
     fingerprint: Request | None = None
     # Warn if the job runs on anything else.
     tuned_on: TunedOn | None = None
+    # More keys, which can be switched. The job then waits for orders instead of stopping.
+    live: dict[str, Any] | None = None
+
+    def encode(self) -> str:
+        return json.dumps(dataclasses.asdict(self))
 
     def environment(self) -> dict[str, str]:
         path = os.pathsep.join(filter(None, (str(HOOK_FOLDER), os.environ.get("PYTHONPATH"))))
-        variables = {VARIABLE: json.dumps(dataclasses.asdict(self)), "PYTHONPATH": path}
+        variables = {VARIABLE: self.encode(), "PYTHONPATH": path}
         # We may ourselves descend from a job, as when a script submits its own continuation.
         variables |= {TRAINER_VARIABLE: "", REWRITTEN_VARIABLE: "{}"}
         if self.fingerprint:

@@ -1,261 +1,188 @@
 """Measures the finalists again. A search's best score flatters: it is the luckiest of many."""
 
-import contextlib
 import math
 import statistics
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from ..reports.units import format_config, format_ms
-from .close_calls import CloseCalls
-from .history import History
-from .intervals import Ratio, speedup
+from .blocks import CLEAR_GAIN
+from .exploring import Explorer
+from .intervals import LOOKS, Ratio, paired, unpaired
 from .journal import Entry
 from .memory_model import least_bytes
-from .objective import trial_window
-from .options import Options
-from .space import Space, choice_of, identity, is_lossy
-from .trial_runner import Config, Measurement, TrialRunner
+from .space import choice_of, margin_over
+from .trial_runner import Config
 
-# The whole interval must lie above this. It also makes up for looking after every round.
+# The whole interval must lie above this.
 SURE_GAIN = 1.02
-# What a key must be worth to stay. One that rounds the arithmetic must be worth more.
-MIN_GAIN, MIN_LOSSY_GAIN = 1.03, 1.05
-_CLEAR_GAIN = 1.25
-_FEWEST_PAIRS, _MOST_PAIRS = 2, 6
-_ROUNDS = range(3, 17)
-# More than these are run only for a gain that they are likely to prove.
-_USUAL_ROUNDS = 8
-_ROUNDS_FOR_A_SMALL_GAIN = 5
-_COLD_WITHIN, _COLD_ATTEMPTS = 1.25, 2
+_PAIRS_TO_WEIGH = range(2, 7)
+_COLD_WITHIN = 1.25
+_MOST_LAUNCHES_EACH = 3
 
 
-class Unusable(Exception):
-    """A finalist failed when it was run again."""
-
-    def __init__(self, config: Config, measured: Measurement) -> None:
-        assert measured.failure is not None
-        super().__init__(f"when it was run again, {measured.failure.headline}")
-        self.config = config
-
-
-@dataclass
+@dataclass(eq=False)
 class Finalist:
+    # The trial that it was trimmed from.
+    source: Entry
     config: Config
     peak_bytes: int | None
-    # By dimension. One that is missing is needed to fit in memory, or is the only one.
+    # By dimension. One that is missing is needed to fit in memory, or was not weighed.
     worth: dict[str, float] = field(default_factory=dict)
-    # Dimensions that were kept before their worth was known.
-    unweighed: list[str] = field(default_factory=list)
     step_ms: float | None = None
+    baseline_ms: float | None = None
     ratio: Ratio | None = None
+
+    @property
+    def wins(self) -> bool:
+        return self.ratio is not None and self.ratio.low > SURE_GAIN
 
 
 class Confirmer:
-    def __init__(
-        self,
-        runner: TrialRunner,
-        space: Space,
-        history: History,
-        options: Options,
-        folder: Path,
-        limit: int | None,
-        has_time: Callable[[], bool] = lambda: True,
-    ) -> None:
-        assert history.anchor is not None
-        self._runner, self._space, self._history = runner, space, history
-        self._options, self._folder, self._limit = options, folder, limit
-        self._anchor = history.anchor
-        self._baseline = history.summary(history.anchor)
-        self._runs: dict[str, list[Measurement]] = {}
-        # Changes whose place in one finalist was so plain that another need not try without them.
-        self._plainly_earned: set[str] = set()
-        self.baseline_ms: float | None = None
+    """Its methods raise `Unusable`."""
+
+    def __init__(self, explorer: Explorer) -> None:
+        assert explorer.history.anchor is not None
+        self._explorer, self._blocks, self._space = explorer, explorer.blocks, explorer.space
+        self._history, self._budget = explorer.history, explorer.budget
+        self._own = explorer.history.anchor.trial.config
         self.notes: list[str] = []
-        self._close_calls = CloseCalls(history, has_time)
 
-    def rank(self) -> None:
-        """Run the leading trials again, if noise may have put them in their order."""
-
-        def measure(entry: Entry) -> float | None:
-            try:
-                return self._ms("Running close calls again", entry.trial.config)
-            except Unusable as error:
-                if entry is not self._anchor:
-                    entry.trial.state, entry.trial.reason = "failed", str(error)
-                return None
-
-        self._close_calls.race(measure)
-
-    def trim(self, config: Config, rival: Config | None = None) -> Finalist:
+    def trim(self, finalist: Finalist, settled: Config) -> None:
         """Take each change out in turn, those of a high tier first, and keep those that are missed.
 
-        `rival` is another finalist. If it only lacks one change, the rounds will weigh that one.
+        The values of `settled` have earned their place already.
         """
-        finalist = Finalist(config, self._peak(config))
-        choice = choice_of(config)
-        for name in sorted(choice, key=lambda each: -self._space.tier(each, choice[each])):
-            without = self._without(finalist.config, name)
+        space, choice = self._space, choice_of(finalist.config)
+        needing = {name: {*choice} - {*choice_of(self._without(finalist, name))} for name in choice}
+        for name in sorted(choice, key=lambda n: (-space.tier(n, choice[n]), len(needing[n]))):
+            config, without = finalist.config, self._without(finalist, name)
             # The rounds against the baseline will say what the last change is worth.
-            if not without or without == finalist.config:
+            known = without in ({}, config) or choice_of(settled).get(name) == choice[name]
+            apart = space.fixed_part(without) != space.fixed_part(config)
+            if known or apart or not (self._has_time() and self._fits(without)):
                 continue
-            if without == rival or identity([name, choice[name]]) in self._plainly_earned:
-                finalist.unweighed.append(name)
-                continue
-            worth = self._worth(finalist.config, without)
-            if worth is None:
-                continue
-            if worth >= _CLEAR_GAIN:
-                # The figure itself may rest on one lucky trial, so it waits for the fresh runs.
-                self._plainly_earned.add(identity([name, choice[name]]))
-                finalist.unweighed.append(name)
-            elif worth >= margin_over(without, finalist.config):
-                finalist.worth[name] = worth
+            margin = margin_over(without, config)
+            worth = self._blocks.ratio(
+                "Weighing each change", without, config, margin, _PAIRS_TO_WEIGH, self._has_time
+            )
+            if worth >= margin:
+                dependants = needing[name] - {name}
+                finalist.worth[name] = worth / math.prod(
+                    finalist.worth.get(n, 1) for n in dependants
+                )
             else:
                 finalist.config, finalist.peak_bytes = without, self._peak(without)
-        return finalist
 
-    def weigh(self, winner: Finalist, finalists: list[Finalist]) -> None:
-        """Fill in what `trim` did not have to measure in order to keep a change."""
-        for name in winner.unweighed:
-            without = self._without(winner.config, name)
-            if not without or without == winner.config:
-                continue
-            rival = next((each for each in finalists if each.config == without), None)
-            if rival and rival.step_ms and winner.step_ms:
-                winner.worth[name] = rival.step_ms / winner.step_ms
-            else:
-                with contextlib.suppress(Unusable):
-                    if worth := self._worth(winner.config, without):
-                        winner.worth[name] = worth
+    def in_pairs(self, finalists: list[Finalist]) -> None:
+        """Fill in their speed-ups, from new blocks in turn with the baseline's."""
+        times: dict[Finalist | None, list[float]] = {None: [], **{each: [] for each in finalists}}
+        for number in range(1, LOOKS[-1] + 1):
+            # Forth and back, so that nobody always runs first.
+            for each in list(times)[:: 1 if number % 2 else -1]:
+                config = each.config if each else self._own
+                times[each].append(self._blocks.ms(f"Confirming, round {number}", config))
+            for finalist in filter(None, list(times)) if number > 1 else ():
+                finalist.ratio = paired(times[None], times[finalist])
+                finalist.step_ms = statistics.geometric_mean(times[finalist])
+                finalist.baseline_ms = statistics.geometric_mean(times[None])
+                if number in LOOKS and self._is_settled(finalist.ratio, number):
+                    del times[finalist]
+            if len(times) == 1 or (number > 1 and not self._has_time_for_a_round()):
+                return
 
-    def _without(self, config: Config, name: str) -> Config | None:
-        return self._space.config({k: v for k, v in choice_of(config).items() if k != name})
-
-    def confirm(self, finalists: list[Finalist]) -> None:
-        """Fill in their step times and speed-ups, from new runs in turn with the baseline."""
-        self._rounds(finalists, cold=False)
-        leader = min(finalists, key=lambda finalist: finalist.step_ms or 0)
-        if not self._runner.warm or (self._anchor.trial.state == "complete" and not wins(leader)):
+    def check_cold(self, finalist: Finalist, others: list[Finalist]) -> None:
+        """After its verification, whose cold start must bear out the running job's figure."""
+        assert finalist.ratio is not None
+        assert finalist.step_ms is not None
+        config, title = finalist.config, "Starting the winner cold"
+        last = self._blocks.of(config)[-1]
+        if last.switched or last.ms <= _COLD_WITHIN * finalist.step_ms:
             return
-        assert leader.step_ms is not None
-        # One slow run may be a hiccup, and all the rounds cost many.
-        for _ in range(_COLD_ATTEMPTS):
-            cold_ms = self._ms("Starting the winner cold", leader.config, cold=True)
-            if cold_ms <= _COLD_WITHIN * leader.step_ms:
+        if self._has_time_for_a_launch():
+            # That launch may have met a slower machine. This one has the baseline beside it.
+            self._explorer.runner.stop()
+            cold_ms = self._blocks.ms(title, config)
+            if (
+                _COLD_WITHIN * self._blocks.ms(title, self._own) / cold_ms
+                >= finalist.ratio.estimate
+            ):
                 return
         self.notes.append(
-            f"From a cold start {format_config(leader.config)} took {format_ms(cold_ms)}, and "
-            f"forked {format_ms(leader.step_ms)}, so the speed-up is from cold starts alone."
+            f"From a cold start {format_config(config)} took {format_ms(last.ms)}, and in the "
+            f"running job {format_ms(finalist.step_ms)}, so the speed-up is from cold starts alone."
         )
-        self._rounds(finalists, cold=True)
+        self.across_launches(finalist, others, cold=True)
 
-    def _rounds(self, finalists: list[Finalist], cold: bool) -> None:
-        own = self._anchor.trial.config
-        # A baseline that cannot run is no opponent, and neither is its stand-in.
-        configs = [*([] if own else [own]), *(finalist.config for finalist in finalists)]
-        times: list[list[float]] = [[] for _ in configs]
-        for number in range(1, _ROUNDS.stop):
-            # Forth and back, so that nobody always runs first.
-            for index in range(len(configs))[:: 1 if number % 2 else -1]:
-                times[index].append(self._ms(f"Confirming, round {number}", configs[index], cold))
-            for finalist, measured in zip(finalists, times[-len(finalists) :], strict=True):
-                finalist.step_ms = statistics.geometric_mean(measured)
-                if number in _ROUNDS and not own:
-                    finalist.ratio = speedup(times[0], measured)
-            if own or (number in _ROUNDS and all(self._is_settled(f, number) for f in finalists)):
-                break
-        self.baseline_ms = None if own else statistics.geometric_mean(times[0])
+    def across_launches(
+        self, finalist: Finalist, others: list[Finalist], cold: bool = False
+    ) -> None:
+        """For one that cannot share a launch with the baseline. Each launch gives one figure."""
+        while True:
+            own, base = self._blocks.by_launch(finalist.config, cold), self._baselines(others)
+            finalist.step_ms = statistics.geometric_mean(own.values()) if own else None
+            if own and base and not self._own:
+                finalist.ratio = unpaired(list(base.values()), list(own.values()))
+                finalist.baseline_ms = statistics.geometric_mean(base.values())
+            # A baseline from before and after shows a machine that has changed in between.
+            enough = len(own) > 1 and len(base) > 1 and max(base) > min(own)
+            most = min(len(own), len(base)) >= _MOST_LAUNCHES_EACH
+            ratio = finalist.ratio
+            settled = ratio and (finalist.wins or ratio.estimate < SURE_GAIN or most)
+            if (own and self._history.must_change) or (enough and settled):
+                return
+            if not self._has_time_for_a_launch():
+                return
+            self._explorer.runner.stop()
+            next_is_own = not own or (len(own) <= len(base) and max(base) > max(own))
+            self._blocks.ms("Confirming", finalist.config if next_is_own else self._own)
 
-    def _is_settled(self, finalist: Finalist, rounds: int) -> bool:
-        """To stop as soon as the interval looks narrow would make it too narrow."""
-        ratio = finalist.ratio
-        assert ratio is not None
-        if self._anchor.trial.state != "complete":
+    def _baselines(self, others: list[Finalist]) -> dict[int, float]:
+        """By launch. A config whose speed-up is known from pairs stands in for the baseline."""
+        found: dict[int, float] = {}
+        for other in others:
+            if other.ratio and other.wins and not self._space.fixed_part(other.config):
+                for launch, ms in self._blocks.by_launch(other.config).items():
+                    found[launch] = ms * other.ratio.estimate
+        return found | self._blocks.by_launch(self._own)
+
+    def _is_settled(self, ratio: Ratio, rounds: int) -> bool:
+        plain = ratio.estimate > CLEAR_GAIN and ratio.low**2 > ratio.estimate
+        if self._history.must_change or (ratio.low > SURE_GAIN and (plain or rounds > LOOKS[0])):
             return True
-        plain = ratio.estimate > _CLEAR_GAIN and ratio.low**2 > ratio.estimate
-        sure = ratio.low > SURE_GAIN and (plain or rounds >= _ROUNDS_FOR_A_SMALL_GAIN)
-        if sure or ratio.estimate < SURE_GAIN:
-            return True
-        # Where the interval would begin after the last round, if the runs went on like these.
-        narrowing = math.sqrt(rounds / _ROUNDS[-1])
+        if rounds == LOOKS[0]:
+            return ratio.estimate < 1
+        # Where the interval would begin after the last round, if the blocks went on like these.
+        narrowing = math.sqrt(rounds / LOOKS[-1]) * (0.7 if rounds == LOOKS[1] else 0.9)
         promising = ratio.estimate * (ratio.low / ratio.estimate) ** narrowing > SURE_GAIN
-        return rounds >= _USUAL_ROUNDS and not (promising and self._close_calls.has_time())
+        return not (promising and self._blocks.are_cheap())
 
-    def _worth(self, config: Config, without: Config) -> float | None:
-        """None if it cannot do without."""
-        known = self._history.find(without)
+    def _without(self, finalist: Finalist, name: str) -> Config:
+        without = self._space.without(finalist.config, name)
+        return finalist.config if without is None else without
+
+    def _fits(self, config: Config) -> bool:
+        known, limit = self._history.find(config), self._explorer.limit
         if known and known.trial.state not in ("complete", "pruned"):
-            return None
-        if self._limit and least_bytes(self._baseline, without) > self._limit:
-            return None
-        title = "Weighing each change"
-        known_ms = self._known_ms(config)
-        try:
-            if identity(without) not in self._runs and not (known and known.trial.peak_bytes):
-                # A run that is clearly worse ends early and untraced, so its peak stays unknown.
-                to_beat_ms = known_ms if self._anchor.trial.state == "complete" else None
-                self._ms(title, without, traced=True, to_beat_ms=to_beat_ms)
-        except Unusable:
-            return None
-        if self._limit and (self._peak(without) or 0) > self._limit:
-            return None
-        if (rough := self._known_ms(without) / known_ms) >= _CLEAR_GAIN:
-            return rough
-        ratios: list[float] = []
-        for done in range(_MOST_PAIRS):
-            margin = margin_over(without, config)
-            if done >= _FEWEST_PAIRS and not self._close_calls.is_open(ratios, margin):
-                break
-            with_ms = self._ms(title, config)
-            try:
-                ratios.append(self._ms(title, without) / with_ms)
-            except Unusable:
-                return None
-        return statistics.geometric_mean(ratios)
-
-    def _known_ms(self, config: Config) -> float:
-        entry = self._history.find(config)
-        runs = [run.step_ms for run in self._runs.get(identity(config), [])]
-        return statistics.median(filter(None, [*runs, entry.trial.step_ms if entry else None]))
+            return False
+        if not (limit and (self._history.must_change or self._explorer.options.memory_limit_bytes)):
+            return True
+        if least_bytes(self._explorer.baseline, config) > limit:
+            return False
+        if self._peak(config) is None:
+            self._blocks.measure("Weighing each change", config, traced=True)
+        return (self._peak(config) or math.inf) <= limit
 
     def _peak(self, config: Config) -> int | None:
         entry = self._history.find(config)
-        peaks = [run.peak_bytes for run in self._runs.get(identity(config), [])]
+        peaks = [block.peak_bytes for block in self._blocks.of(config)]
         return max(filter(None, [*peaks, entry.trial.peak_bytes if entry else None]), default=None)
 
-    def _ms(
-        self,
-        title: str,
-        config: Config,
-        cold: bool = False,
-        traced: bool = False,
-        to_beat_ms: float | None = None,
-    ) -> float:
-        entry = self._history.find(config)
-        if not (entry and entry.trial.state == "complete"):
-            entry = self._history.best(self._history.consent.tier(config)) or self._anchor
-        like = self._history.summary(entry)
-        window = trial_window(self._options, self._baseline, like, to_beat_ms, traced, config)
-        # What a change is worth is quoted, and one step is too few for that.
-        window.abandon_ms = None
-        measured = self._runner.measure(title, config, window, self._folder, cold=cold)
-        if measured.failure and not config:
-            # A finalist that fails is dropped. One mishap of the baseline must not end it all.
-            measured = self._runner.measure(title, config, window, self._folder, cold=cold)
-        if measured.step_ms is None:
-            raise Unusable(config, measured)
-        self._runs.setdefault(identity(config), []).append(measured)
-        return measured.step_ms
+    def _has_time(self) -> bool:
+        forecast = self._explorer.forecast
+        return self._budget.allows(forecast.closing_s() + forecast.trial_s())
 
+    def _has_time_for_a_round(self) -> bool:
+        return self._budget.allows(self._explorer.forecast.closing_s(rounds=1))
 
-def wins(finalist: Finalist) -> bool:
-    return finalist.ratio is not None and finalist.ratio.low > SURE_GAIN
-
-
-def margin_over(config: Config, other: Config) -> float:
-    """How much faster `other` must be, to be taken instead."""
-    own = choice_of(config)
-    loses = any(is_lossy(k, v) and own.get(k) != v for k, v in choice_of(other).items())
-    return MIN_LOSSY_GAIN if loses else MIN_GAIN
+    def _has_time_for_a_launch(self) -> bool:
+        return self._budget.allows(self._explorer.forecast.verifying_s())

@@ -1,134 +1,189 @@
-"""Chooses what to recommend: only what is verified, and confirmed by fresh runs."""
+"""Chooses what to recommend: only what is verified, and confirmed by fresh blocks."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 
-from ..errors import AutotuneError
 from ..reports.units import format_config, format_speedup
-from .confirming import (
-    MIN_GAIN,
-    MIN_LOSSY_GAIN,
-    Confirmer,
-    Finalist,
-    Unusable,
-    margin_over,
-    wins,
-)
+from .blocks import Unusable
+from .confirming import Confirmer, Finalist
 from .consent import Tier
 from .exploring import Explorer
 from .journal import Entry
+from .space import MIN_LOSSY_GAIN, choice_of
+from .trial_runner import Config
 
-_ATTEMPTS = 3
+_ATTEMPTS = 4
 
 
 @dataclass
 class Decision:
-    # None to keep the script's own settings.
-    winner: Finalist | None = None
-    # Beside a lossy winner.
-    exact: Finalist | None = None
-    # Faster than the winner, and in need of the user's consent.
-    offered: Finalist | None = None
-    baseline_ms: float | None = None
+    """It holds only what has been verified, and so may be written at any time."""
+
+    winners: dict[Tier, Finalist] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    # Whether every finalist has had its turn.
+    complete: bool = False
+
+    @property
+    def winner(self) -> Finalist | None:
+        """None to keep the script's own settings."""
+        return self.winners.get(Tier.RECOMMENDED) or self.winners.get(Tier.LOSSLESS)
+
+    @property
+    def exact(self) -> Finalist | None:
+        """Beside a lossy winner."""
+        return self.winners.get(Tier.LOSSLESS) if Tier.RECOMMENDED in self.winners else None
+
+    @property
+    def offered(self) -> Finalist | None:
+        """Faster than the winner, and in need of the user's consent."""
+        return self.winners.get(Tier.OFFERED)
 
 
-def decide(explorer: Explorer, folder: Path) -> Decision:
-    confirmer = Confirmer(
-        explorer.runner,
-        explorer.space,
-        explorer.history,
-        explorer.options,
-        folder,
-        explorer.limit,
-        explorer.has_time,
-    )
-    confirmer.rank()
-    for _ in range(_ATTEMPTS):
-        sources: list[tuple[Entry, Finalist]] = []
-        trying: Entry | None = None
-        try:
-            for tier in reversed(Tier):
-                if sources and explorer.history.consent.tier(sources[-1][1].config) <= tier:
-                    continue
-                if trying := _contender(explorer, tier):
-                    sources.append((trying, _finalist(explorer, confirmer, trying)))
-            finalists = [finalist for _, finalist in sources]
-            if finalists:
-                confirmer.confirm(finalists)
-        except Unusable as error:
-            if not error.config:
-                raise AutotuneError(f"the script does not always run: {error}") from None
-            entry = next((e for e, f in sources if f.config == error.config), trying)
-            assert entry is not None
-            entry.trial.state, entry.trial.reason = "failed", str(error)
+class Decider:
+    def __init__(self, explorer: Explorer) -> None:
+        self._explorer, self._history, self._space = explorer, explorer.history, explorer.space
+        self._confirmer = Confirmer(explorer)
+        self._finalists: list[Finalist] = []
+        # Those that have been verified and confirmed, or passed over for good.
+        self._closed: list[Finalist] = []
+        self.decision = Decision(notes=self._confirmer.notes)
+
+    def decide(self) -> None:
+        """Again from the trials on, whenever a finalist falls."""
+        for _ in range(_ATTEMPTS):
+            for fixed in self._explorer.explore():
+                self._settle(fixed)
+            for best in filter(None, map(self._history.best, Tier)):
+                self._settle(self._space.fixed_part(best.trial.config))
+            if self._choose():
+                break
         else:
-            decision = _choose(explorer, finalists, confirmer)
-            for chosen in filter(None, (decision.winner, decision.offered)):
-                confirmer.weigh(chosen, finalists)
-            return decision
-    return Decision(notes=["The fastest configs failed when they were run again."])
+            self.decision.notes.append("The fastest configs failed when they were checked again.")
+        self.decision.complete = True
 
+    def _settle(self, fixed: Config) -> None:
+        """Trim and confirm each tier's best, where a launch with these keys can run it."""
+        while fresh := self._contenders(fixed):
+            current = None
+            try:
+                for index, current in enumerate(fresh):
+                    self._trim(current, [*self._finalists, *fresh[:index]])
+                known = [{}, *(each.config for each in self._finalists)]
+                configs = [each.config for each in fresh]
+                new = [f for i, f in enumerate(fresh) if f.config not in [*known, *configs[:i]]]
+                self._closed += [each for each in fresh if each not in new]
+                if new and not fixed and not self._explorer.baseline.environment.config:
+                    self._confirmer.in_pairs(new)
+                self._finalists += fresh
+            except Unusable as error:
+                failed = next((each for each in fresh if each.config == error.config), current)
+                self._explorer.rule_out(error, failed.source if failed else None)
 
-def _baseline_is_out(explorer: Explorer) -> bool:
-    return explorer.history.entries[0].trial.state != "complete"
+    def _contenders(self, fixed: Config) -> list[Finalist]:
+        taken = [each.source.run for each in self._finalists]
+        bests = {best.run: best for best in filter(None, map(self._history.best, Tier))}
+        return [
+            Finalist(best, best.trial.config, best.trial.peak_bytes)
+            for run, best in bests.items()
+            if best.trial.config and run not in taken
+            if self._space.fixed_part(best.trial.config) == fixed
+        ]
 
+    def _trim(self, finalist: Finalist, earlier: list[Finalist]) -> None:
+        """An offer is weighed only by what it adds to the recommendation."""
+        below = [each for each in earlier if self._tier(each) < Tier.OFFERED]
+        settled: Config = {}
+        if below and self._tier(finalist) is Tier.OFFERED:
+            settled, choice = below[-1].config, choice_of(finalist.config)
+            for name, value in choice_of(below[-1].source.trial.config).items():
+                if name not in choice_of(settled) and choice.get(name) == value:
+                    finalist.config = self._space.without(finalist.config, name) or finalist.config
+        self._confirmer.trim(finalist, settled)
 
-def _contender(explorer: Explorer, tier: Tier) -> Entry | None:
-    """The fastest trial that passes verification, if it is worth measuring again."""
-    own_ms = explorer.history.entries[0].trial.step_ms or 0
-    best = explorer.history.best(tier)
-    for entry in explorer.history.ranked(tier):
-        # So small a lead is luck, or comes from a change that would be taken out again.
-        if best and entry is not best and _is_near(entry, best):
-            continue
-        if not _baseline_is_out(explorer) and MIN_GAIN * (entry.trial.step_ms or 0) > own_ms:
-            return None
-        if not (entry.verification or explorer.verify(entry)):
-            explorer.space.declined += entry.declined
+    def _choose(self) -> bool:
+        """False if a finalist has fallen, so that another trial may take its place."""
+        for tier in Tier:
+            rivals = [each for each in self._finalists if self._tier(each) is tier]
+            for finalist in sorted(rivals, key=lambda each: each.source.trial.step_ms or 0):
+                if finalist is self.decision.winners.get(tier):
+                    break
+                if finalist in self._closed or finalist.source.trial.state != "complete":
+                    continue
+                if self._is_worth_it(finalist):
+                    if not self._holds(finalist):
+                        return False
+                    if self._is_worth_it(finalist) and self._is_measured(finalist):
+                        self.decision.winners[tier] = finalist
+                        break
+                self._closed.append(finalist)
+        return True
+
+    def _holds(self, finalist: Finalist) -> bool:
+        explorer, tier = self._explorer, self._tier(finalist)
+        result = explorer.prover.check(finalist.config, timed=True)
+        if not result.passed:
+            self._reject(finalist.source, finalist.config)
+            return False
+        if entry := self._history.find(finalist.config):
+            entry.verification = result
+            explorer.amend(entry)
         # Verification may have shown that it needs consent.
-        elif explorer.history.consent.tier(entry.trial.config) <= tier:
-            return entry
-    return None
+        if self._tier(finalist) is not tier:
+            return False
+        try:
+            if finalist.ratio and not self._space.fixed_part(finalist.config):
+                self._confirmer.check_cold(finalist, self._others(finalist))
+            else:
+                self._confirmer.across_launches(finalist, self._others(finalist))
+        except Unusable as error:
+            explorer.rule_out(error, finalist.source)
+            return False
+        return True
 
+    def _reject(self, source: Entry, config: Config) -> None:
+        """With it goes every trial that holds the value to blame."""
+        result = self._explorer.prover.check(config)
+        source.trial.state, source.trial.reason = "rejected", result.verdict
+        source.trial.detail = result.detail
+        source.declined = self._explorer.prover.blame(config)
+        self._explorer.amend(source)
+        for entry in self._history.ranked():
+            held = {**entry.trial.config, **choice_of(entry.trial.config)}
+            for each in source.declined:
+                if held.get(each.key) == each.value:
+                    entry.trial.state, entry.trial.reason = "rejected", each.reason
+                    self._explorer.amend(entry)
 
-def _is_near(entry: Entry, best: Entry) -> bool:
-    margin = margin_over(best.trial.config, entry.trial.config)
-    return margin * (entry.trial.step_ms or 0) >= (best.trial.step_ms or 0)
+    def _is_measured(self, finalist: Finalist) -> bool:
+        return bool(finalist.step_ms and (finalist.ratio or self._history.must_change))
 
-
-def _finalist(explorer: Explorer, confirmer: Confirmer, entry: Entry) -> Finalist:
-    below = max(explorer.history.consent.tier(entry.trial.config) - 1, Tier.LOSSLESS)
-    rival = explorer.history.best(Tier(below))
-    trimmed = confirmer.trim(entry.trial.config, rival.trial.config if rival else None)
-    if explorer.prover.check(trimmed.config).passed:
-        return trimmed
-    return Finalist(entry.trial.config, entry.trial.peak_bytes)
-
-
-def _choose(explorer: Explorer, finalists: list[Finalist], confirmer: Confirmer) -> Decision:
-    decision = Decision(baseline_ms=confirmer.baseline_ms, notes=confirmer.notes)
-    must_change, tier_of = _baseline_is_out(explorer), explorer.history.consent.tier
-    winners: dict[Tier, Finalist] = {}
-    for finalist in sorted(finalists, key=lambda each: tier_of(each.config)):
-        tier, ratio, config = tier_of(finalist.config), finalist.ratio, finalist.config
-        if not (must_change or wins(finalist)):
-            if ratio:
-                decision.notes.append(
-                    f"Fresh runs did not confirm a gain from {format_config(config)}: its speed-up "
-                    f"lies between {format_speedup(ratio.low)} and {format_speedup(ratio.high)}."
-                )
-        elif winners:
-            if MIN_LOSSY_GAIN * (finalist.step_ms or 0) <= (winners[max(winners)].step_ms or 0):
-                winners[tier] = finalist
-        elif tier > Tier.LOSSLESS and ratio and not must_change and ratio.estimate < MIN_LOSSY_GAIN:
-            decision.notes.append(
-                f"{format_config(config)} is {format_speedup(ratio.estimate)} faster, "
+    def _is_worth_it(self, finalist: Finalist) -> bool:
+        """By its speed-up or, until it has one, by its trial."""
+        tier, ratio, config = self._tier(finalist), finalist.ratio, format_config(finalist.config)
+        below = [each for other, each in self.decision.winners.items() if other < tier]
+        lower = max(below, key=self._tier, default=None)
+        if ratio and not (finalist.wins or self._history.must_change):
+            self.decision.notes.append(
+                f"Fresh blocks did not confirm a gain from {config}: its speed-up lies between "
+                f"{format_speedup(ratio.low)} and {format_speedup(ratio.high)}."
+            )
+            return False
+        if lower and ratio and lower.ratio:
+            return ratio.estimate >= MIN_LOSSY_GAIN * lower.ratio.estimate
+        if lower:
+            own_ms, lower_ms = (each.source.trial.step_ms or 0 for each in (finalist, lower))
+            return MIN_LOSSY_GAIN * own_ms <= lower_ms
+        small = ratio and ratio.estimate < MIN_LOSSY_GAIN and not self._history.must_change
+        if ratio and small and tier > Tier.LOSSLESS:
+            self.decision.notes.append(
+                f"{config} is {format_speedup(ratio.estimate)} faster, "
                 "which is too little for a change that needs consent."
             )
-        else:
-            winners[tier] = finalist
-    decision.offered = winners.get(Tier.OFFERED)
-    decision.winner = winners.get(Tier.RECOMMENDED) or winners.get(Tier.LOSSLESS)
-    decision.exact = winners.get(Tier.LOSSLESS) if Tier.RECOMMENDED in winners else None
-    return decision
+            return False
+        return True
+
+    def _others(self, finalist: Finalist) -> list[Finalist]:
+        return [each for each in self._finalists if each is not finalist]
+
+    def _tier(self, finalist: Finalist) -> Tier:
+        return self._history.consent.tier(finalist.config)

@@ -1,259 +1,194 @@
-"""Runs the trials: first the baseline, and then what the proposer asks for."""
+"""Runs the trials: first the baseline, and then what the proposer asks for, launch by launch."""
 
+import itertools
 import math
-import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+import statistics
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Protocol
 
 from ..errors import AutotuneError
-from ..knobs import KNOBS
-from ..launch.target import Target
-from ..probes.schedule import Window
-from ..probes.status import Progress
-from ..reports.search import SearchResult
-from ..reports.units import format_count
-from .confirming import margin_over
+from ..reports.search import Trial
+from .anchor import find_anchor
+from .blocks import CLEAR_GAIN, Blocks, Unusable
+from .budget import Budget
 from .consent import Tier
+from .forecast import Forecast
 from .history import History
 from .journal import Entry, Journal
-from .judging import judge
+from .judging import blame, judge
 from .memory_model import default_limit
-from .objective import baseline_window, trial_window
+from .objective import CLEARLY_WORSE
 from .options import Options
 from .proof import Prover
 from .proposals import Proposer
-from .space import Dimensions, Space, choice_of, dimensions_of, is_lossy
+from .space import Dimensions, Space, dimensions_of, margin_over
 from .trial_runner import Config, Measurement, TrialRunner
 
-# For a baseline that runs out of memory, the least changed first.
-_SPLIT: Config = {"accumulation_args": []}
-_EVERY_EXACT: Config = {
-    "sharding": "zero3",
-    "accumulation_steps": 16,
-    **_SPLIT,
-    "activation_checkpointing": True,
-}
-_LADDER: tuple[Config, ...] = (
-    {"sharding": "zero1"},
-    {"accumulation_steps": 4, **_SPLIT},
-    {"sharding": "zero3"},
-    {"activation_checkpointing": True},
-    {"accumulation_steps": 16, **_SPLIT},
-    {"sharding": "zero3", "accumulation_steps": 4, **_SPLIT},
-    {"sharding": "zero3", "accumulation_steps": 16, **_SPLIT},
-    _EVERY_EXACT,
-    {"precision": "bf16"},
-    {**_EVERY_EXACT, "precision": "bf16"},
-)
 _TIMEOUT_S, _TIMEOUT_IN_BASELINES = 60.0, 10
-# To verify and confirm takes about this many runs of the baseline, and of the best.
-_CLOSING_BASELINES, _CLOSING_BESTS = 1.5, 6
-
-
-@dataclass
-class Outlook:
-    """What a search is going to do."""
-
-    step_ms: float
-    diagnosis: str
-    values: dict[str, list[object]]
-    # Keys that apply, but to no part of the step that is worth a trial for now.
-    idle: list[str]
-    trials: int
-    seconds: float
-
-
-class Listener(Protocol):
-    def progress(self, title: str, progress: Progress) -> None: ...
-    def relaunching(self, target: Target) -> None: ...
-    def planned(self, outlook: Outlook) -> None: ...
-    def updated(self, result: SearchResult, seconds_left: float) -> None: ...
+_MOST_PAIRS = 4
 
 
 class Explorer:
     def __init__(
-        self,
-        runner: TrialRunner,
-        journal: Journal,
-        options: Options,
-        folder: Path,
-        listener: Listener,
+        self, runner: TrialRunner, journal: Journal, options: Options, folder: Path, budget: Budget
     ) -> None:
-        self.runner, self.options = runner, options
+        self.runner, self.options, self.budget = runner, options, budget
         self.history = History(journal.entries(), folder / "trials", options)
         self.limit = options.memory_limit_bytes
-        self.timed_out = False
-        self._journal, self._folder, self._listener = journal, folder, listener
-        self._began = time.monotonic()
-        self._started = False
+        self.on_trial: Callable[[], object] = lambda: None
+        self._journal, self._folder = journal, folder
         self._values: dict[str, list[object]] = {}
+        self._doubts_the_machine = True
 
-    def prepare(self) -> Outlook:
+    def prepare(self) -> None:
         """Measure the baseline, and work out from it what to try."""
-        self.runner.timeout_s = self.options.trial_timeout_s
-        if self.history.anchor is None:
-            self._find_anchor()
-        anchor = self.history.anchor
+        runner, history, journal = self.runner, self.history, self._journal
+        runner.timeout_s, first = self.options.trial_timeout_s, None
+        if history.anchor is None:
+            first = find_anchor(runner, history, self.options, self._record)
+            journal.set("short", first.cut_short)
+            journal.set("startup_s", runner.startup_s)
+        anchor = history.anchor
         assert anchor is not None
-        self.baseline = self.history.summary(anchor)
-        if self.runner.timeout_s is None:
-            self.runner.timeout_s = _TIMEOUT_S + _TIMEOUT_IN_BASELINES * anchor.trial.wall_s
-        if not self._started and not self._journal.get("warm", bool):
-            self.runner.go_cold()
-        dimensions = self._journal.get("dimensions", Dimensions)
+        self.baseline = history.summary(anchor)
+        runner.startup_s = journal.get("startup_s", float) or anchor.trial.wall_s
+        if runner.timeout_s is None:
+            runner.timeout_s = _TIMEOUT_S + _TIMEOUT_IN_BASELINES * anchor.trial.wall_s
+        dimensions = journal.get("dimensions", Dimensions)
         if dimensions is None:
             dimensions = dimensions_of(self.baseline, self.options)
-            self._journal.set("dimensions", dimensions)
+            journal.set("dimensions", dimensions)
         self._values = dimensions.values
-        self.space = Space(dimensions, self.baseline, self.options, self.history.consent)
-        self.space.declined += [each for entry in self.history.entries for each in entry.declined]
+        self.space = Space(dimensions, self.baseline, self.options, history.consent)
+        self.space.declined += [each for entry in history.entries for each in entry.declined]
+        self.space.switches = not journal.get("short", bool)
         self.limit = self.limit or default_limit(self.baseline)
-        self.prover = Prover(
-            self.runner, self.space, self.history, self._folder / "verify", self._listener.progress
-        )
-        self._proposer = Proposer(self.space, self.history, self.limit, self.options.seed)
-        relevant = self._proposer.relevant(self.baseline)
-        idle = [name for name in self._values if name not in relevant]
-        return Outlook(
-            anchor.trial.step_ms or 0,
-            self.baseline.verdict,
-            dict(self._values),
-            idle if anchor.trial.state == "complete" else [],
-            self.options.trials,
-            self.seconds_left(),
-        )
+        self.blocks = Blocks(runner, self.space, self.baseline, self.options)
+        if first:
+            self.blocks.add(anchor.trial.config, first)
+        self.prover = Prover(runner, self.space, history, self.blocks, self.options, self._folder)
+        self._proposer = Proposer(self.space, history, self.limit, self.options.seed)
+        self.forecast = Forecast(runner, self.space, history, self.blocks, self._proposer)
 
-    def explore(self) -> Iterator[Entry]:
-        while len(self.history) < self.options.trials and (config := self._proposer.next()):
-            remaining_s = self._remaining_s(self._closing_s())
-            entry = self._try(config, remaining_s) if remaining_s != 0 else None
-            if entry is None:
-                self.timed_out = True
-                return
-            yield entry
+    def explore(self) -> Iterator[Config]:
+        """Yields the fixed keys of each launch as it is done with it, while that still runs."""
+        best = self.history.best(Tier.LOSSLESS) or self.history.anchor
+        assert best is not None
+        fixed = self.space.fixed_part(best.trial.config)
+        while len(self.history) < self.options.trials and (config := self._next(fixed)):
+            wanted = self.space.fixed_part(config)
+            needed_s = self.forecast.trial_s(launches=wanted != fixed) + self.forecast.closing_s()
+            # Without a first trial there is nothing to keep time for.
+            if len(self.history) > 1 and not self.budget.allows(needed_s):
+                break
+            if wanted != fixed:
+                yield fixed
+                fixed = wanted
+            try:
+                self._try(config)
+            except Unusable as error:
+                self.rule_out(error)
+            self.on_trial()
+        yield fixed
 
-    def relevant(self) -> list[str]:
+    def relevant(self, launches: bool = False) -> list[str]:
         """The dimensions that the diagnosis of some tier's best config makes worth a trial."""
         bests = filter(None, map(self.history.best, Tier))
         summaries = [self.history.summary(best) for best in bests] or [self.baseline]
-        return [name for summary in summaries for name in self._proposer.relevant(summary)]
+        return [name for each in summaries for name in self._proposer.relevant(each, launches)]
 
-    def seconds_left(self) -> float:
-        """At most: a search ends early when nothing worthwhile is left."""
-        walls = [trial.wall_s for trial in self.history]
-        each_s = sum(walls[1:]) / len(walls[1:]) if walls[1:] else walls[0] / 2
-        exploring_s = max(self.options.trials - len(walls), 0) * each_s
-        remaining_s = self._remaining_s(self._closing_s())
-        if remaining_s is not None:
-            exploring_s = min(exploring_s, remaining_s)
-        return exploring_s + self._closing_s()
+    def rule_out(self, error: Unusable, entry: Entry | None = None) -> None:
+        if not error.config:
+            raise AutotuneError(f"the script does not always run: {error}") from None
+        entry = entry or self.history.find(error.config)
+        assert entry is not None
+        blame(entry, error.measured)
+        entry.trial.reason = str(error)
+        self.amend(entry)
 
-    def has_time(self) -> bool:
-        """Whether `--timeout` leaves any, beside what it takes to confirm the best."""
-        return self._remaining_s(self._closing_s()) != 0
+    def amend(self, entry: Entry) -> None:
+        self.space.declined += entry.declined
+        self._journal.amend(entry)
 
-    def _closing_s(self) -> float:
-        anchor = self.history.anchor
-        assert anchor is not None
-        best = self.history.best() or anchor
-        best_s = best.trial.wall_s / (2 if best is anchor else 1)
-        return _CLOSING_BASELINES * anchor.trial.wall_s + _CLOSING_BESTS * best_s
+    def _next(self, fixed: Config) -> Config | None:
+        bests = list(filter(None, map(self.history.best, Tier)))
+        if not bests:
+            return self._proposer.to_fit()
+        # Trials are kept back for what needs a launch: half, or all that the user asks for.
+        left = self.options.trials - len(self.history)
+        waiting = list(itertools.islice(self._proposer.launches(sampled=False), left))
+        asked = sum(self._proposer.is_asked_for(self.space.fixed_part(each)) for each in waiting)
+        kept = max(asked, min(len(waiting), (self.options.trials - 1) // 2))
+        leads = any(self.space.fixed_part(best.trial.config) == fixed for best in bests)
+        config = None
+        if leads and left > kept:
+            config = self._proposer.within(fixed, explores=self.blocks.are_cheap())
+        return config or next(self._proposer.launches(), None)
 
-    def _remaining_s(self, reserved_s: float = 0.0) -> float | None:
-        budget_s = self.options.timeout_s
-        if budget_s is None:
-            return None
-        return max(budget_s - min(reserved_s, budget_s / 2) - (time.monotonic() - self._began), 0)
+    def _try(self, config: Config) -> None:
+        history, fixed, began = self.history, self.space.fixed_part(config), self.budget.spent_s()
+        title, tier = f"Trial {len(history)}", history.consent.tier(config)
 
-    def _find_anchor(self) -> None:
-        window = baseline_window(self.options)
-        # Lazily, since each trial may decline a value of the later ones.
-        for config in map(self._allowed_part, ({}, *_LADDER)):
-            if self.history.find(config):
-                continue
-            if config and (len(self.history) >= self.options.trials or self._remaining_s() == 0):
-                raise AutotuneError(
-                    f"{self._nothing_runs()} To try more, raise --trials or --timeout."
-                )
-            title = f"Trial {len(self.history)}" if config else "Measuring the baseline"
-            run = self.runner.measure if self._started else self.runner.first
-            measured = run(title, config, window, self.history.folder, self._remaining_s())
-            self._started = True
-            if not config and measured.failure and measured.failure.kind != "out_of_memory":
-                problem = "the script does not run as it is"
-                if measured.failure.kind == "timeout":
-                    problem = (
-                        "the baseline needs a longer --timeout or --trial-timeout, or it hangs"
-                    )
-                raise AutotuneError(
-                    f"{problem}: {measured.failure.as_error()}\n\n"
-                    f"Its output is in {measured.folder / 'logs'}."
-                )
-            self._journal.set("warm", self.runner.warm is not None)
-            self._journal.set("ranks", self.runner.target.nproc_per_node)
-            self._record(self._judge(config, window, measured), measured)
-            if self.history.anchor:
-                return
-        raise AutotuneError(self._nothing_runs())
+        def shares_a_launch(other: Config) -> bool:
+            return self.space.fixed_part(other) == fixed
 
-    def _nothing_runs(self) -> str:
-        own, *others = self.history
-        tried = f", and nothing ran in {format_count(len(others), 'trial')} to make it fit"
-        return (
-            f"the script runs out of memory ({own.reason}){tried if others else ''}. "
-            f"The output is in {self.history.folder}."
-        )
-
-    def _allowed_part(self, config: Config) -> Config:
-        declined = [(d.key, d.value) for entry in self.history.entries for d in entry.declined]
-        kept = {
-            key: value
-            for key, value in choice_of(config).items()
-            if key in (self.options.knobs or KNOBS)
-            and (key, value) not in declined
-            and not (self.options.exact and is_lossy(key, value))
-        }
-        return {**kept, **_SPLIT} if "accumulation_steps" in kept else kept
-
-    def _try(self, config: Config, limit_s: float | None) -> Entry | None:
-        """None if the search's own time ran out during the trial."""
-        best = self.history.best(self.history.consent.tier(config))
-        best_ms = best.trial.step_ms if best else None
-        like = self.history.summary(best) if best else self.baseline
-        window = trial_window(
-            self.options, self.baseline, like, best_ms, traced=True, config=config
-        )
-        title = f"Trial {len(self.history)}"
-        measured = self.runner.measure(title, config, window, self.history.folder, limit_s)
-        if limit_s and measured.failure and measured.wall_s >= limit_s:
-            return None
-        entry = self._judge(config, window, measured)
-        trial = entry.trial
-        # Only what is clearly faster than the best is verified, and then built upon.
-        margin = margin_over(best.trial.config if best else {}, config)
-        if trial.state == "complete" and margin * (trial.step_ms or 0) < (best_ms or math.inf):
-            self.verify(entry)
+        rival = history.best(tier, shares_a_launch)
+        if rival:
+            measured, step_ms = self._beside(title, config, rival.trial)
+        else:
+            rival = history.best(tier)
+            measured, step_ms = self._apart(title, config, rival.trial if rival else None)
+        trial = Trial(number=len(history), config=config, state="complete", step_ms=step_ms)
+        trial.wall_s = self.budget.spent_s() - began
+        to_beat_ms = rival.trial.step_ms if rival else None
+        entry = judge(trial, measured, self.baseline, self.limit, to_beat_ms)
         self._record(entry, measured)
         self.space.declined += entry.declined
-        return entry
 
-    def verify(self, entry: Entry) -> bool:
-        """Reject the trial unless it trains the same model."""
-        result = self.prover.check(entry.trial.config)
-        if result.passed:
-            entry.verification = result
-        else:
-            entry.trial.state, entry.trial.reason = "rejected", result.verdict
-            entry.declined = self.prover.blame(entry.trial.config)
-        return result.passed
+    def _beside(self, title: str, config: Config, rival: Trial) -> tuple[Measurement, float | None]:
+        """Between two blocks of the rival. The step time is as at the pace of the rival's own."""
+        assert rival.step_ms is not None
+        blocks, margin = self.blocks, margin_over(rival.config, config)
+        before_ms, ratios = blocks.just_before(title, rival.config), list[float]()
+        kept: Measurement | None = None
+        while True:
+            # A block that gives up has no trace, and so no memory peak and no diagnosis.
+            whole = kept is not None and kept.peak_bytes is not None
+            measured = blocks.measure(title, config, before_ms, traced=not whole)
+            if measured.step_ms is None:
+                return measured, None
+            measured.compile_ms = kept.compile_ms if kept else measured.compile_ms
+            kept = kept if kept and whole else measured
+            if not ratios and before_ms / measured.step_ms >= CLEAR_GAIN:
+                return kept, rival.step_ms * measured.step_ms / before_ms
+            after_ms = blocks.ms(title, rival.config)
+            ratios.append(math.sqrt(before_ms * after_ms) / measured.step_ms)
+            # If the machine changed in the middle, there is no telling on which side this lay.
+            if len(ratios) == 1 and abs(math.log(after_ms / before_ms)) > math.log(CLEAR_GAIN):
+                ratios = [after_ms / measured.step_ms, before_ms / measured.step_ms]
+                is_open = max(ratios) > margin
+                ratios = [] if is_open else ratios
+            else:
+                is_open = len(ratios) < _MOST_PAIRS and blocks.is_open(ratios, margin)
+            before_ms = after_ms
+            if ratios and not (is_open and self.budget.left_s() > self.forecast.closing_s()):
+                return kept, rival.step_ms / statistics.geometric_mean(ratios)
 
-    def _judge(self, config: Config, window: Window, measured: Measurement) -> Entry:
-        anchor = self.history.anchor
-        baseline = self.history.summary(anchor) if anchor else None
-        return judge(len(self.history), config, window, measured, baseline, self.limit)
+    def _apart(
+        self, title: str, config: Config, rival: Trial | None
+    ) -> tuple[Measurement, float | None]:
+        """In a launch that cannot switch to the rival, so against that one's latest launch."""
+        latest = list(self.blocks.by_launch(rival.config).values())[-1:] if rival else []
+        measured = self.blocks.measure(title, config, traced=True)
+        if not (rival and rival.step_ms and measured.step_ms):
+            return measured, measured.step_ms
+        rival_ms = latest[0] if latest else rival.step_ms
+        if self._doubts_the_machine and measured.step_ms > CLEARLY_WORSE * rival_ms:
+            self._doubts_the_machine = False
+            rival_ms = self.blocks.ms(title, rival.config)
+        return measured, rival.step_ms * measured.step_ms / rival_ms
 
     def _record(self, entry: Entry, measured: Measurement) -> None:
         self.history.add(entry, measured.summary)
         self._journal.add(entry, self._values)
+        self._journal.set("ranks", self.runner.target.nproc_per_node)

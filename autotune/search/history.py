@@ -1,6 +1,7 @@
 """The trials so far, and what follows from them."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
 
@@ -12,8 +13,14 @@ from ..reports.summary import Summary
 from .consent import Consent, Tier
 from .journal import Entry
 from .options import Options
-from .space import identity
+from .space import identity, margin_over
 from .trial_runner import Config
+
+Filter = Callable[[Config], bool]
+
+
+def _any(config: Config) -> bool:
+    return True
 
 
 class History:
@@ -28,6 +35,9 @@ class History:
         return len(self.entries)
 
     def add(self, entry: Entry, measured: Summary | None) -> None:
+        names = (f"{number:03}" for number in itertools.count(len(self)))
+        entry.run = next(name for name in names if all(name != each.run for each in self.entries))
+        (self.folder / entry.run).mkdir(parents=True, exist_ok=True)
         if measured:
             storage.write(self.folder / entry.run / SUMMARY, measured)
             self._summaries[entry.run] = measured
@@ -71,8 +81,22 @@ class History:
         )
         return sorted(usable, key=lambda entry: entry.trial.step_ms or 0)
 
-    def best(self, tier: Tier = Tier.OFFERED) -> Entry | None:
-        """The fastest that is known to train the same model."""
-        anchor = self.anchor
-        proven = (e for e in self.ranked(tier) if e is anchor or e.verification is not None)
-        return next(proven, None)
+    def leaders(self, tier: Tier = Tier.OFFERED, among: Filter = _any) -> list[Entry]:
+        """Each complete trial up to this tier that was clearly faster than all before it."""
+        leaders: list[Entry] = []
+        for entry in sorted(self.ranked(tier), key=lambda each: each.trial.number):
+            if among(entry.trial.config) and (not leaders or beats(entry.trial, leaders[-1].trial)):
+                leaders.append(entry)
+        return leaders
+
+    def best(self, tier: Tier = Tier.OFFERED, among: Filter = _any) -> Entry | None:
+        return next(reversed(self.leaders(tier, among)), None)
+
+    @property
+    def must_change(self) -> bool:
+        """Whether the script's own settings need too much memory."""
+        return self.entries[0].trial.state != "complete"
+
+
+def beats(trial: Trial, other: Trial) -> bool:
+    return margin_over(other.config, trial.config) * (trial.step_ms or 0) < (other.step_ms or 0)

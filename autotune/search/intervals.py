@@ -1,9 +1,17 @@
-"""The speed-up between two configs, from runs that alternated."""
+"""The speed-up between two configs, and how sure it is."""
 
 import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
+
+# The numbers of rounds after which a confirmation may stop. They share the interval's 5%.
+LOOKS = (3, 6, 12, 24)
+_ALPHA = 0.05
+# How far two launches of one config are taken to differ, and for how many launches that counts.
+_LAUNCH_SPREAD, _LAUNCH_WEIGHT = 0.04, 2
+_MOST_CORRELATION = 0.6
 
 
 @dataclass(frozen=True)
@@ -14,12 +22,30 @@ class Ratio:
     high: float
 
 
-def speedup(before_ms: Sequence[float], after_ms: Sequence[float]) -> Ratio:
-    """Each pair ran back to back, so a drift in the machine's speed cancels out of its ratio."""
+def paired(before_ms: Sequence[float], after_ms: Sequence[float]) -> Ratio:
+    """From two or more pairs of neighbouring blocks, so that a drift cancels out of each ratio."""
+    logs = [math.log(before / after) for before, after in zip(before_ms, after_ms, strict=True)]
+    mean, variance = statistics.fmean(logs), statistics.variance(logs)
+    # A load that lasts for several pairs, and slows one config more, makes them tell less.
+    lagged = sum((a - mean) * (b - mean) for a, b in pairwise(logs)) / (len(logs) - 1)
+    correlation = min(max(lagged / variance, 0), _MOST_CORRELATION) if variance else 0
+    error = math.sqrt(variance / len(logs) * (1 + correlation) / (1 - correlation))
+    return _ratio(mean, error, len(logs) - 1, _ALPHA / len(LOOKS))
+
+
+def unpaired(before_ms: Sequence[float], after_ms: Sequence[float]) -> Ratio:
+    """From one figure for each launch. A few launches may agree by chance, hence the prior."""
+    sides = [list(map(math.log, each)) for each in (before_ms, after_ms)]
+    squares = sum(len(side) * statistics.pvariance(side) for side in sides)
+    freedom = sum(map(len, sides)) - 2 + _LAUNCH_WEIGHT
+    variance = (squares + _LAUNCH_WEIGHT * _LAUNCH_SPREAD**2) / freedom
+    error = math.sqrt(variance * sum(1 / len(side) for side in sides))
+    before, after = map(statistics.fmean, sides)
+    return _ratio(before - after, error, freedom, _ALPHA / 2)
+
+
+def _ratio(mean: float, error: float, freedom: int, alpha: float) -> Ratio:
     from scipy.special import stdtrit
 
-    logs = [math.log(before / after) for before, after in zip(before_ms, after_ms, strict=True)]
-    mean = statistics.fmean(logs)
-    error = statistics.stdev(logs) / math.sqrt(len(logs))
-    half = float(stdtrit(len(logs) - 1, 0.975)) * error
+    half = float(stdtrit(freedom, 1 - alpha / 2)) * error
     return Ratio(math.exp(mean), math.exp(mean - half), math.exp(mean + half))

@@ -26,7 +26,7 @@ Stored = TypeVar("Stored")
 
 class Entry(msgspec.Struct):
     trial: Trial
-    # The name of the folder, under `trials`, that holds its logs and its summary.
+    # The name of the folder, under `trials`, that holds its summary.
     run: str
     # What this trial showed to be unsafe or impossible for the script.
     declined: list[DeclinedValue] = []
@@ -63,7 +63,14 @@ class Journal:
 
     def entries(self) -> list[Entry]:
         stored = (trial.user_attrs.get("entry") for trial in self._study.trials)
-        return [self._convert(entry, Entry) for entry in stored if entry]
+        amended = self._study.user_attrs.get("amended", {})
+        entries = (self._convert(entry, Entry) for entry in stored if entry)
+        return [self._convert(amended[e.run], Entry) if e.run in amended else e for e in entries]
+
+    def amend(self, entry: Entry) -> None:
+        """For what is found out about a trial later, since Optuna's own cannot change."""
+        amended = self._study.user_attrs.get("amended", {})
+        self.set("amended", {**amended, entry.run: redacted_text(entry)})
 
     def add(self, entry: Entry, values: dict[str, list[object]]) -> None:
         """Only finished trials come here, so a kill leaves none running."""

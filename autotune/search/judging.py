@@ -1,51 +1,43 @@
-"""Says what came of a measurement."""
+"""Says what came of a trial."""
 
-from ..probes.schedule import Window
 from ..reports.search import DeclinedValue, Trial
 from ..reports.summary import Summary
 from ..reports.units import format_bytes, format_ms
 from .journal import Entry
-from .objective import peak_bytes
+from .objective import CLEARLY_WORSE, peak_bytes
 from .space import choice_of
 from .trial_runner import Config, Measurement
 
 
 def judge(
-    number: int,
-    config: Config,
-    window: Window,
+    trial: Trial,
     measured: Measurement,
     baseline: Summary | None,
     limit: int | None,
+    to_beat_ms: float | None = None,
 ) -> Entry:
-    trial = Trial(number=number, config=config, state="complete", wall_s=measured.wall_s)
-    entry = Entry(trial, measured.folder.name)
-    if failure := measured.failure:
-        trial.state = "out_of_memory" if failure.kind == "out_of_memory" else "failed"
-        trial.reason = failure.headline
-        if declined := failure.declined:
-            trial.state = "rejected"
-            entry.declined = _declined(config, declined.key, declined.reason)
+    """The trial comes with its step time, unless it has failed."""
+    entry, summary = Entry(trial, ""), measured.summary
+    if measured.failure:
+        blame(entry, measured)
         return entry
-    summary, step_ms = measured.summary, measured.step_ms
     assert summary is not None
-    assert step_ms is not None
-    trial.step_ms, trial.peak_bytes = step_ms, measured.peak_bytes
-    trial.compile_ms = summary.compile_ms
-    trial.samples_per_s = summary.global_batch and summary.global_batch * 1e3 / step_ms
+    assert trial.step_ms is not None
+    trial.peak_bytes = measured.peak_bytes
+    trial.compile_ms = measured.compile_ms
+    # A block that begins in mid-run may miscount what a loader has read ahead.
+    batch = baseline.global_batch if baseline and measured.switched else summary.global_batch
+    trial.samples_per_s = batch and batch * 1e3 / trial.step_ms
     own = baseline and baseline.global_batch
-    if own and summary.global_batch and summary.global_batch != own:
+    if own and batch and batch != own:
         trial.state = "rejected"
-        trial.reason = f"it changes the global batch from {own} to {summary.global_batch}"
+        trial.reason = f"it changes the global batch from {own} to {batch}"
     elif limit and trial.peak_bytes and trial.peak_bytes > limit:
         trial.state = "out_of_memory"
         trial.reason = f"it needs {format_bytes(trial.peak_bytes)}, over {format_bytes(limit)}"
-    elif window.give_up_ms and step_ms > window.give_up_ms:
-        trial.state, trial.reason = "pruned", f"slower than {format_ms(window.give_up_ms)}"
-    elif baseline and summary.steps < min(window.steps or window.min_steps, baseline.steps):
-        # It was cut short, and so few steps prove nothing.
-        trial.state, trial.reason = "pruned", "its first steps were slow, or the script ended"
-    elif baseline and _was_fed_from_a_queue(summary, baseline, window):
+    elif to_beat_ms and trial.step_ms > CLEARLY_WORSE * to_beat_ms:
+        trial.state, trial.reason = "pruned", f"slower than {format_ms(CLEARLY_WORSE * to_beat_ms)}"
+    elif baseline and measured.cut_short and _was_fed_from_a_queue(summary, baseline):
         trial.state = "rejected"
         trial.reason = "the script ends before it empties the workers' prefetch queue"
     elif limit and baseline and trial.peak_bytes is None and (peak_bytes(baseline) or 0) > limit:
@@ -53,7 +45,19 @@ def judge(
     return entry
 
 
-def _was_fed_from_a_queue(summary: Summary, baseline: Summary, window: Window) -> bool:
+def blame(entry: Entry, measured: Measurement) -> None:
+    """For a block that has failed."""
+    trial, failure = entry.trial, measured.failure
+    assert failure is not None
+    trial.state = "out_of_memory" if failure.kind == "out_of_memory" else "failed"
+    trial.reason, trial.detail = failure.headline, failure.detail or None
+    trial.log, trial.output = measured.log, measured.output
+    if declined := failure.declined:
+        trial.state = "rejected"
+        entry.declined = declined_values(trial.config, declined.key, declined.reason)
+
+
+def _was_fed_from_a_queue(summary: Summary, baseline: Summary) -> bool:
     """A script this short gets all its batches while it starts up, which is not timed."""
 
     def queued_steps(measured: Summary) -> float:
@@ -65,10 +69,10 @@ def _was_fed_from_a_queue(summary: Summary, baseline: Summary, window: Window) -
 
     updates = (summary.warmup_steps or 0) + summary.steps
     more = queued_steps(summary) > queued_steps(baseline)
-    return window.warmup is None and more and updates <= queued_steps(summary)
+    return more and updates <= queued_steps(summary)
 
 
-def _declined(config: Config, key: str, reason: str) -> list[DeclinedValue]:
+def declined_values(config: Config, key: str, reason: str) -> list[DeclinedValue]:
     if key == "script_args":
         flags = choice_of({key: config.get(key, {})})
         named = {n: v for n, v in flags.items() if f"`{n.lstrip('-')}`" in reason}

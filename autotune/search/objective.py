@@ -6,22 +6,17 @@ from itertools import pairwise
 
 from .. import knobs
 from ..knobs.base import Config
-from ..probes.schedule import Window
+from ..probes.schedule import MIN_WARMUP, Window
 from ..reports.summary import Summary
 from .options import Options
 
 # Two turns of a stall that comes every eighth step.
 _BASELINE_STEPS = 16
 _BASELINE_SECONDS = 2.0
-_TRIAL_STEPS = 6
-_FEWEST_STEPS = 3
-_TRIAL_SECONDS = (0.7, 2.0)
-_STANDARD_ERROR = 0.015
+_BLOCK_SECONDS, _BLOCK_STEPS = 0.3, (3, 16)
 # The first only starts the profiler up. They give the memory peak and the next diagnosis.
 _TRACED_STEPS = 2
-_CLEARLY_WORSE, _HOPELESS = 1.3, 2.0
-# The warm-up of a script whose steps are steady from the second on.
-_SHORTEST_WARMUP = 6
+CLEARLY_WORSE, _HOPELESS = 1.3, 2.0
 _SPIKE = 1.25
 _LONGEST_PERIOD = 32
 
@@ -47,43 +42,46 @@ def baseline_window(options: Options) -> Window:
         options.steps,
         seconds=_BASELINE_SECONDS,
         min_steps=_BASELINE_STEPS,
+        max_steps=2 * _BASELINE_STEPS,
         traced_steps=_TRACED_STEPS,
+        traces_gpu=False,
     )
 
 
-def trial_window(
+def block_window(
     options: Options,
     baseline: Summary,
-    like: Summary,
-    to_beat_ms: float | None,
-    traced: bool,
-    config: Config | None = None,
+    config: Config,
+    to_beat_ms: float | None = None,
+    traced: bool = False,
 ) -> Window:
-    """As many steps as a run as noisy as `like` needs, in whole periods of the baseline."""
-    series = step_series(like)
-    noise = statistics.pstdev(series) / statistics.fmean(series) if series else 1.0
-    steps = (noise / _STANDARD_ERROR) ** 2
-    shortest, longest = _TRIAL_SECONDS
-    seconds = steps * like.step_ms / 1e3
-    used = [(knob, config[knob.key]) for knob in knobs.used_by(config)] if config else []
+    """A few steps, in whole periods of the baseline. Noise is met with more blocks, not longer."""
+    used = [(knob, config[knob.key]) for knob in knobs.used_by(config)]
     least_warmup = max((knob.least_warmup(value, baseline) for knob, value in used), default=0)
-    again = config == like.environment.config
-    compiles = baseline.setup and baseline.setup.compiled
-    starts_slowly = least_warmup or compiles or (baseline.warmup_steps or 0) > _SHORTEST_WARMUP
+    # These may compile at any switch, and so must be seen to settle.
+    compiles = bool(config.get("compile") or (baseline.setup and baseline.setup.compiled))
+    starts_slowly = least_warmup or compiles
     return Window(
         options.warmup,
         options.steps,
-        seconds=min(max(seconds, shortest), longest),
-        min_steps=min(max(math.ceil(steps), _FEWEST_STEPS), _TRIAL_STEPS)
-        if again
-        else _TRIAL_STEPS,
+        seconds=_BLOCK_SECONDS,
+        min_steps=_BLOCK_STEPS[0],
+        max_steps=_BLOCK_STEPS[1],
         traced_steps=_TRACED_STEPS if traced else 0,
-        give_up_ms=to_beat_ms and _CLEARLY_WORSE * to_beat_ms,
+        traces_gpu=False,
+        give_up_ms=to_beat_ms and CLEARLY_WORSE * to_beat_ms,
         period=period_of(baseline),
-        least_warmup=least_warmup,
-        expected_ms=like.step_ms if again else None,
+        least_warmup=max(least_warmup, MIN_WARMUP),
+        switched=not compiles,
         abandon_ms=_HOPELESS * to_beat_ms if to_beat_ms and not starts_slowly else None,
     )
+
+
+def block_steps(window: Window, step_ms: float) -> float:
+    """About how many steps a block takes, with those that settle."""
+    timed = min(max(window.seconds * 1e3 / step_ms, window.min_steps), window.max_steps)
+    whole = window.steps or math.ceil(timed / window.period) * window.period
+    return (window.warmup or window.least_warmup) + whole + window.traced_steps
 
 
 def period_of(summary: Summary) -> int:

@@ -16,7 +16,6 @@ from ..sizes import bytes_in
 @dataclass
 class Options:
     trials: int = 20
-    timeout_s: float | None = None
     trial_timeout_s: float | None = None
     seed: int = 0
     steps: int | None = None

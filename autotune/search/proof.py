@@ -1,13 +1,18 @@
 """Checks that configs train the same model, and finds the value to blame when one does not."""
 
-from collections.abc import Callable
 from pathlib import Path
+from typing import get_args
 
-from ..probes.status import Progress
+from ..knobs.base import Config as AnyConfig
+from ..probes.fingerprint.format import Request
 from ..reports.search import DeclinedValue
-from ..reports.verification import Verification
+from ..reports.verification import Effect, Verification
 from ..verification import Verifier
+from ..verification.runs import Run
+from .blocks import Blocks
 from .history import History
+from .objective import block_window
+from .options import Options
 from .space import Space, choice_of, identity
 from .trial_runner import Config, TrialRunner
 
@@ -18,47 +23,60 @@ class Prover:
         runner: TrialRunner,
         space: Space,
         history: History,
+        blocks: Blocks,
+        options: Options,
         folder: Path,
-        on_progress: Callable[[str, Progress], object],
     ) -> None:
         assert history.anchor is not None
         self._runner, self._space, self._history = runner, space, history
-        self._folder, self._on_progress = folder, on_progress
-        self._anchor = history.anchor.trial.config
+        self._blocks, self._options, self._folder = blocks, options, folder
+        self._anchor, self._baseline = history.anchor.trial.config, history.summary(history.anchor)
         self._verifiers: dict[str, Verifier] = {}
-        self._results = {
-            identity(entry.trial.config): entry.verification
-            for entry in history.entries
-            if entry.verification
-        }
+        stored = ((entry.trial.config, entry.verification) for entry in history.entries)
+        # In the journal, values of a verification's config may be hidden.
+        self._results = {identity(config): result for config, result in stored if result}
+        # Its next cold start is timed too.
+        self._to_time: Config | None = None
 
-    @property
-    def launches(self) -> int:
-        return sum(verifier.launches for verifier in self._verifiers.values())
-
-    def check(self, config: Config) -> Verification:
+    def check(self, config: Config, timed: bool = False) -> Verification:
         if identity(config) not in self._results:
+            self._to_time = config if timed else None
             result = self._results[identity(config)] = self._verifier_for(config).check(config)
             self._history.consent.learn(result)
         return self._results[identity(config)]
 
     def blame(self, config: Config) -> list[DeclinedValue]:
-        """The values of a config that failed which fail by themselves, too."""
+        """The first value of a config that failed which fails by itself, too."""
+        verdict = self.check(config).verdict
         passed = [result.config for result in self._results.values() if result.passed]
         innocent = [item for each in (self._anchor, *passed) for item in choice_of(each).items()]
-        blamed = []
-        for name, value in choice_of(config).items():
-            alone = self._space.config({**choice_of(self._anchor), name: value})
-            if (name, value) in innocent or not alone or alone == self._anchor:
+        effects = self._history.consent.effects(config)
+
+        def suspicion(name: str) -> tuple[bool, int]:
+            return f"`{name}`" in verdict, get_args(Effect).index(effects.get(name, "lossy"))
+
+        choice = choice_of(config)
+        for name in sorted(choice, key=suspicion, reverse=True):
+            alone = self._space.config({**choice_of(self._anchor), name: choice[name]})
+            if (name, choice[name]) in innocent or not alone or alone == self._anchor:
                 continue
-            if not (result := self.check(alone)).passed:
-                blamed.append(DeclinedValue(key=name, value=value, reason=result.verdict))
-                if flags := alone.get("accumulation_args"):
-                    # Other micro-batches change the loss. A split inside `forward` may not.
-                    blamed[-1] = DeclinedValue(
-                        key="accumulation_args", value=flags, reason=result.verdict
-                    )
-        return blamed
+            declined = self.check(config).outcome == "declined" and f"`{name}`" in verdict
+            result = self.check(config if declined else alone)
+            if not result.passed:
+                # Other micro-batches change the loss. A split inside `forward` may not.
+                flags = alone.get("accumulation_args")
+                key, value = ("accumulation_args", flags) if flags else (name, choice[name])
+                return [DeclinedValue(key=key, value=value, reason=result.verdict)]
+        return []
+
+    def _launch(self, title: str, config: AnyConfig, request: Request) -> Run:
+        window = None
+        if config == self._to_time and not (request.epoch_seconds or request.straggler):
+            window, self._to_time = block_window(self._options, self._baseline, config), None
+        run, measured = self._runner.fingerprint(title, config, request, window)
+        if measured:
+            self._blocks.add(dict(config), measured)
+        return run
 
     def _verifier_for(self, config: Config) -> Verifier:
         reference = self._anchor
@@ -70,10 +88,8 @@ class Prover:
             self._verifiers[identity(reference)] = Verifier(
                 self._runner.target,
                 self._folder,
-                allow_write=self._runner.allow_write,
-                warm=self._runner.warm,
-                timeout_s=self._runner.timeout_s,
                 reference=reference,
-                on_progress=lambda title, progress: self._on_progress("Verifying", progress),
+                launch=self._launch,
+                fixed_first=True,
             )
         return self._verifiers[identity(reference)]

@@ -13,7 +13,7 @@ from .consent import Tier
 from .history import History
 from .journal import Entry, distributions
 from .memory_model import least_bytes
-from .space import WORTHWHILE, Choice, Space, choice_of, identity
+from .space import REAL_CHANCE, WORTHWHILE, Choice, Space, choice_of, identity, saves_memory
 from .trial_runner import Config
 
 # Each value of a key that did not help makes its next value this much less promising.
@@ -21,7 +21,9 @@ _AFTER_A_TIE, _AFTER_A_LOSS = 0.4, 0.1
 _LOSS = 1.1
 # The sampler stops after this many of its trials in a row have found nothing better. No diagnosis
 # says how the values that a user names go together, so those get more.
-_PATIENCE, _PATIENCE_WHEN_TUNING = 1, 4
+_PATIENCE, _PATIENCE_WHEN_TUNING = 3, 4
+# For keys that cannot switch, unless the user or the memory limit asks for more.
+_MOST_LAUNCHES = 2
 _DRAWS = 30
 
 
@@ -30,27 +32,72 @@ class Proposer:
         assert history.anchor is not None
         self._space, self._history, self._limit, self._seed = space, history, limit, seed
         self._baseline = history.summary(history.anchor)
-        self._sampled_since: dict[int, int] = {}
+        self._sampled_since: dict[tuple[int, bool], int] = {}
 
-    def next(self) -> Config | None:
-        """None when nothing worthwhile is left."""
+    def to_fit(self) -> Config | None:
+        """While nothing fits in memory."""
+        return next(self._usable(self._savings()), None)
+
+    def within(self, fixed: Config, explores: bool) -> Config | None:
+        """What a launch with these fixed keys can switch to. None if nothing is worthwhile."""
+
+        def fits(config: Config) -> bool:
+            return self._space.fixed_part(config) == fixed
+
+        found = {tier: self._history.best(tier, fits) for tier in Tier}
+        if found[Tier.OFFERED] is None:
+            return None
+        bests = {tier: best or next(filter(None, found.values())) for tier, best in found.items()}
+        choices = itertools.chain(
+            self._diagnosed(bests, launches=False),
+            self._other_savers(),
+            self._changes(bests, launches=False),
+            self._sampled(bests[Tier.OFFERED], launches=False) if explores else (),
+        )
+        return next(filter(fits, self._usable(choices)), None)
+
+    def launches(self, sampled: bool = True) -> Iterator[Config]:
+        """Configs that are worth a launch of their own, the most promising first."""
         best = self._history.best()
-        if best is None:
-            return next(self._usable(self._savings()), None)
+        assert best is not None
         bests = {tier: self._history.best(tier) or best for tier in Tier}
-        choices = itertools.chain(self._diagnosed(bests), self._changes(bests), self._sampled(best))
-        return next(self._usable(choices), None)
+        tried = [self._space.fixed_part(trial.config) for trial in self._history]
+        unasked = {identity(each) for each in tried if each and not self.is_asked_for(each)}
+        choices = itertools.chain(
+            self._diagnosed(bests, launches=True),
+            self._other_savers(),
+            self._changes(bests, launches=True),
+            self._sampled(best, launches=True) if sampled and self._space.tuned else (),
+        )
+        for config in self._usable(choices):
+            fixed = self._space.fixed_part(config)
+            if fixed not in tried and (len(unasked) < _MOST_LAUNCHES or self.is_asked_for(fixed)):
+                tried.append(fixed)
+                yield config
+
+    def is_asked_for(self, fixed: Config) -> bool:
+        named = self._space.tuned | self._space.named
+        return self._history.must_change or bool(named & choice_of(fixed).keys())
+
+    def patience_left(self, dimensions: int) -> int:
+        """How many mixes the sampler will try, if none of them wins."""
+        return max(_PATIENCE - max(self._sampled_since.values(), default=0), 0) * (dimensions > 1)
 
     def gain(self, name: str, value: Any, summary: Summary) -> float:
         """The share of the step that this value may save."""
         return 1.0 if name in self._space.tuned else KNOBS[name].gain(value, summary)
 
-    def relevant(self, summary: Summary) -> list[str]:
+    def relevant(self, summary: Summary, launches: bool = False) -> list[str]:
+        """With `launches`, a value that needs one must be worth it."""
+
+        def is_worth_it(name: str, value: Any) -> bool:
+            costly = launches and self._space.needs_launch(name, value)
+            return self.gain(name, value, summary) >= (REAL_CHANCE if costly else WORTHWHILE)
+
         return [
             name
             for name, values in self._space.values.items()
-            if name in self._space.named
-            or any(self.gain(name, value, summary) >= WORTHWHILE for value in values)
+            if name in self._space.named or any(is_worth_it(name, value) for value in values)
         ]
 
     def _usable(self, choices: Iterator[Choice]) -> Iterator[Config]:
@@ -64,9 +111,7 @@ class Proposer:
     def _savings(self) -> Iterator[Choice]:
         """Nothing fits yet: every mix of the keys that save memory, the least changed first."""
         names = [
-            name
-            for name in self._space.values
-            if name in self._space.tuned or "memory" in KNOBS[name].relieves
+            name for name in self._space.values if name in self._space.tuned or saves_memory(name)
         ]
         mixes = (
             {name: value for name, value in zip(names, values, strict=True) if value is not None}
@@ -80,32 +125,38 @@ class Proposer:
         kept = self._lossless(choice_of(smallest.config)) if smallest else {}
         return ({**floor, **base, **mix} for mix in ordered for base in (kept, {}))
 
+    def _other_savers(self) -> Iterator[Choice]:
+        """What made the script fit first may not be the fastest way to."""
+        if self._history.must_change:
+            for name in filter(saves_memory, self._space.values):
+                yield from ({name: value} for value in self._space.allowed(name)[:1])
+
     def _lossless(self, choice: Choice) -> Choice:
         return {k: v for k, v in choice.items() if self._space.tier(k, v) is Tier.LOSSLESS}
 
-    def _diagnosed(self, bests: dict[Tier, Entry]) -> Iterator[Choice]:
+    def _diagnosed(self, bests: dict[Tier, Entry], launches: bool) -> Iterator[Choice]:
         """Every remedy of the best trial's findings at once, those of higher tiers last."""
         exact = bests[Tier.LOSSLESS]
         base = choice_of(exact.trial.config)
         remedies: Choice = {}
         for finding in reversed(self._history.summary(exact).findings):
             for name, wanted in finding.config.items():
-                if (value := self._space.nearest(name, wanted)) is not None:
+                value = self._space.nearest(name, wanted)
+                if value is not None and (launches or not self._space.needs_launch(name, value)):
                     remedies[name] = value
         yield {**base, **self._lossless(remedies)}
-        for best in bests.values():
+        for best in () if launches else bests.values():
             choice = choice_of(best.trial.config)
             lossless = self._lossless(choice)
             yield {**base, **{name: choice[name] for name in choice if name not in lossless}}
 
-    def _changes(self, bests: dict[Tier, Entry]) -> Iterator[Choice]:
+    def _changes(self, bests: dict[Tier, Entry], launches: bool) -> Iterator[Choice]:
         exact = bests[Tier.LOSSLESS]
         ranked: list[tuple[float, Choice]] = []
         # A key that has helped may have lost its meaning since, and get it back from a change.
         helped: Choice = {}
-        for entry in self._history.entries:
-            if entry.verification:
-                helped.update(self._lossless(choice_of(entry.trial.config)))
+        for entry in self._history.leaders(Tier.LOSSLESS):
+            helped.update(choice_of(entry.trial.config))
         in_use = choice_of(exact.trial.config)
         dormant = {
             name: value
@@ -117,7 +168,8 @@ class Proposer:
                 base = bests[self._space.tier(name, value)]
                 choice = choice_of(base.trial.config)
                 promise = self._promise(name, value, choice, base)
-                if promise >= WORTHWHILE:
+                costly = launches and name not in self._space.named | self._space.tuned
+                if promise >= (REAL_CHANCE if costly else WORTHWHILE):
                     ranked.append((promise * 0.99**order, {**dormant, **choice, name: value}))
         return (choice for _, choice in sorted(ranked, key=lambda each: -each[0]))
 
@@ -136,21 +188,18 @@ class Proposer:
             # A value of another tier was in another race.
             if own == choice.get(name) or self._space.tier(name, own) != tier:
                 continue
-            before = self._history.find(self._without(name, trial.config))
+            before = self._history.find(self._space.without(trial.config, name) or {})
             before_ms = (before or base).trial.step_ms or 0
             lost = trial.state != "complete" or (trial.step_ms or 0) > _LOSS * before_ms
             # That very value was tried on another base, which says more than its siblings do.
             promise *= (_AFTER_A_LOSS if lost else _AFTER_A_TIE) ** (2 if own == value else 1)
         return promise
 
-    def _without(self, name: str, config: Config) -> Config:
-        return self._space.config({k: v for k, v in choice_of(config).items() if k != name}) or {}
-
-    def _sampled(self, best: Entry) -> Iterator[Choice]:
+    def _sampled(self, best: Entry, launches: bool) -> Iterator[Choice]:
         """Mixes that no single change leads to."""
-        number, chosen = best.trial.number, choice_of(best.trial.config)
+        number, chosen = (best.trial.number, launches), choice_of(best.trial.config)
         self._sampled_since[number] = self._sampled_since.get(number, 0) + 1
-        summary = self._history.summary(best)
+        summary, named = self._history.summary(best), self._space.tuned if launches else ()
         values = {
             name: [
                 value
@@ -159,6 +208,7 @@ class Proposer:
                 or (
                     self.gain(name, value, summary) >= WORTHWHILE
                     and not self._hopeless(name, value)
+                    and (name in named or not self._space.needs_launch(name, value))
                 )
             ]
             for name in self._space.values

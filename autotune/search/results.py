@@ -5,13 +5,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import get_args
 
+from msgspec.structs import replace
+
 from .. import knobs
 from ..knobs.by_hand import by_hand
 from ..provenance import TunedOn
 from ..reports import storage
 from ..reports.page import write_page
 from ..reports.recommended import recommended_yaml
-from ..reports.search import Baseline, Change, Recommendation, SearchResult
+from ..reports.search import Baseline, Change, Recommendation, SearchResult, Trial
 from ..reports.summary import Summary
 from ..reports.tensorboard import write_search_events
 from ..reports.units import (
@@ -27,8 +29,9 @@ from .confirming import Finalist
 from .deciding import Decision
 from .exploring import Explorer
 from .families import families
+from .history import beats
 from .objective import baseline_window
-from .space import choice_of
+from .space import choice_of, margin_over
 
 RESULT = "search.json"
 RECOMMENDED = "recommended.yaml"
@@ -37,7 +40,7 @@ OFFERED = "offered.yaml"
 BY_HAND, BY_HAND_OFFERED = "by_hand.py", "by_hand_offered.py"
 
 
-def so_far(explorer: Explorer, wall_s: float) -> SearchResult:
+def so_far(explorer: Explorer) -> SearchResult:
     """Recommends nothing: no trial has been confirmed yet."""
     own, best = explorer.history.entries[0].trial, explorer.history.best()
     verdict = f"Not finished: nothing in {format_count(len(explorer.history), 'trial')} is better."
@@ -47,7 +50,7 @@ def so_far(explorer: Explorer, wall_s: float) -> SearchResult:
             f"at {format_ms(best.trial.step_ms)} a step, not yet confirmed."
         )
     errors = (each.message for each in explorer.baseline.findings if each.severity == "error")
-    declined = explorer.space.declined
+    declined, baseline = explorer.space.declined, explorer.baseline
     result = SearchResult(
         verdict=verdict,
         command=explorer.runner.target.arguments(),
@@ -58,23 +61,31 @@ def so_far(explorer: Explorer, wall_s: float) -> SearchResult:
         recommended=Recommendation(config={}, step_ms=own.step_ms, peak_bytes=own.peak_bytes),
         trials=list(explorer.history),
         declined=[each for index, each in enumerate(declined) if each not in declined[:index]],
-        wall_s=wall_s,
-        launches=explorer.runner.launches + explorer.prover.launches,
+        wall_s=explorer.budget.spent_s(),
+        launches=explorer.runner.launches,
+        tuned_on=TunedOn(
+            baseline.world_size, baseline.environment.device_name or "cpu"
+        ).as_comment(),
         notes=[*(f"No setting mends this: {error}" for error in errors), *explorer.runner.notes],
     )
     result.families = families(explorer, result, finished=False)
     return result
 
 
-def final(explorer: Explorer, decision: Decision, wall_s: float) -> SearchResult:
-    result = so_far(explorer, wall_s)
-    result.notes = [*decision.notes, *result.notes]
-    if explorer.timed_out:
-        result.notes.append("The time ran out before every promising config had been tried.")
-    if decision.baseline_ms:
+def final(explorer: Explorer, decision: Decision, interrupted: bool) -> SearchResult:
+    result, chosen = so_far(explorer), decision.winner or decision.offered
+    result.notes, result.interrupted = [*dict.fromkeys(decision.notes), *result.notes], interrupted
+    if interrupted or explorer.budget.ran_out:
+        cause = "The search was interrupted" if interrupted else "The time ran out"
+        held = "This is what had been verified by then, and its interval may be wider for it"
+        held = held if chosen else "No gain had been verified by then"
+        result.notes.append(f"{cause} before it had done all that it would have. {held}.")
+    if not (chosen or decision.complete):
+        return result
+    if chosen and chosen.baseline_ms:
         batch = explorer.baseline.global_batch
-        result.baseline.step_ms = result.recommended.step_ms = decision.baseline_ms
-        result.baseline.samples_per_s = batch and batch * 1e3 / decision.baseline_ms
+        result.baseline.step_ms = result.recommended.step_ms = chosen.baseline_ms
+        result.baseline.samples_per_s = batch and batch * 1e3 / chosen.baseline_ms
     keep = result.recommended
     if result.trials[0].state == "complete":
         keep.speedup = 1.0
@@ -88,9 +99,29 @@ def final(explorer: Explorer, decision: Decision, wall_s: float) -> SearchResult
     if decision.offered:
         result.offered = _recommendation(explorer, decision.offered)
     result.verdict = _verdict_with_offer(result) or _verdict(result, explorer.limit)
-    result.families = families(explorer, result, finished=True)
+    result.families = families(explorer, result, finished=decision.complete)
+    result.trials = list(_explained(explorer, decision))
     result.notes += [*_payback(explorer), *_caveats(explorer, result)]
     return result
+
+
+def _explained(explorer: Explorer, decision: Decision) -> Iterator[Trial]:
+    """Each with the reason why it is not recommended, if it is the faster."""
+    history, winner = explorer.history, decision.winner
+    chosen = winner.source.trial if winner else history.entries[0].trial
+    for trial in history:
+        faster = trial.state == "complete" and (trial.step_ms or 0) < (chosen.step_ms or 0)
+        if winner and trial is chosen and trial.config != winner.config:
+            why = "The recommended config is this one, less the changes that were not missed."
+        elif not faster or (winner and trial.config == winner.config):
+            why = None
+        elif needs := history.consent.missing(trial.config):
+            why = f"It needs your consent, as it is {format_list(needs)}."
+        elif not beats(trial, chosen):
+            why = f"Its lead is under {margin_over(chosen.config, trial.config) - 1:.0%}."
+        else:
+            why = "Its lead was not confirmed when it was timed again."
+        yield replace(trial, passed_over=why)
 
 
 def _caveats(explorer: Explorer, result: SearchResult) -> Iterator[str]:
@@ -126,22 +157,24 @@ def has_answer(result: SearchResult) -> bool:
     return bool(result.recommended.config) or result.trials[0].state == "complete"
 
 
+def has_verdict(result: SearchResult) -> bool:
+    """False for a search that was stopped before it had verified or ruled out a gain."""
+    return bool(result.recommended.speedup or result.recommended.config or result.offered)
+
+
 def save_progress(folder: Path, result: SearchResult) -> None:
     storage.write(folder / RESULT, result)
     write_search_events(folder, result)
 
 
-def save_result(folder: Path, result: SearchResult) -> None:
+def save_final(folder: Path, result: SearchResult, baseline: Summary) -> None:
     save_progress(folder, result)
     write_page(folder, result)
-
-
-def save_final(folder: Path, result: SearchResult, baseline: Summary) -> None:
-    save_result(folder, result)
+    if not has_verdict(result):
+        return
     # What an earlier run of this search recommended no longer holds.
     for name in (RECOMMENDED, RECOMMENDED_EXACT, OFFERED, BY_HAND, BY_HAND_OFFERED):
         (folder / name).unlink(missing_ok=True)
-    tuned_on = TunedOn(baseline.world_size, baseline.environment.device_name or "cpu")
     configs = {
         RECOMMENDED: result.recommended if has_answer(result) else None,
         RECOMMENDED_EXACT: result.best_exact,
@@ -149,8 +182,7 @@ def save_final(folder: Path, result: SearchResult, baseline: Summary) -> None:
     }
     for name, chosen in configs.items():
         if chosen:
-            text = f"{recommended_yaml(result, chosen)}\n{tuned_on.as_comment()}\n"
-            (folder / name).write_text(text, encoding="utf-8")
+            (folder / name).write_text(recommended_yaml(result, chosen), encoding="utf-8")
     for name, chosen in ((BY_HAND, result.recommended), (BY_HAND_OFFERED, result.offered)):
         if chosen and chosen.config:
             code = by_hand(chosen.config, baseline.environment.frameworks, baseline)
@@ -161,8 +193,13 @@ def _recommendation(explorer: Explorer, finalist: Finalist) -> Recommendation:
     config, ratio = finalist.config, finalist.ratio
     verification = explorer.prover.check(config)
     worth = dict(finalist.worth)
-    if ratio and len(names := list(choice_of(config))) == 1:
-        worth = {names[0]: ratio.estimate}
+    for name in choice_of(config) if ratio else ():
+        assert ratio is not None
+        if explorer.space.without(config, name) == {}:
+            # All else depends on it, so it has the share of the gain that those leave.
+            worth[name] = ratio.estimate / math.prod(finalist.worth.values())
+    if ratio and finalist.wins:
+        worth = {name: min(each, ratio.estimate) for name, each in worth.items()}
     flags = [value for name, value in worth.items() if name not in config]
     if len(flags) == len(config.get("script_args", ())) == 1:
         worth["script_args"] = flags[0]

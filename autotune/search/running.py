@@ -3,19 +3,20 @@
 import contextlib
 import dataclasses
 import fcntl
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..errors import UsageError
+from ..errors import AutotuneError, UsageError
 from ..folders import new_folder
 from ..launch.target import Target
 from ..reports.search import SearchResult
 from . import results
-from .deciding import decide
-from .exploring import Explorer, Listener, Outlook
+from .budget import Budget, OutOfTime
+from .deciding import Decider
+from .exploring import Explorer
 from .journal import FILE, Journal
 from .options import Options
+from .progress import Listener, Outlook, Reporter, outlook_of
 from .subject import check_unchanged, subject_of
 from .trial_runner import TrialRunner
 
@@ -25,42 +26,47 @@ def search_folder(output: Path | None) -> Path:
     return output if output and (output / FILE).is_file() else new_folder(output, "search")
 
 
-def search(target: Target, options: Options, folder: Path, listener: Listener) -> SearchResult:
+def search(
+    target: Target, options: Options, folder: Path, listener: Listener, budget: Budget
+) -> SearchResult:
     """After Ctrl-C, the result is marked `interrupted`, if there is one at all."""
-    began = time.monotonic()
-    with _explorer(target, options, folder, listener) as explorer:
-        listener.planned(explorer.prepare())
-
-        def report() -> SearchResult:
-            result = results.so_far(explorer, time.monotonic() - began)
-            results.save_progress(folder, result)
-            listener.updated(result, explorer.seconds_left())
-            return result
-
+    reporter = Reporter(target, folder, listener, budget)
+    with _explorer(target, options, folder, reporter, budget) as explorer:
         try:
-            report()
-            for _ in explorer.explore():
-                report()
-            decision = decide(explorer, folder / "confirmation")
+            explorer.prepare()
+        except BaseException:
+            reporter.give_up()
+            raise
+        decider, interrupted = Decider(explorer), False
+        try:
+            reporter.follow(explorer)
+            with contextlib.suppress(OutOfTime):
+                decider.decide()
+            explorer.runner.stop()
         except KeyboardInterrupt:
-            result = results.so_far(explorer, time.monotonic() - began)
-            result.interrupted = True
-            results.save_result(folder, result)
-            return result
-        result = results.final(explorer, decision, time.monotonic() - began)
+            explorer.runner.stop(at_once=True)
+            interrupted = True
+        except AutotuneError:
+            reporter.give_up()
+            raise
+        result = results.final(explorer, decider.decision, interrupted)
+        result.estimate_s = reporter.estimate_s
         results.save_final(folder, result, explorer.baseline)
         return result
 
 
-def outlook(target: Target, options: Options, folder: Path, listener: Listener) -> Outlook:
+def outlook(
+    target: Target, options: Options, folder: Path, listener: Listener, budget: Budget
+) -> Outlook:
     """What a search would do. To know that takes one short run of the script as it is."""
-    with _explorer(target, options, folder, listener) as explorer:
-        return explorer.prepare()
+    with _explorer(target, options, folder, listener, budget) as explorer:
+        explorer.prepare()
+        return outlook_of(explorer)
 
 
 @contextlib.contextmanager
 def _explorer(
-    target: Target, options: Options, folder: Path, listener: Listener
+    target: Target, options: Options, folder: Path, listener: Listener | Reporter, budget: Budget
 ) -> Iterator[Explorer]:
     with _alone_in(folder):
         journal, subject = Journal(folder), subject_of(target, options, folder)
@@ -70,11 +76,12 @@ def _explorer(
             target = dataclasses.replace(target, nproc_per_node=journal.get("ranks", int))
         else:
             journal.set("subject", subject)
-        runner = TrialRunner(target, options.allow_write, listener.progress, listener.relaunching)
+        callbacks = listener.progress, listener.relaunching
+        runner = TrialRunner(target, options.allow_write, folder, budget, *callbacks)
         try:
-            yield Explorer(runner, journal, options, folder, listener)
+            yield Explorer(runner, journal, options, folder, budget)
         finally:
-            runner.go_cold()
+            runner.stop(at_once=True)
 
 
 @contextlib.contextmanager

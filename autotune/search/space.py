@@ -21,6 +21,10 @@ Choice = dict[str, Any]
 
 # A change is tried while it could still win this share of the step.
 WORTHWHILE = 0.03
+# And one that costs a launch, this share.
+REAL_CHANCE = 0.15
+# What a key must be worth to stay. One that rounds the arithmetic must be worth more.
+MIN_GAIN, MIN_LOSSY_GAIN = 1.03, 1.05
 
 _FLAG = "--"
 _NOT_A_DIMENSION = ("script_args", "accumulation_args")
@@ -76,6 +80,8 @@ class Space:
         self.tuned = {name if name in KNOBS else _FLAG + name for name in options.tune}
         self.named = set(options.knobs or ())
         self._baseline, self._flags = baseline, options.accumulation_args
+        # False for a script that ends too soon to time a second config.
+        self.switches = True
 
     def allowed(self, name: str) -> list[Any]:
         banned = [each.value for each in self.declined if each.key == name]
@@ -110,6 +116,22 @@ class Space:
             return None
         return {key: config[key] for key in KNOBS if key in config}
 
+    def without(self, config: Config, name: str) -> Config | None:
+        """Keys that depend on this dimension go with it."""
+        return self.config({key: value for key, value in choice_of(config).items() if key != name})
+
+    def fixed_part(self, config: Config) -> Config:
+        """The keys that a launch must start with, and keep."""
+        live = knobs.switchable(config, self._baseline) if self.switches else {}
+        if self._baseline.environment.config:
+            # The script does not fit without some of these, even for a step.
+            saving = ("accumulation_args", *(key for key in KNOBS if saves_memory(key)))
+            live = {key: value for key, value in live.items() if key not in saving}
+        return {key: value for key, value in config.items() if key not in live}
+
+    def needs_launch(self, name: str, value: Any) -> bool:
+        return bool(self.fixed_part(self.alone(name, value)))
+
     def alone(self, name: str, value: Any) -> Config:
         """The config that changes nothing else."""
         return self.config({name: value}) or ({name: value} if name in KNOBS else {})
@@ -132,6 +154,17 @@ def choice_of(config: Mapping[str, Any]) -> Choice:
 
 def is_lossy(name: str, value: Any) -> bool:
     return name in KNOBS and knobs.effect_of({name: value}) == "lossy"
+
+
+def saves_memory(name: str) -> bool:
+    return name in KNOBS and "memory" in KNOBS[name].relieves
+
+
+def margin_over(config: Config, other: Config) -> float:
+    """How much faster `other` must be, to be taken instead."""
+    own = choice_of(config)
+    loses = any(is_lossy(k, v) and own.get(k) != v for k, v in choice_of(other).items())
+    return MIN_LOSSY_GAIN if loses else MIN_GAIN
 
 
 def identity(value: object) -> str:

@@ -30,22 +30,27 @@ class Runner:
 
     def run(self, title: str, config: Config, request: Request) -> Run:
         """Raise `RunFailed` unless every rank has left its fingerprint."""
-        plan = Plan(dict(config), str(self._new_folder(title)), fingerprint=request)
+        plan = Plan(dict(config), str(numbered_folder(self.folder, title)), fingerprint=request)
         timeout_s = self.timeout_s and self.timeout_s + request.epoch_seconds
         outcome = self.launcher.run(plan, partial(self.on_progress, title), timeout_s)
         if outcome.failure:
             raise RunFailed(outcome.failure)
-        ranks = read_fingerprints(outcome.folder)
-        if not ranks:
-            raise RunFailed(JobFailure("error", "the script ended without an optimizer step"))
-        if len(ranks) < ranks[0].world_size:
-            headline = f"only {len(ranks)} of {ranks[0].world_size} ranks left a record"
-            raise RunFailed(JobFailure("error", f"{headline} in {outcome.folder}"))
-        return join(ranks)
+        return read_run(outcome.folder)
 
-    def _new_folder(self, title: str) -> Path:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        name = "-".join(title.replace(",", "").split())
-        taken = {path.name.partition("-")[0] for path in self.folder.iterdir()}
-        number = next(n for n in itertools.count(1) if f"{n:02}" not in taken)
-        return self.folder.absolute() / f"{number:02}-{name}"
+
+def read_run(folder: Path) -> Run:
+    ranks = read_fingerprints(folder)
+    if not ranks:
+        raise RunFailed(JobFailure("error", "the script ended without an optimizer step"))
+    if len(ranks) < ranks[0].world_size:
+        headline = f"only {len(ranks)} of {ranks[0].world_size} ranks left a record"
+        raise RunFailed(JobFailure("error", f"{headline} in {folder}"))
+    return join(ranks)
+
+
+def numbered_folder(parent: Path, title: str) -> Path:
+    parent.mkdir(parents=True, exist_ok=True)
+    name = "-".join(title.replace(",", "").split())
+    taken = {path.name.partition("-")[0] for path in parent.iterdir()}
+    number = next(n for n in itertools.count(1) if f"{n:02}" not in taken)
+    return parent.absolute() / f"{number:02}-{name}"

@@ -1,5 +1,6 @@
 """Decides which runs a config needs, and holds it to the strictest class that it can meet."""
 
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
@@ -9,7 +10,6 @@ from typing import Any
 
 from .. import knobs
 from ..knobs.base import Config
-from ..launch.local.warm import WarmParent
 from ..launch.supervisor.launcher import Launcher
 from ..launch.target import Target
 from ..probes.fingerprint.format import Draws, Request
@@ -33,6 +33,7 @@ _REPEATS = {0: "", 1: " again", -1: " once more"}
 _HALVINGS = 16
 # The checks that other random draws may excuse.
 _NUMBERS = {"gradient", "unclipped gradient", "weight change", "buffers", "saved state"}
+UPDATES = 5
 
 
 class _NoReference(RunFailed):
@@ -47,17 +48,23 @@ class Verifier:
         target: Target,
         folder: Path,
         *,
-        updates: int = 5,
+        updates: int = UPDATES,
         allow_write: Sequence[Path] = (),
-        warm: WarmParent | None = None,
         timeout_s: float | None = None,
         reference: Config = MappingProxyType({}),
         on_progress: Callable[[str, Progress], object] = lambda title, progress: None,
         on_relaunch: Callable[[Target], object] = lambda target: None,
+        launch: Callable[[str, Config, Request], Run] | None = None,
+        fixed_first: bool = False,
     ) -> None:
-        """Give a `reference` only where the script's own settings run out of memory."""
-        self._launcher = Launcher(target, allow_write, on_relaunch, warm)
-        self._runner = Runner(self._launcher, folder, timeout_s, on_progress)
+        """Give a `reference` only where the script's own settings run out of memory.
+
+        `launch` stands in for `Runner.run`. With `fixed_first`, a config that may change the random
+        draws is compared with fixed ones at once, and so is never shown to be exact.
+        """
+        self._launcher = Launcher(target, allow_write, on_relaunch)
+        self._launch = launch or Runner(self._launcher, folder, timeout_s, on_progress).run
+        self._fixed_first = fixed_first
         self._updates = self._asked = updates
         self._reference = dict(reference)
         self._fixes_seeds = False
@@ -104,7 +111,10 @@ class Verifier:
         used = knobs.used_by(config)
         self._to_react = max((knob.updates_to_react(config[knob.key]) for knob in used), default=0)
         try:
-            self._outlast_overflows()
+            if self._starts_fixed(config):
+                with contextlib.suppress(Inconclusive):
+                    return verdicts.compared(blank, self._gather(config, fixed=True))
+            self._outlast_overflows("natural")
             self._make_streams_repeatable()
             reference = self._reference_run("natural")
             run = self._config_run(config, "natural")
@@ -124,6 +134,23 @@ class Verifier:
             return verdicts.did_not_run(blank, error.failure)
         except Inconclusive as error:
             return verdicts.inconclusive(blank, str(error))
+
+    def _starts_fixed(self, config: Config) -> bool:
+        special = self._to_react or "script_args" in config
+        if not self._fixed_first or special or not self._may_redraw(config):
+            return False
+        try:
+            self._outlast_overflows("fixed")
+            return not any(self._reference_run("fixed").streams)
+        except _NoReference:
+            return False
+
+    def _may_redraw(self, config: Config) -> bool:
+        # A lossy key may share the config with a resampled one, or change the draws itself.
+        return {knobs.effect_of(config), knobs.effect_of(self._reference)} != {"exact"}
+
+    def _is_lossy(self, config: Config) -> bool:
+        return parts.lossy_part(config) != parts.lossy_part(self._reference)
 
     def fall_back(self, config: Config) -> None:
         """If the reference runs out of memory, take the least-changed config that does not."""
@@ -174,8 +201,8 @@ class Verifier:
             check = structure.samples(reference, self._reference_run("natural", nudge=1))
             self._fixes_seeds = bool(check and not check.passed)
 
-    def _gather(self, config: Config) -> Evidence:
-        evidence = self._with_draws_pinned(config)
+    def _gather(self, config: Config, fixed: bool = False) -> Evidence:
+        evidence = self._with_draws_fixed(config) if fixed else self._with_draws_pinned(config)
         part = parts.regrouping_part(config)
         if part and _rests_on_rounding(evidence):
             return self._without_autocast({**self._reference, **part}, evidence)
@@ -189,12 +216,23 @@ class Verifier:
             return evidence  # It does not fit in fp32, or has kernels that need half precision.
         return evidence if _passes(unrounded.checks) else unrounded
 
+    def _with_draws_fixed(self, config: Config) -> Evidence:
+        comparison, evidence = self._compare(config, "fixed", self._is_lossy(config))
+        if not _fails_only(evidence.checks, _NUMBERS):
+            return evidence
+        return self._against_draws(comparison, evidence) or evidence
+
     def _with_draws_pinned(self, config: Config) -> Evidence:
         """Take out no more chance than is needed for the runs to match."""
-        lossy = parts.lossy_part(config) != parts.lossy_part(self._reference)
+        lossy, may_redraw = self._is_lossy(config), self._may_redraw(config)
+        if may_redraw and "script_args" not in config:
+            # Other draws are a likelier cause of a miss than noise is.
+            plain = self._without_floor(config, "natural", lossy)
+            with contextlib.suppress(RunFailed):
+                plain = plain or self._without_floor(config, "fixed", lossy)
+            if plain:
+                return plain[1]
         natural, evidence = self._compare(config, "natural", lossy)
-        # A lossy key may share the config with a resampled one, or change the draws itself.
-        may_redraw = {knobs.effect_of(config), knobs.effect_of(self._reference)} != {"exact"}
         if not may_redraw:
             return evidence
         comparison = natural
@@ -242,10 +280,23 @@ class Verifier:
         kept = [check for check in evidence.checks if check.name not in _NUMBERS]
         return dataclasses.replace(evidence, checks=kept + numbers, draws="redrawn")
 
-    def _compare(self, config: Config, draws: Draws, lossy: bool) -> tuple[Comparison, Evidence]:
+    def _without_floor(
+        self, config: Config, draws: Draws, lossy: bool
+    ) -> tuple[Comparison, Evidence] | None:
+        """None unless the runs match as closely as if the script had no noise at all."""
         reference = self._reference_run(draws)
-        # Before the repeat, which is not needed for a config that cannot run.
-        run = self._config_run(config, draws)
+        comparison = Comparison(reference, reference, self._config_run(config, draws))
+        with contextlib.suppress(Inconclusive):
+            if _passes(checks := _checks(comparison, lossy)):
+                for check in checks:
+                    check.noise = None
+                return comparison, Evidence(comparison.run, checks, lossy, draws)
+        return None
+
+    def _compare(self, config: Config, draws: Draws, lossy: bool) -> tuple[Comparison, Evidence]:
+        if plain := self._without_floor(config, draws, lossy):
+            return plain
+        reference, run = self._reference_run(draws), self._config_run(config, draws)
         repeat = self._reference_run(draws, nudge=1)
         for check in (structure.updates(reference, repeat), structure.samples(reference, repeat)):
             if check and not check.passed:
@@ -277,16 +328,16 @@ class Verifier:
         key = repr((title, config, request))
         if key not in self._runs:
             try:
-                self._runs[key] = self._runner.run(title, config, request)
+                self._runs[key] = self._launch(title, config, request)
             except RunFailed as error:
                 self._runs[key] = error
         if isinstance(result := self._runs[key], RunFailed):
             raise result
         return result
 
-    def _outlast_overflows(self) -> None:
+    def _outlast_overflows(self, draws: Draws) -> None:
         """A GradScaler starts too high, and may skip every update that was asked for."""
-        run = self._reference_run("natural")
+        run = self._reference_run(draws)
         skipped = not run.ended and not any(step.has_gradient for step in run.steps)
         if skipped and self._updates == self._asked:
             self._updates += _HALVINGS

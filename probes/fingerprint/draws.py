@@ -8,6 +8,7 @@ to `sampling`.
 import contextlib
 import itertools
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -59,6 +60,7 @@ def pin(runtime: Runtime, draws: Draws) -> set[float]:
     def recurrent(original: Callable[..., None], layer: Any, /, *args: Any, **kwargs: Any) -> None:
         original(layer, *args, **kwargs)
         note(layer.dropout)
+        runtime.patcher.on_undo(partial(setattr, layer, "dropout", layer.dropout))
         layer.dropout = 0.0
 
     for name in _DROPOUTS:

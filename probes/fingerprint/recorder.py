@@ -37,6 +37,7 @@ class Recorder:
     def __init__(self, runtime: Runtime, request: Request, folder: Path) -> None:
         self._runtime, self._request, self._folder = runtime, request, folder
         THOROUGH.add(runtime)
+        runtime.patcher.on_undo(lambda: THOROUGH.discard(runtime))
         self._streams = Streams(runtime, request)
         if request.fixed_seeds:
             fix_seeds(runtime.patcher)
@@ -58,8 +59,12 @@ class Recorder:
             runtime.patcher.wrap(torch.autocast, "__init__", _without_autocast)
         self._dropout = None if request.draws == "natural" else draws.pin(runtime, request.draws)
 
-    def attach(self, on_first_update: Callable[[Peers], object]) -> None:
-        runtime, self._on_first_update = self._runtime, on_first_update
+    def attach(
+        self, on_first_update: Callable[[Peers], object], on_complete: Callable[[Peers], object]
+    ) -> None:
+        """`on_complete` must end the process, or close the runtime."""
+        runtime = self._runtime
+        self._on_first_update, self._on_complete = on_first_update, on_complete
         self._samples = Samples(runtime, self._streams.trained_on)
         if self._request.draws != "natural":
             draws.pin_loop(runtime, self._request.draws)
@@ -170,7 +175,8 @@ class Recorder:
         # One update late, so that what follows the last one, such as a save, is part of the run.
         if len(updates) == self._request.updates:
             self.finish(ended=False)
-            self._peers.stop_together(self._folder)
+            self._on_complete(self._peers)
+            return
         if updates and not keeps_sketches(len(updates)):
             last = updates[-1]
             last.gradients, last.raw_gradients, last.weights, last.buffers = {}, {}, {}, {}

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any, get_args
 
 from msgspec import Struct, field
@@ -55,12 +56,16 @@ class Runtime:
         """`sources` has, for each phase, what patches torch to publish it."""
         self._sources = sources
         self.patcher = Patcher()
+        # Holds the one patch that publishes forward passes: see `beneath_forward_events`.
+        self.module_patcher = Patcher()
         # Other threads do not hold up the step, so their calls pass unseen.
         self.thread = threading.get_ident()
         self.stack: list[Call] = []
         # False inside a call that makes a module call no forward pass of its own.
         self.expects_forward = True
         self.wants_gradients_ready = False
+        # True while an iterator is started that only takes over the rest of an epoch.
+        self.resumes_epoch = False
         self._began: dict[Phase, list[Subscriber]] = {phase: [] for phase in get_args(Phase)}
         self._ended: dict[Phase, list[Subscriber]] = {phase: [] for phase in get_args(Phase)}
         self._on_error: dict[Subscriber, OnError] = {}
@@ -69,6 +74,19 @@ class Runtime:
         self._installed: set[object] = set()
         self._closer: Any = None
         self._steps_since_closer: dict[int, int] = {}
+
+    @property
+    def has_updated(self) -> bool:
+        return self._closer is not None
+
+    def scope(self) -> "Runtime":
+        """The same events. Its `close` takes out only what was plugged in through it."""
+        scope = _Scope(self)
+        self.patcher.on_undo(scope.patcher.undo)
+        return scope
+
+    def on_switch_off(self, callback: Callable[[], object]) -> None:
+        """Call back if training goes on after this runtime is closed: only a scope's can."""
 
     def subscribe(
         self,
@@ -157,7 +175,8 @@ class Runtime:
             except Exception as error:
                 self._failed(subscriber, error)
         if call.label == "step" and call.returned and self._closes_step(call.subject):
-            for callback in self._updated:
+            # A callback may close a scope, and open another.
+            for callback in tuple(self._updated):
                 callback(call.subject)
 
     def _failed(self, subscriber: Subscriber, error: Exception) -> None:
@@ -183,6 +202,50 @@ class Runtime:
             source(self)
 
 
+class _Scope(Runtime):
+    def __init__(self, root: Runtime) -> None:
+        self._root, self.patcher, self.stack = root, Patcher(), root.stack
+        self._switching_off = Patcher()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._root, name)
+
+    def subscribe(
+        self,
+        phases: Iterable[Phase],
+        began: Subscriber | None = None,
+        ended: Subscriber | None = None,
+        on_error: OnError | None = None,
+    ) -> None:
+        self._root.subscribe(phases, began, ended, on_error)
+        for subscriber in filter(None, (began, ended)):
+            self.patcher.on_undo(partial(self._on_error.pop, subscriber, None))
+            self.patcher.on_undo(partial(self.unsubscribe, subscriber))
+
+    def on_update(self, callback: Callable[[Any], object]) -> None:
+        self._root.on_update(callback)
+        self.patcher.on_undo(partial(_discard, self._updated, callback))
+
+    def on_gradients_ready(self, callback: Callable[[], object]) -> None:
+        self._root.on_gradients_ready(callback)
+        self.patcher.on_undo(partial(_discard, self._gradients_ready, callback))
+
+    def run(self, call: Call, function: Function) -> Any:
+        return self._root.run(call, function)
+
+    def on_switch_off(self, callback: Callable[[], object]) -> None:
+        self._switching_off.on_undo(callback)
+
+    def close(self) -> None:
+        self._switching_off.undo()
+        self.patcher.undo()
+
+
+def _discard(callbacks: list[Any], callback: object) -> None:
+    callbacks[:] = [each for each in callbacks if each != callback]
+
+
+private.skip_frames(_Scope.__getattr__.__code__)
 private.skip_frames(Runtime.run.__code__)
 private.skip_frames(Runtime.begin.__code__, callees_too=True)
 private.skip_frames(Runtime.end.__code__, callees_too=True)

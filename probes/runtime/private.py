@@ -5,7 +5,6 @@ fail when torch moves one of them.
 """
 
 import json
-import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from types import CodeType, FrameType
@@ -99,14 +98,6 @@ def hooks_of(tensor: Any) -> dict[object, Any]:
             tensor.grad_fn._register_hook_dict(tensor)
     hooks: dict[object, Any] = tensor._backward_hooks
     return hooks
-
-
-def drop_rpc_templates() -> None:
-    """Torch 2.9 puts a temporary folder on `sys.path`, which a process that is killed leaves."""
-    module = sys.modules.get("torch.distributed.nn.jit.instantiator")
-    if folder := getattr(module, "_TEMP_DIR", None):
-        sys.path.remove(folder.name)
-        folder.cleanup()
 
 
 def default_store() -> Any:

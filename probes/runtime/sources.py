@@ -1,9 +1,10 @@
 """The patches that turn calls into torch into the runtime's events: one function per phase."""
 
+import contextlib
 import inspect
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from threading import get_ident
 from types import FrameType, ModuleType
@@ -112,7 +113,24 @@ def _forward(runtime: Runtime) -> None:
         return runtime.run(Call(phase, "", args[0], args, kwargs), original)
 
     private.skip_frames(outermost.__code__)
-    _wrap(runtime, torch.nn.Module, "__call__", partial(private.module_call, runtime, outermost))
+    build = partial(private.module_call, runtime, outermost)
+    wrapper = runtime.module_patcher.wrap_directly(torch.nn.Module, "__call__", build)
+    private.skip_frames(wrapper.__code__)
+    runtime.patcher.on_undo(runtime.module_patcher.undo)
+
+
+@contextlib.contextmanager
+def beneath_forward_events(runtime: Runtime) -> Iterator[None]:
+    """Wrappers of `Module.__call__` that come or go in here lie inside a forward pass's events.
+
+    Outside them, one that compiles the call would hide it, and none could be taken out cleanly.
+    """
+    runtime.subscribe(["forward"])
+    runtime.module_patcher.undo()
+    try:
+        yield
+    finally:
+        _forward(runtime)
 
 
 def _backward(runtime: Runtime) -> None:

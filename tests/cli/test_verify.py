@@ -1,10 +1,8 @@
-import functools
 import json
 import sys
 
 import pytest
 
-from autotune import verification
 from autotune.cli.main import main
 from support.changes import TAGGER
 from support.jobs import cli
@@ -13,8 +11,6 @@ from support.jobs import cli
 @pytest.fixture
 def verify(jobs, monkeypatch, capsys):
     """The command in this process, with forked ranks. Returns its status, stdout and stderr."""
-    forking = functools.partial(verification.Verifier, warm=jobs.warm)
-    monkeypatch.setattr(verification, "Verifier", forking)
     monkeypatch.setattr("signal.signal", lambda number, handler: None)
     monkeypatch.setenv("COLUMNS", "400")
 

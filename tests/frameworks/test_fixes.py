@@ -106,7 +106,7 @@ def test_trainers_flags_mend_the_faults(jobs):
     words = [FOLDER / "uneven_trainer.py", "--max_steps=99", "--per_device_train_batch_size=8"]
     words += ["--save_strategy=steps", "--save_steps=4", "--accelerator_config"]
     words += ['{"gradient_accumulation_kwargs": {"sync_each_batch": true}}']
-    _, before = profile(jobs.target(*words), jobs.new_folder(), WINDOW, {}, warm=jobs.warm)
+    _, before = profile(jobs.target(*words), jobs.new_folder(), WINDOW, {})
     assert before.setup.gradient_syncs == 2
     assert before.ranks[0].budget_ms["checkpoint"] > 0
     (searches,) = (each for each in before.findings if each.kind == "needless_find_unused")

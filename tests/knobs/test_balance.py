@@ -219,7 +219,7 @@ def test_verify_moves_samples_without_a_straggler(jobs):
             optimizer.zero_grad()
         """,
     )
-    options = {"warm": jobs.warm, "timeout_s": 120}
+    options = {"timeout_s": 120}
     for updates, outcome in ((20, "different"), (3, "inconclusive")):
         result = verify(jobs.target(script, updates), SPEED, jobs.new_folder(), **options)
         assert result.outcome == outcome, result.verdict

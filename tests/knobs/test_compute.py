@@ -151,7 +151,7 @@ def test_the_lines_by_hand_do_the_same_and_false_refuses_them(jobs):
 @slow
 def test_verify_passes_them_together_under_dropout(jobs):
     target = jobs.target(PICTURES, "--habit=dropout")
-    verifier = Verifier(target, jobs.new_folder(), warm=jobs.warm)
+    verifier = Verifier(target, jobs.new_folder())
 
     result = verifier.check(FUSED | LAYOUT | RECOMPUTE | {"gradient_as_bucket_view": True})
 

@@ -154,10 +154,10 @@ def cases():
 
 
 @pytest.fixture(scope="module")
-def verifiers(warm, tmp_path_factory):
+def verifiers(tmp_path_factory):
     def verifier(style):
         target = Target.parse(list(map(str, STYLES[style])), None if style == "alone" else 2)
-        return Verifier(target, tmp_path_factory.mktemp(style), warm=warm, timeout_s=120)
+        return Verifier(target, tmp_path_factory.mktemp(style), timeout_s=120)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CUDA_VISIBLE_DEVICES", "")

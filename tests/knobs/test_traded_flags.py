@@ -62,7 +62,7 @@ def test_a_config_keeps_the_global_batch_of_the_job_that_it_runs(jobs, words, ra
 
 def test_a_loop_that_draws_its_samples_is_verified_exactly(jobs):
     target = jobs.target(SAMPLED, "--batch_size=2", "--accumulate=8", "--loss_scale=1")
-    verifier = Verifier(target, jobs.new_folder(), warm=jobs.warm)
+    verifier = Verifier(target, jobs.new_folder())
 
     result = verifier.check(MERGED)
     assert result.passed, result.verdict

@@ -1,7 +1,5 @@
 import json
-import os
 import shutil
-import signal
 import subprocess
 import sys
 
@@ -9,9 +7,6 @@ import psutil
 import pytest
 
 from autotune.launch.local.results import read_records
-from autotune.launch.local.warm import WarmParent
-from autotune.launch.plan import Plan, log_path
-from autotune.launch.supervisor.job import run_job
 from autotune.probes.schedule import Window
 from support.jobs import SCRIPTS
 from support.processes import FAULTY
@@ -110,14 +105,3 @@ def test_a_launchers_ranks_never_get_sigterm(jobs):
             "--", "sh", launcher, ranks=None, allow_write=[jobs.project], on_progress=interrupt
         )
     assert not (jobs.project / "requeued").exists()
-
-
-def test_jobs_start_cold_once_the_warm_parent_is_dead(jobs):
-    before = set(psutil.Process().children())
-    with WarmParent() as warm:
-        (parent,) = set(psutil.Process().children()) - before
-        parent.send_signal(signal.SIGKILL)
-        os.waitid(os.P_PID, parent.pid, os.WEXITED | os.WNOWAIT)
-        plan = Plan({}, str(jobs.new_folder()))
-        outcome = run_job(jobs.target(jobs.script("print('ran')")), plan, warm=warm)
-    assert log_path(outcome.folder, 1).read_text() == "ran\n"

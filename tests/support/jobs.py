@@ -1,5 +1,6 @@
 """Runs scripts in real processes: through the launcher, or through the installed command."""
 
+import contextlib
 import itertools
 import os
 import subprocess
@@ -13,14 +14,15 @@ from autotune.launch.plan import Plan, log_path
 from autotune.launch.supervisor.job import run_job
 from autotune.launch.target import Target
 from autotune.probes.schedule import Window
+from support.warm_parent import forking_from
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"
 BIN = Path(sys.executable).parent
 
 
 class Jobs:
-    def __init__(self, root, warm):
-        self.root, self.warm = root, warm
+    def __init__(self, root):
+        self.root = root
         self.project = root / "project"
         self._numbers = itertools.count()
 
@@ -39,8 +41,8 @@ class Jobs:
         """Return the outcome, failed or not. `ranks=None` runs one plain process."""
         plan = Plan(check_config(config or {}), str(self.new_folder()), window)
         options.setdefault("timeout_s", 240)
-        warm = None if cold else self.warm
-        return run_job(self.target(*words, ranks=ranks), plan, warm=warm, **options)
+        with forking_from(None) if cold else contextlib.nullcontext():
+            return run_job(self.target(*words, ranks=ranks), plan, **options)
 
     def train(self, *words, **options):
         """Run to the end, really writing in the working folder. Return each rank's output."""

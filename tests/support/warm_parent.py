@@ -1,26 +1,109 @@
-"""A warm parent whose ranks are cheaper still, and less like cold ones, than a search's."""
+"""A parent that has imported torch and done nothing else, from which the tests' jobs fork.
 
+That saves each of thousands of ranks its imports. The parent must never run a tensor operation,
+which would hang its forks, nor touch CUDA.
+"""
+
+import contextlib
 import gc
 import importlib
+import os
+import signal
 import socket
+import subprocess
 import sys
+from pathlib import Path
+from unittest import mock
 
-from autotune.launch.local.warm import WarmParent, serve
+from autotune.launch.local import leader, processes
+from autotune.launch.scratch import preload
 
 # Each rank that compiles would otherwise import these, which takes longer than its compiling.
 COMPILER = "torch._inductor.compile_fx", "torch._dynamo.repro.after_dynamo"
+_START_COLD = processes.start_leader
 
 
-class FrozenParent(WarmParent):
-    def __init__(self, *modules):
-        self.program = __file__, *modules
-        super().__init__()
+class WarmParent:
+    """Imports `modules` too. It starts with its first job, and its ranks have one thread each."""
+
+    def __init__(self, *modules, **variables):
+        self._modules, self._process = modules, None
+        self._environment = {"OMP_NUM_THREADS": "1", **os.environ, **variables}
+
+    def _start(self):
+        self._channel, theirs = socket.socketpair()
+        environment = self._environment
+        if library := preload.find_library():
+            # It does nothing until a fork joins a job.
+            environment |= preload.loader_variables(library, environment)
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-u", __file__, *self._modules, str(theirs.fileno())],
+                env=environment,
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                start_new_session=True,
+                cwd=Path(__file__).parent,
+            )
+
+    def start_leader(self, channel):
+        if self._process is None:
+            self._start()
+        socket.send_fds(self._channel, [b"."], [channel.fileno()])
+        return mock.Mock(["wait"])  # The parent reaps it.
+
+    @contextlib.contextmanager
+    def forking(self):
+        """Inside this, the ranks that this process starts are forks."""
+        try:
+            with forking_from(self):
+                yield self
+        finally:
+            self.close()
+
+    def close(self):
+        if self._process:
+            self._channel.close()
+            self._process.kill()
+            self._process.wait()
+            self._process = None
+
+
+def forking_from(parent):
+    """With None, ranks start cold."""
+    return mock.patch.object(
+        processes, "start_leader", parent.start_leader if parent else _START_COLD
+    )
+
+
+def serve(channel):
+    # Building any optimizer imports Dynamo, and tracing imports Inductor's config.
+    import torch._dynamo
+    import torch._inductor.config  # noqa: F401
+
+    with mock.patch.object(sys, "path", [str(Path(__file__).parent), *sys.path]):
+        from forked_rank import run_as_main
+
+    # Torch 2.9 puts a temporary folder on `sys.path`, which a process that is killed leaves.
+    templates = sys.modules.get("torch.distributed.nn.jit.instantiator")
+    if folder := getattr(templates, "_TEMP_DIR", None):
+        sys.path.remove(folder.name)
+        folder.cleanup()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    gc.collect()
+    # A rank that walks the collector's objects would copy every page that these lie on.
+    gc.freeze()
+    while descriptors := socket.recv_fds(channel, 1, 1)[1]:
+        if os.fork() == 0:
+            channel.close()
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            leader.lead(socket.socket(fileno=descriptors[0]), run_as_main)
+        os.close(descriptors[0])
 
 
 if __name__ == "__main__":
     *modules, descriptor = sys.argv[1:]
     for name in modules:
         importlib.import_module(name)
-    # A rank that walks the collector's objects would copy every page that these lie on.
-    gc.freeze()
     serve(socket.socket(fileno=int(descriptor)))

@@ -8,12 +8,12 @@ from support.changes import TAGGER
 
 
 @pytest.fixture(scope="session")
-def shared_verifiers(warm, tmp_path_factory):
+def shared_verifiers(tmp_path_factory):
     @functools.cache
     def build(flags="", script=TAGGER, ranks=2, updates=5):
         target = Target.parse([str(script), *flags.split()], ranks)
         folder = tmp_path_factory.mktemp("verify")
-        return Verifier(target, folder, updates=updates, warm=warm, timeout_s=240)
+        return Verifier(target, folder, updates=updates, timeout_s=240)
 
     return build
 

@@ -119,7 +119,7 @@ def test_recording_adds_no_collective(jobs, style, config):
     counts = []
     for request in (None, Request(updates=100)):
         plan = Plan(config, str(jobs.new_folder()), fingerprint=request)
-        outcome = run_job(jobs.target(STYLES, "--style", style), plan, warm=jobs.warm)
+        outcome = run_job(jobs.target(STYLES, "--style", style), plan)
         assert outcome.failure is None, outcome.failure.as_error()
         counts.append(re.findall(r"(\d+) collectives", log_path(outcome.folder, 0).read_text()))
 

@@ -74,7 +74,7 @@ def test_the_verdict_says_what_was_compared_and_no_more(verifier):
 
 def test_a_further_config_costs_one_run(jobs):
     folder = jobs.new_folder()
-    verifier = Verifier(jobs.target(TAGGER), folder, warm=jobs.warm)
+    verifier = Verifier(jobs.target(TAGGER), folder)
 
     for config in ({"defer_gradient_sync": True}, MERGED):
         assert verifier.check(config).passed
@@ -134,7 +134,7 @@ def test_a_declined_key_is_reported_as_such(verifier):
 def test_a_script_that_fails_by_itself_proves_nothing(jobs):
     script = jobs.script("raise SystemExit('no data')")
 
-    result = verify(jobs.target(script), {"num_workers": 1}, jobs.new_folder(), warm=jobs.warm)
+    result = verify(jobs.target(script), {"num_workers": 1}, jobs.new_folder())
 
     assert (result.passed, result.outcome) == (False, "inconclusive")
     assert "no data" in result.detail
@@ -270,7 +270,7 @@ class TestOutOfMemory:
     @staticmethod
     def verify(jobs, room, config):
         target = jobs.target(TAGGER, "--room", room, "--accumulate", 1, "--batch", 8)
-        return verify(target, config, jobs.new_folder(), warm=jobs.warm)
+        return verify(target, config, jobs.new_folder())
 
     @slow
     def test_the_least_part_that_fits_stands_in(self, jobs):

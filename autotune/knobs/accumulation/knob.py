@@ -16,7 +16,7 @@ from ..common.traded_flags import (
     traded_values,
     with_ranks,
 )
-from ..common.values import check_count, setup_of
+from ..common.values import check_count, compiles, setup_of
 from .constants import ARGS_KEY, BATCH_NORM, STEPS_KEY
 
 if TYPE_CHECKING:
@@ -50,6 +50,7 @@ def in_parts(forward, count, *inputs):
 
 class AccumulationSteps(Knob[int]):
     key = STEPS_KEY
+    switches = "step"
     relieves = ("forward", "backward", "comm_transfer", "comm_wait", "memory")
 
     def check(self, value: object) -> None:
@@ -134,13 +135,19 @@ class AccumulationSteps(Knob[int]):
         halfway = [steps for steps in coarser[1:] if steps <= own / 2][-1:]
         return [*coarser[:1], *halfway, *finer]
 
+    def can_switch(self, value: int, config: Config, baseline: "Summary") -> bool:
+        return _splits_live(config, baseline)
+
     def shrink(self, value: int, footprint: Footprint, baseline: "Summary") -> None:
         footprint.activations *= setup_of(baseline, self.key).micro_batches / value
 
     def gain(self, value: int, summary: "Summary") -> float:
-        if summary.setup and value > summary.setup.micro_batches:
+        setup = summary.setup
+        if setup and value > setup.micro_batches:
             return 0.0
-        return share_of(summary, "comm_transfer", "comm_wait") + share_of(summary, *COMPUTE) / 4
+        syncs = max(setup.gradient_syncs, 1) if setup else 1
+        spared = max(1 - value / syncs, 0) * share_of(summary, "comm_transfer", "comm_wait")
+        return spared + share_of(summary, *COMPUTE) / 4
 
     def normalise(self, config: dict[str, Any], baseline: "Summary") -> None:
         own = baseline.setup.micro_batches if baseline.setup else None
@@ -187,6 +194,7 @@ class AccumulationArgs(Knob[Sequence[str]]):
     """Names the flags through which `accumulation_steps` acts. Empty, it acts inside `forward`."""
 
     key = ARGS_KEY
+    switches = "step"
 
     def check(self, value: object) -> None:
         if isinstance(value, list | tuple) and all(map(is_flag_name, value)):
@@ -214,8 +222,15 @@ class AccumulationArgs(Knob[Sequence[str]]):
         steps = config.get(AccumulationSteps.key)
         return AccumulationSteps().hand_code(steps, config) if steps else ""
 
+    def can_switch(self, value: Sequence[str], config: Config, baseline: "Summary") -> bool:
+        return _splits_live(config, baseline)
+
     def install(self, value: Sequence[str], config: Config, runtime: "Runtime") -> None:
         return
+
+
+def _splits_live(config: Config, baseline: "Summary") -> bool:
+    return not (config.get(ARGS_KEY) or compiles(baseline))
 
 
 def traded_flags(config: Config) -> list[TradedFlag]:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from ..base import Config
 from ..common.compute import ComputeSwitch
 from ..common.sources import source_of
+from ..common.values import compiles
 
 if TYPE_CHECKING:
     from ...probes.runtime.events import Runtime
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 
 class ActivationCheckpointing(ComputeSwitch):
     key = "activation_checkpointing"
+    switches = "step"
     relieves = ("memory",)
     edit = "from autotune.remedies.recompute import checkpoint_blocks; checkpoint_blocks(model)"
     code = '''
@@ -41,6 +43,9 @@ def recomputed(block, *inputs):
 
     def candidates(self, baseline: "Summary") -> Sequence[Any]:
         return [True]
+
+    def can_switch(self, value: Any, config: Config, baseline: "Summary") -> bool:
+        return not compiles(baseline)
 
     def install(self, value: Any, config: Config, runtime: "Runtime") -> None:
         from .patch import Recomputing, forbid_recomputing

@@ -18,6 +18,7 @@ _FULL = 2
 
 class AlignGc(Knob[bool]):
     key = "align_gc"
+    switches = "step"
     relieves = ("gc",)
 
     def check(self, value: object) -> None:

@@ -17,6 +17,7 @@ _STEPS_TO_SETTLE = 12
 
 class Balance(Knob["By"]):
     key = KEY
+    holds = ("loader", "reducer", "step")
     examples = ("speed", "tokens")
     relieves = ("comm_wait",)
     searched_by_default = False

@@ -20,6 +20,7 @@ LIMIT_VARIABLE, FOLDER_VARIABLE = "AUTOTUNE_CACHE_LIMIT", "AUTOTUNE_CACHE_DIR"
 
 class CacheDataset(Knob[Place]):
     key = KEY
+    holds = ("loader",)
     examples = ("memory",)
     relieves = ("data",)
     searched_by_default = False

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 class ChannelsLast(ComputeSwitch):
     key = KEY
     relieves = ("forward", "backward")
+    switches = "reducer"
     edit = "model.to(memory_format=torch.channels_last)  # before the DDP wrap"
     code = '''
         import torch

@@ -3,6 +3,7 @@
 import sys
 from types import ModuleType
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import nn
@@ -34,6 +35,9 @@ class Layouts:
         seams.DDP_INIT.wrap(runtime.patcher, self._wrapping)
         runtime.subscribe(["forward", "inference", "backward"], ended=_name_the_key)
         before_each_step(runtime, match_layouts)
+        self._optimizers: WeakSet[Optimizer] = WeakSet()
+        before_each_step(runtime, self._stepping)
+        runtime.on_switch_off(self._restore)
         LateViews(runtime, self._converted)
         seams.OPTIMIZER_STATE_DICT.wrap(runtime.patcher, _saving_state)
 
@@ -43,6 +47,27 @@ class Layouts:
 
         when_imported("safetensors.torch", patch)
         require_by_first_update(runtime, KEY, lambda: self._converted, NO_CONVOLUTION)
+
+    def _stepping(self, optimizer: Optimizer) -> None:
+        if optimizer not in self._optimizers:
+            self._optimizers.add(optimizer)
+            self._match_state(optimizer)
+
+    def _restore(self) -> None:
+        for weight, was_contiguous in self._converted.items():
+            if was_contiguous:
+                _lay_out(weight, torch.contiguous_format)
+        for optimizer in self._optimizers:
+            self._match_state(optimizer)
+
+    def _match_state(self, optimizer: Optimizer) -> None:
+        """As if the optimizer had made its state for the weights as they are now."""
+        for weight in self._converted:
+            state = optimizer.state.get(weight, {})
+            for key, value in state.items():
+                alike = type(value) is torch.Tensor and value.shape == weight.shape
+                if alike and value.stride() != weight.stride():
+                    state[key] = value.new_empty_strided(weight.shape, weight.stride()).copy_(value)
 
     def _wrapping(
         self, original: Function, ddp: Any, /, module: Any, *args: Any, **kw: Any
@@ -72,8 +97,17 @@ class Layouts:
         elif type(weight) is not nn.Parameter:
             fall_back(KEY, SHARDED, "for one model")
         else:
-            weight.data = weight.data.to(memory_format=torch.channels_last)
-            self._converted[weight] = True
+            self._converted.setdefault(weight, weight.is_contiguous())
+            _lay_out(weight, torch.channels_last)
+
+
+def _lay_out(weight: nn.Parameter, layout: torch.memory_format) -> None:
+    # Unlike `contiguous`, this also restrides a tensor that fits both layouts.
+    strides = torch.empty_like(weight, device="meta", memory_format=layout).stride()
+    if weight.stride() != strides:
+        weight.data = torch.empty_like(weight.data, memory_format=layout).copy_(weight.data)
+        if weight.grad is not None:
+            weight.grad = torch.empty_like(weight.data).copy_(weight.grad)
 
 
 def _name_the_key(call: Call) -> None:

@@ -7,6 +7,7 @@ switch together, the knob has them agree first: see `agreement.py`.
 import contextlib
 import os
 import sys
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -23,6 +24,9 @@ class _Run:
     trainer: int | None = None
     declined: Declined | None = None
     announced: set[str] = field(default_factory=set)
+    # The keys that a search has switched on, and the reasons of those that have declined.
+    switched: Collection[str] = ()
+    collected: dict[str, str] = field(default_factory=dict)
 
 
 _run = _Run()
@@ -41,12 +45,28 @@ def install(runtime: "Runtime", measured: bool) -> None:
     runtime.on_update(updated)
 
 
+def collect(keys: Collection[str]) -> dict[str, str]:
+    """From now on these keys decline into the result, so that the job lives to try others."""
+    _run.switched, _run.collected = keys, {}
+    return _run.collected
+
+
+def decline(key: str, reason: str) -> None:
+    """For a key that has done nothing, so that the script could go on."""
+    if key not in _run.switched:
+        raise Declined(key, reason)
+    _run.collected.setdefault(key, reason)
+
+
 def fall_back(key: str, reason: str, scope: str = "") -> None:
     """Say so once for the job, and return. `scope`, as "for this loader", names a part of the key.
 
     Raises `Declined` instead before the first update, when a stop costs nothing, and in a measured
     run, whose result would otherwise pass for the key's.
     """
+    if key in _run.switched:
+        decline(key, reason)
+        return
     if _run.measured or _run.trainer is None:
         _run.declined = Declined(key, reason)
         raise _run.declined

@@ -14,11 +14,11 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ...errors import Declined
 from ...probes.runtime.events import Call, Runtime, has_closure
 from ...probes.runtime.patching import Function
 from ...probes.runtime.private import never_compiled, skip_frames
 from . import private
+from .fallback import decline
 
 
 def require_by_first_update(
@@ -32,7 +32,7 @@ def require_by_first_update(
         if done or not may_check(call):
             return
         if not honoured():
-            raise Declined(key, reason)
+            decline(key, reason)
         done = True
 
     runtime.subscribe(["optimizer"], check, lambda call: check(call) if call.returned else None)

@@ -70,6 +70,15 @@ def is_idle(iterator: Any) -> bool:
     return bool(iterator._rcvd_idx >= iterator._send_idx and not iterator._shutdown)
 
 
+def batches_ahead(iterator: Any) -> int:
+    """Those that its workers have been sent, and that the script has not yet been given."""
+    return len(getattr(iterator, "_task_info", ()))
+
+
+def index_sampler(loader: DataLoader[Any]) -> Any:
+    return loader._index_sampler
+
+
 def fetcher_of(iterator: Any) -> Any:
     """None if its workers do the fetching."""
     return getattr(iterator, "_dataset_fetcher", None)
@@ -174,7 +183,7 @@ def finish_reduction(parameters: list[torch.Tensor]) -> None:
         kept = dict(hooks)
         hooks.clear()
         try:
-            with _needing_gradients([parameter]), torch.enable_grad():
+            with needing_gradients([parameter]), torch.enable_grad():
                 root = _NoGradient.apply(parameter)  # type: ignore[no-untyped-call]
                 torch.autograd.graph._engine_run_backward(
                     (root,), (root.detach(),), False, False, (), True, True
@@ -186,17 +195,21 @@ def finish_reduction(parameters: list[torch.Tensor]) -> None:
             hooks.update(kept)
 
 
+def drop_reducer(model: DistributedDataParallel) -> None:
+    """Its buckets go before the next one's come, or there would be two copies of the gradients."""
+    model._remove_autograd_hooks()
+    del model.reducer
+    model.logger = None
+
+
 def build_reducer(
     model: DistributedDataParallel,
     parameters: list[torch.Tensor],
     sparse: list[bool],
     names: dict[int, str],
 ) -> None:
-    model._remove_autograd_hooks()
-    # Its buckets go first, or there would be two copies of the gradients.
-    del model.reducer
-    model.logger = None
-    with _needing_gradients(parameters):
+    drop_reducer(model)
+    with needing_gradients(parameters):
         model._ddp_init_helper(parameters, sparse, names, model.static_graph)
     model._has_rebuilt_buckets = False
     if model.static_graph:
@@ -205,7 +218,7 @@ def build_reducer(
 
 
 @contextlib.contextmanager
-def _needing_gradients(parameters: list[torch.Tensor]) -> Iterator[None]:
+def needing_gradients(parameters: list[torch.Tensor]) -> Iterator[None]:
     """A frozen parameter has no node for the reducer to hook."""
     frozen = [parameter.requires_grad_() for parameter in parameters if not parameter.requires_grad]
     try:

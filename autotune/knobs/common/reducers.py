@@ -38,6 +38,11 @@ def watch(runtime: Runtime) -> None:
     seams.DDP_BUILD_REDUCER.wrap(runtime.patcher, building)
 
 
+def forget(model: DistributedDataParallel) -> None:
+    """Before it is built anew."""
+    _built.pop(model, None)
+
+
 def parameters_of(model: DistributedDataParallel) -> list[torch.Tensor]:
     """Those that needed a gradient when the script built the model. Only they are synced."""
     return list(_built[model].parameters)

@@ -31,6 +31,10 @@ def on_cuda(baseline: "Summary") -> bool:
     return any(rank.device.startswith("cuda") for rank in baseline.ranks)
 
 
+def compiles(baseline: "Summary") -> bool:
+    return bool(baseline.setup and baseline.setup.compiled)
+
+
 def training_loaders(baseline: "Summary") -> list["Loader"]:
     return [each for rank in baseline.ranks for each in rank.loaders if each.trains]
 

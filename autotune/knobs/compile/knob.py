@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from ..base import Config, Effect
 from ..common.compute import ComputeSwitch
-from ..common.values import on_cuda, setup_of
+from ..common.values import compiles, on_cuda, setup_of
 
 if TYPE_CHECKING:
     from ...probes.runtime.events import Runtime
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 class Compile(ComputeSwitch):
     key = "compile"
+    switches = "step"
     relieves = ("forward", "backward")
     edit = "model.compile()  # before the DDP wrap"
     code = '''
@@ -40,12 +41,15 @@ class Compile(ComputeSwitch):
     def held_back(self, value: bool, baseline: "Summary") -> str | None:
         return None if on_cuda(baseline) else "on a CPU, compiling takes long"
 
+    def can_switch(self, value: bool, config: Config, baseline: "Summary") -> bool:
+        return value
+
     def least_warmup(self, value: bool, baseline: "Summary") -> int:
         # DDP's new buckets, and a second shape, each compile again.
         return 4 if value else 0
 
     def normalise(self, config: dict[str, Any], baseline: "Summary") -> None:
-        if config.get(self.key) == bool(baseline.setup and baseline.setup.compiled):
+        if config.get(self.key) == compiles(baseline):
             del config[self.key]
 
     def install(self, value: bool, config: Config, runtime: "Runtime") -> None:

@@ -31,6 +31,7 @@ class GradientCompression(Knob[str]):
     key = KEY
     examples = ("fp16", "bf16", "powersgd")
     relieves = ("comm_transfer",)
+    switches = "reducer"
 
     def check(self, value: object) -> None:
         check_choice(value, ("fp16", "bf16", "powersgd"))

@@ -27,6 +27,7 @@ _SAMPLE_BYTES = 600_000
 
 class _LoaderKnob(Knob[int]):
     relieves: ClassVar[tuple[str, ...]] = ("data",)
+    switches = "loader"
 
     def hand_edit(self, value: int, config: Config) -> str:
         return f"DataLoader(..., {self.key}={value})"

@@ -18,7 +18,7 @@ from ...probes.runtime.events import Call, Runtime
 from ...probes.runtime.patching import Function
 from ...probes.state.snapshot import Uncomparable
 from ...probes.state.watch import Watch
-from ..common.fallback import fall_back
+from ..common.fallback import decline, fall_back
 from ..common.models import require_by_first_update
 from ..common.values import NO_LOADER
 from .constants import ITERABLE
@@ -47,7 +47,7 @@ class Loading:
     def __init__(self, wanted: Settings, runtime: Runtime) -> None:
         self._wanted = wanted
         self._maps, self._streams = MapLoading(runtime.patcher), StreamLoading(runtime.patcher)
-        self._loaders: WeakKeyDictionary[object, TunedLoader] = WeakKeyDictionary()
+        self._loaders: WeakKeyDictionary[DataLoader[Any], TunedLoader] = WeakKeyDictionary()
         # By label, since a loader may be built again for each epoch.
         self._given_up: dict[str, Declined] = {}
         self._trained_on: set[str] = set()
@@ -66,7 +66,12 @@ class Loading:
         runtime.subscribe(["backward"], self._backward)
         runtime.subscribe(["inference"], self._inference)
         runtime.on_update(self._updated)
+        runtime.on_switch_off(self._restore)
         require_by_first_update(runtime, next(iter(wanted)), self._trains_on_one, NO_LOADER)
+
+    def _restore(self) -> None:
+        for loader, tuned in list(self._loaders.items()):
+            apply(loader, tuned.own)
 
     def _starting(self, original: Function, loader: DataLoader[Any]) -> Any:
         # A loader inside a worker belongs to the dataset, and could not have workers.
@@ -179,7 +184,7 @@ class Loading:
         if self._latest and not self._training:
             self._trained_on.add(self._latest.label)
             if self._latest.refusal:
-                raise self._latest.refusal
+                decline(self._latest.refusal.key, self._latest.refusal.reason)
 
     def _updated(self, optimizer: object) -> None:
         self._training = True

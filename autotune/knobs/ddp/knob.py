@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...remedies.buckets import CAPS_MB, MIB, MOST_BUCKETS, bucket_layout
 from ..base import Config, Footprint, Knob, share_of
-from ..common.values import check_switch, ddp_argument, ddp_setup_of
+from ..common.values import check_switch, compiles, ddp_argument, ddp_setup_of
 
 if TYPE_CHECKING:
     from ...probes.runtime.events import Runtime
@@ -17,6 +17,8 @@ _KEYS = ("bucket_cap_mb", "gradient_as_bucket_view", "static_graph")
 
 
 class _Argument(Knob[float]):
+    switches = "reducer"
+
     def check(self, value: object) -> None:
         check_switch(value)
 
@@ -80,6 +82,10 @@ class BucketCap(_Argument):
             layout = bucket_layout(sizes, predicted)
             caps = [predicted, *(cap for cap in caps if bucket_layout(sizes, cap) != layout)]
         return caps[:_MOST_CANDIDATES]
+
+    def can_switch(self, value: float, config: Config, baseline: "Summary") -> bool:
+        # Dynamo has split its graphs by the first bucket size.
+        return not compiles(baseline) and super().can_switch(value, config, baseline)
 
     def gain(self, value: float, summary: "Summary") -> float:
         """Buckets hide the transfer behind the backward pass, so the shorter of them bounds it."""

@@ -30,6 +30,7 @@ _IN_FRAMEWORKS = {
 
 class DeferGradientSync(Knob[bool]):
     key = KEY
+    switches = "step"
     relieves = ("comm_transfer", "comm_wait")
 
     def check(self, value: object) -> None:

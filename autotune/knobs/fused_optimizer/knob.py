@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 class FusedOptimizer(ComputeSwitch):
     key = KEY
+    switches = "step"
     relieves = ("optimizer",)
     edit = "torch.optim.AdamW(..., fused=True)"
     code = '''

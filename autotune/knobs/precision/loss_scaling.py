@@ -108,6 +108,8 @@ class LossScaling:
                 private.scale(gradients, 1 / self._scale)
 
     def _optimizer(self, call: Call) -> None:
+        if call.label == "step" and call.subject not in self._optimizers:
+            self._optimizers.add(call.subject)  # It was built before a search switched to fp16.
         if self._scaling and call.label != "zero_grad":
             reason = "the script uses its gradients during the backward pass, while they are scaled"
             raise Declined(KEY, reason)

@@ -26,6 +26,7 @@ class Autocasting:
         self._scaling = LossScaling(runtime) if value == "fp16" else None
         self._devices: Any = WeakIdKeyDictionary()
         self._called = False
+        self._runtime = runtime
         around_models(runtime, self._calling)
         reason = "the script calls no torch.nn.Module that has parameters"
         require_by_first_update(runtime, KEY, lambda: self._called, reason)
@@ -70,6 +71,8 @@ class Autocasting:
             return None
         if self._value == "tf32":
             # Set this late so that it is not undone by the script's own start-up.
+            own = "high" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "highest"
+            self._runtime.on_switch_off(lambda: torch.set_float32_matmul_precision(own))
             torch.set_float32_matmul_precision("high")
         return device.type
 

@@ -27,6 +27,7 @@ _NOT_WITH_TENSOR = {
 
 class Sharding(Knob[str]):
     key = KEY
+    holds = ("reducer", "step")
     examples = ("none", "zero1", *FSDP, "tensor")
     relieves = ("memory", "optimizer")
 

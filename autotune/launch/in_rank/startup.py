@@ -7,12 +7,12 @@ so nothing ever happens in them. Other children of the script are left out: see 
 import atexit
 import contextlib
 import faulthandler
+import functools
 import os
 import signal
 import sys
 import time
 import traceback
-from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType, TracebackType
 from typing import TYPE_CHECKING
@@ -24,7 +24,7 @@ from ...probes.flags import ScriptFlags
 from ...probes.runtime.patching import Patcher, when_imported
 from ...provenance import warn_if_elsewhere
 from .. import scratch
-from ..plan import APPLIED, CONFIRMATION, LOGGED_VARIABLE, REACHED, RESTARTED, Plan, log_path
+from ..plan import APPLIED, CONFIRMATION, LOGGED_VARIABLE, RESTARTED, Plan, log_path
 from .children import Lineage
 
 if TYPE_CHECKING:
@@ -34,10 +34,6 @@ if TYPE_CHECKING:
 # A gloo thread that is still freeing the last backward pass's all-reduce when Python shuts down
 # aborts the rank. That race is torch's, but a finished run must not look as if we had broken it.
 _EXIT_PAUSE_S = 0.2
-
-Save = Callable[[], object]
-# Told of a rank at its first update, with what `Heartbeat.training_began` takes.
-Began = Callable[["Peers", Save, Save], None]
 
 
 def start() -> Lineage:
@@ -86,22 +82,18 @@ def start() -> Lineage:
         runtime = new_runtime()
         with_torch.on_undo(runtime.close)
         lineage.follow(runtime)
-        began = _watch(folder, runtime) if folder and (plan.window or plan.fingerprint) else None
-        attach_recorder = None
-        if folder and began and plan.fingerprint:
-            attach_recorder = _record(plan, folder, runtime, began)
-        if plan.config:
-            knobs.install(plan.config, runtime, measured=bool(plan.window or plan.fingerprint))
+        if folder and (plan.window or plan.fingerprint):
+            from .measuring import Measuring
+
+            Measuring(plan, folder, runtime, flags, functools.partial(_log_as_rank, folder))
+        elif plan.config:
+            knobs.install(plan.config, runtime)
         if plan.config and real_run:
             _confirm(folder, runtime)
         if plan.tuned_on:
             warn_if_elsewhere(plan.tuned_on, runtime)
-        if attach_recorder:
-            attach_recorder()
-        if folder and began and plan.window:
-            _measure(plan, folder, runtime, flags, began)
 
-    # A forked rank has torch before its script asks for it, and tells `lineage` when that does.
+    # Where torch is there before the script asks for it, the caller tells `lineage` when that does.
     if "torch" not in sys.modules:
         when_imported("torch", lambda torch: lineage.imported_torch())
     when_imported("torch", torch_imported)
@@ -148,53 +140,9 @@ def _confirm(folder: Path | None, runtime: "Runtime") -> None:
     runtime.on_update(updated)
 
 
-def _watch(folder: Path, runtime: "Runtime") -> Began:
-    from .heartbeat import Heartbeat
-
-    status.mark(folder, REACHED)
-    heartbeat = Heartbeat(folder, runtime)
-
-    def began(peers: "Peers", finish: Save, salvage: Save) -> None:
-        if peers.world_size > 1:
-            _log_to_file(folder, peers.rank)
-        heartbeat.training_began(peers, finish, salvage)
-
-    return began
-
-
-def _measure(
-    plan: Plan, folder: Path, runtime: "Runtime", flags: ScriptFlags | None, began: Began
-) -> None:
-    from ...probes.link import add_link_timings
-    from ...probes.session import Session
-
-    assert plan.window is not None
-    # A trial that races another is over as soon as it can be, and its baseline has timed the link.
-    times_link = plan.window.traced_steps and plan.window.give_up_ms is None
-
-    def complete(peers: "Peers") -> None:
-        if times_link and session.record:
-            add_link_timings(session.record, folder)
-        peers.stop_together(folder)
-
-    session: Session = Session(
-        runtime,
-        plan.window,
-        folder,
-        flags,
-        on_first_update=lambda peers: began(peers, session.finish, session.salvage),
-        on_complete=complete,
-    )
-    runtime.on_update(session.update)
-
-
-def _record(plan: Plan, folder: Path, runtime: "Runtime", began: Began) -> Callable[[], None]:
-    """Return what is left to do once the knobs are installed."""
-    from ...probes.fingerprint.recorder import Recorder
-
-    assert plan.fingerprint is not None
-    recorder = Recorder(runtime, plan.fingerprint, folder)
-    return lambda: recorder.attach(lambda peers: began(peers, recorder.finish, lambda: None))
+def _log_as_rank(folder: Path, peers: "Peers") -> None:
+    if peers.world_size > 1:
+        _log_to_file(folder, peers.rank)
 
 
 def _log_to_file(folder: Path, rank: int) -> None:

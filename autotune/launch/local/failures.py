@@ -62,6 +62,8 @@ class JobFailure:
     headline: str
     detail: str = ""
     declined: Declined | None = None
+    # The first to fail, where that is known.
+    rank: int | None = None
 
     @property
     def wants_ranks(self) -> bool:
@@ -81,11 +83,14 @@ def declined_in(folder: Path) -> Declined | None:
     return next((Declined(each.key or "", each.reason or "") for each in refusals), None)
 
 
+def log_of(folder: Path, rank: int) -> Path:
+    return log_path(folder, rank) if log_path(folder, rank).exists() else log_path(folder, None)
+
+
 def timed_out(folder: Path, timeout_s: float | None, rank_stacks: str) -> JobFailure:
     stage = status.read_progress(folder).stage
-    log = log_path(folder, 0) if log_path(folder, 0).exists() else log_path(folder, None)
     headline = f"still {stage} after {timeout_s:g} s, so it was stopped"
-    return JobFailure("timeout", headline, rank_stacks or _tail(log))
+    return JobFailure("timeout", headline, rank_stacks or tail_of(log_of(folder, 0)))
 
 
 def explain(folder: Path, ending: Exit | JobFailure) -> JobFailure:
@@ -113,7 +118,7 @@ def blame_on_layer(folder: Path, scratch: Scratch) -> str | None:
         return None
     # A program that the script has started leaves its error only in the log.
     for log in sorted(log_path(folder, None).parent.glob("*.log")):
-        output = _tail(log, _LOG_LINES * 4)
+        output = tail_of(log, _LOG_LINES * 4)
         last_words = output.partition("Traceback (most recent call last)")[0].splitlines()
         if advice := scratch.explain("\n".join(last_words[-_LAST_WORDS_LINES:]), output):
             return advice
@@ -159,7 +164,7 @@ def _exits_named_by(failures: list[status.Failure]) -> list[Exit]:
 
 def _died(folder: Path, dead: Exit, pulses: list[status.Pulse]) -> JobFailure:
     log = log_path(folder, None).with_name(Path(dead.log_name).name)
-    tail, code = _tail(log), dead.code
+    tail, code = tail_of(log), dead.code
     who = "the command" if log == log_path(folder, None) else "the script"
     who = who if dead.rank is None else f"rank {dead.rank}"
     how = f"was killed by {_signal_name(-code)}" if code < 0 else f"exited with status {code}"
@@ -169,11 +174,11 @@ def _died(folder: Path, dead: Exit, pulses: list[status.Pulse]) -> JobFailure:
         tail = f"It had made at least {made}, of {pace} each.\n\n{tail}".strip()
     if code == -signal.SIGKILL:
         headline = f"{who} {how}, as happens when the machine runs out of memory"
-        return JobFailure("out_of_memory", headline, tail)
+        return JobFailure("out_of_memory", headline, tail, rank=dead.rank)
     if code == -signal.SIGBUS:
         # Older versions of torch find out that /dev/shm is full only when they touch the page.
         how += f", as happens when /dev/shm{_shm_size()} is full or a mapped file has shrunk"
-    return _classified(who, how, tail, tail)
+    return dataclasses.replace(_classified(who, how, tail, tail), rank=dead.rank)
 
 
 def _raised(failure: status.Failure) -> JobFailure:
@@ -182,7 +187,8 @@ def _raised(failure: status.Failure) -> JobFailure:
     # mp.spawn and loader workers quote a whole traceback, whose last line is the error.
     quoted = "Traceback (most recent call last)" in failure.error or "SyntaxError" in lines[-1]
     how = f"failed: {lines[-1 if quoted else 0]}"
-    return _classified(who, how, failure.error, failure.traceback)
+    classified = _classified(who, how, failure.error, failure.traceback)
+    return dataclasses.replace(classified, rank=failure.rank)
 
 
 def _classified(who: str, how: str, evidence: str, detail: str) -> JobFailure:
@@ -215,7 +221,7 @@ def _signal_name(number: int) -> str:
     return next((each.name for each in signal.Signals if each == number), f"signal {number}")
 
 
-def _tail(log: Path, count: int = _LOG_LINES) -> str:
+def tail_of(log: Path, count: int = _LOG_LINES) -> str:
     try:
         with log.open("rb") as file:
             file.seek(max(0, log.stat().st_size - _LOG_BYTES))

@@ -14,6 +14,7 @@ import signal
 import socket
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -52,7 +53,13 @@ class Tree:
         return cls(**{**fields, "children": [Child(**child) for child in fields["children"]]})
 
 
-def lead(channel: socket.socket, warm: bool) -> NoReturn:
+def execute(argv: list[str]) -> None:
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    os.execvp(argv[0], argv)
+
+
+def lead(channel: socket.socket, run: Callable[[list[str]], None] = execute) -> NoReturn:
     """Run the tree that the supervisor sends, and tell it of the first child that fails."""
     with contextlib.suppress(PermissionError):  # It may lead a session already.
         os.setsid()
@@ -69,7 +76,7 @@ def lead(channel: socket.socket, warm: bool) -> NoReturn:
     os.environ.clear()
     os.environ.update(tree.environment)
     scratch.confine()
-    running = {_fork(child, channel, warm): index for index, child in enumerate(tree.children)}
+    running = {_fork(child, channel, run): index for index, child in enumerate(tree.children)}
     _watch(running, channel)
     if tree.launcher and running:
         _ask_to_stop(running)
@@ -83,7 +90,7 @@ def _tell(channel: socket.socket, **message: object) -> None:
         channel.sendall(json.dumps(message).encode() + b"\n")
 
 
-def _fork(child: Child, channel: socket.socket, warm: bool) -> int:
+def _fork(child: Child, channel: socket.socket, run: Callable[[list[str]], None]) -> int:
     if pid := os.fork():
         return pid
     try:
@@ -93,13 +100,7 @@ def _fork(child: Child, channel: socket.socket, warm: bool) -> int:
             for source, number in ((nothing, 0), (log, 1), (log, 2)):
                 os.dup2(source.fileno(), number)
         os.environ.update(child.environment)
-        if warm:
-            from .forked import run_as_main
-
-            run_as_main(child.argv)
-        for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
-            signal.signal(ignored_by_python, signal.SIG_DFL)
-        os.execvp(child.argv[0], child.argv)
+        run(child.argv)
     except BaseException as error:
         print(f"cannot start {child.argv[0]}: {error}", file=sys.stderr, flush=True)
     finally:
@@ -166,4 +167,4 @@ def _prctl(option: int, value: int) -> None:
 
 
 if __name__ == "__main__":
-    lead(socket.socket(fileno=int(sys.argv[1])), warm=False)
+    lead(socket.socket(fileno=int(sys.argv[1])))

@@ -14,7 +14,6 @@ from typing import Self
 
 from ...errors import AutotuneError
 from .leader import Tree
-from .warm import WarmParent
 
 _LEADER_GRACE_S = 20.0
 
@@ -28,24 +27,26 @@ class Exit:
     log_name: str
 
 
+def start_leader(channel: socket.socket) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", Tree.__module__, str(channel.fileno())],
+        pass_fds=[channel.fileno()],
+        stdin=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+
+
 class Processes:
-    def __init__(self, tree: Tree, warm: WarmParent | None) -> None:
+    def __init__(self, tree: Tree) -> None:
         self.failed: Exit | None = None
         self.ended = False
         self._tree = tree
         self._received = b""
         self._pid: int | None = None
         self._cleared = False
-        self._process = None
         self._channel, theirs = socket.socketpair()
         with theirs:
-            if tree.launcher or not (warm and warm.fork_leader(theirs)):
-                self._process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", Tree.__module__, str(theirs.fileno())],
-                    pass_fds=[theirs.fileno()],
-                    stdin=subprocess.DEVNULL,
-                    start_new_session=True,
-                )
+            self._process = start_leader(theirs)
 
     def fileno(self) -> int:
         return self._channel.fileno()
@@ -87,8 +88,7 @@ class Processes:
             # The leader was killed, or is stuck. What it started is in its process group.
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._pid, signal.SIGKILL)
-        if self._process:
-            self._process.wait()
+        self._process.wait()
 
     def _fail(self, index: int, code: int) -> None:
         child = self._tree.children[index]

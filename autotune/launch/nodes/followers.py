@@ -35,11 +35,12 @@ class Follower:
     def fileno(self) -> int:
         return self._link.fileno()
 
-    def start(self, plan: Plan, port: int, warm: bool) -> None:
+    def start(self, plan: Plan, port: int) -> None:
         assert plan.folder is not None
         self._folder, self.failed, self.ended, self.notes = Path(plan.folder), None, False, []
         self.advice = None
-        self._send(Start(plan.config, plan.window, plan.fingerprint, self._placement, port, warm))
+        start = Start(plan.config, plan.window, plan.fingerprint, self._placement, port, plan.live)
+        self._send(start)
 
     def salvage(self) -> None:
         self._send(Salvage())
@@ -107,13 +108,13 @@ class Cluster:
             _current.reset(token)
 
     @contextlib.contextmanager
-    def running(self, plan: Plan, port: int, warm: bool) -> Iterator[None]:
+    def running(self, plan: Plan, port: int) -> Iterator[None]:
         """Afterwards the other nodes' processes are gone, and their files are in the folder."""
         if self.lost:
             raise AutotuneError(self.lost)
         try:
             for follower in self.followers:
-                follower.start(plan, port, warm)
+                follower.start(plan, port)
             yield
         finally:
             for follower in self.followers:

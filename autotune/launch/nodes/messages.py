@@ -14,7 +14,7 @@ from ..file_transfer import PIECE_BYTES, FileChunk
 from ..local.processes import Exit
 from ..local.tree import Placement
 
-PROTOCOL = 2
+PROTOCOL = 3
 _LENGTH = struct.Struct("!I")
 _MAX_MESSAGE_BYTES = 2 * PIECE_BYTES
 # A node that loses power says no goodbye. These notice that within about two minutes.
@@ -40,7 +40,7 @@ class Start(msgspec.Struct, tag=True):
     fingerprint: Request | None
     placement: Placement
     port: int
-    warm: bool
+    live: dict[str, Any] | None
 
 
 class Salvage(msgspec.Struct, tag=True):

@@ -1,6 +1,5 @@
 """A node that does not lead: it runs its own command line whenever the lead starts a job."""
 
-import contextlib
 import itertools
 import select
 import shutil
@@ -16,7 +15,6 @@ from ..local import failures
 from ..local.processes import Processes
 from ..local.results import redacting_logs
 from ..local.tree import build_tree
-from ..local.warm import WarmParent
 from ..plan import OWN_LAUNCH, SALVAGE, Plan, log_path
 from ..scratch import Scratch
 from ..target import Target
@@ -34,15 +32,11 @@ def serve(link: Link, target: Target, allow_write: Sequence[Path]) -> Goodbye:
     """Return the lead's last word."""
     farewell = None
     try:
-        with contextlib.ExitStack() as stack:
-            root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="autotune-")))
-            warm = None
+        with tempfile.TemporaryDirectory(prefix="autotune-") as root:
             for number in itertools.count():
                 start = _next_job(link)
-                if start.warm and not warm:
-                    warm = stack.enter_context(WarmParent.for_ranks(target.local_ranks))
-                folder = root.resolve() / f"job-{number}"
-                _run(link, start, target, folder, allow_write, warm if start.warm else None)
+                folder = Path(root).resolve() / f"job-{number}"
+                _run(link, start, target, folder, allow_write)
                 shutil.rmtree(folder)
         raise AssertionError
     except _Dismissed as dismissed:
@@ -70,16 +64,16 @@ def _run(
     target: Target,
     folder: Path,
     allow_write: Sequence[Path],
-    warm: WarmParent | None,
 ) -> None:
     plan = Plan(check_config(start.config), str(folder), start.window, True, start.fingerprint)
+    plan.live = start.live and check_config(start.live)
     log_path(folder, None).parent.mkdir(parents=True)
     status.mark(folder, OWN_LAUNCH)
     outbox = file_transfer.Outbox(folder)
     with Scratch([*allow_write, folder]) as scratch:
         extra = {**plan.environment(), **scratch.environment()}
         tree = build_tree(target, folder, extra, start.placement, start.port)
-        with redacting_logs(folder, target.words, plan), Processes(tree, warm) as processes:
+        with redacting_logs(folder, target.words, plan), Processes(tree) as processes:
             _relay(link, processes, outbox, folder)
         advice = failures.blame_on_layer(folder, scratch) if processes.failed else None
         report = scratch.report()

@@ -1,4 +1,4 @@
-"""Runs one profile or trial as its own process tree, in a scratch layer, and says how it ended."""
+"""Runs one job as its own process tree, in a scratch layer, and says how it ended."""
 
 import contextlib
 import dataclasses
@@ -16,14 +16,13 @@ from ..local.failures import JobFailure
 from ..local.processes import Exit, Processes
 from ..local.results import redacting_logs
 from ..local.tree import Placement, build_tree, reserved_port
-from ..local.warm import WarmParent
 from ..nodes.followers import Follower, current_cluster
 from ..plan import OWN_LAUNCH, RESTARTED, SALVAGE, USERS_LAUNCH, Plan, log_path
 from ..scratch import Scratch, ScratchReport
 from ..target import Target
 from .hangs import Watchdog
 
-_POLL_S = 0.1
+_POLL_S, _GLANCE_S = 0.1, 0.02
 # How long a launcher may carry on after all its ranks have been stopped.
 _AFTER_DONE_S = 1.0
 # Once a rank has failed: how long the others get to report their own errors, and to save.
@@ -44,41 +43,68 @@ def run_job(
     *,
     allow_write: Sequence[Path] = (),
     timeout_s: float | None = None,
-    warm: WarmParent | None = None,
     on_progress: Callable[[status.Progress], object] = lambda progress: None,
 ) -> Outcome:
-    """`warm` is used if we start the ranks ourselves. Ctrl-C ends the tree, and then propagates.
+    """Ctrl-C ends the tree, and then propagates."""
+    with RunningJob(target, plan, allow_write) as job:
+        job.watch(timeout_s, on_progress)
+        return job.finish()
 
-    A target that spans nodes runs on all of them, so it needs `nodes.lead` around the call.
-    """
-    assert plan.folder is not None
-    folder, began = Path(plan.folder), time.monotonic()
-    cluster = current_cluster() if target.spans_nodes else None
-    followers = cluster.followers if cluster else []
-    placement = cluster.placement if cluster else Placement(target.local_ranks)
-    watchdog = Watchdog(folder)
-    log_path(folder, None).parent.mkdir(parents=True, exist_ok=True)
-    status.mark(folder, USERS_LAUNCH if target.kind == "command" else OWN_LAUNCH)
-    with Scratch([*allow_write, folder]) as scratch, reserved_port() as port:
-        extra = {**plan.environment(), **scratch.environment()}
-        tree = build_tree(target, folder, extra, placement, port)
-        with (
-            redacting_logs(folder, target.words, plan),
-            cluster.running(plan, port, warm is not None) if cluster else contextlib.nullcontext(),
-            Processes(tree, warm) as local,
-        ):
-            supervisor = _Supervisor(folder, local, followers, watchdog)
-            ending = supervisor.watch(timeout_s, on_progress)
-        failure = None
-        if ending and not status.all_done(folder):
-            failure = failures.explain(folder, ending)
-            advice = [failures.blame_on_layer(folder, scratch), *(f.advice for f in followers)]
-            if failure.kind == "error" and (found := next(filter(None, advice), None)):
-                failure.headline = f"{failure.headline.rstrip('.')}. {without_secrets(found)}"
-        elif cluster and (lost := cluster.lost):
-            failure = JobFailure("error", lost)
-        report = _merged(scratch.report(), followers)
-        return Outcome(folder, time.monotonic() - began, failure, report)
+
+class RunningJob(contextlib.ExitStack):
+    """Starts as it is built. One that spans nodes runs on all, and needs `nodes.lead` around it."""
+
+    def __init__(self, target: Target, plan: Plan, allow_write: Sequence[Path]) -> None:
+        super().__init__()
+        assert plan.folder is not None
+        self.folder = folder = Path(plan.folder)
+        self._began = time.monotonic()
+        self._ending: Exit | JobFailure | None = None
+        self._cluster = cluster = current_cluster() if target.spans_nodes else None
+        self._followers = cluster.followers if cluster else []
+        placement = cluster.placement if cluster else Placement(target.local_ranks)
+        watchdog = Watchdog(folder)
+        log_path(folder, None).parent.mkdir(parents=True, exist_ok=True)
+        status.mark(folder, USERS_LAUNCH if target.kind == "command" else OWN_LAUNCH)
+        try:
+            self._scratch = self.enter_context(Scratch([*allow_write, folder]))
+            port = self.enter_context(reserved_port())
+            extra = {**plan.environment(), **self._scratch.environment()}
+            tree = build_tree(target, folder, extra, placement, port)
+            self._tree = self.enter_context(contextlib.ExitStack())
+            self._tree.enter_context(redacting_logs(folder, target.words, plan))
+            if cluster:
+                self._tree.enter_context(cluster.running(plan, port))
+            local = self._tree.enter_context(Processes(tree))
+        except BaseException:
+            self.close()
+            raise
+        self._supervisor = _Supervisor(folder, local, self._followers, watchdog)
+
+    def watch(
+        self,
+        timeout_s: float | None,
+        on_progress: Callable[[status.Progress], object],
+        until: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """Return once `until` holds, or the job has ended or has to be."""
+        self._ending = self._supervisor.watch(timeout_s, on_progress, until)
+
+    def finish(self) -> Outcome:
+        """End what is left of the job, and say how it went."""
+        folder, followers, failure = self.folder, self._followers, None
+        with self:
+            self._tree.close()
+            if self._ending and not status.all_done(folder):
+                failure = failures.explain(folder, self._ending)
+                local = failures.blame_on_layer(folder, self._scratch)
+                advice = next(filter(None, [local, *(each.advice for each in followers)]), None)
+                if failure.kind == "error" and advice:
+                    failure.headline = f"{failure.headline.rstrip('.')}. {without_secrets(advice)}"
+            elif self._cluster and self._cluster.lost:
+                failure = JobFailure("error", self._cluster.lost)
+            report = _merged(self._scratch.report(), followers)
+        return Outcome(folder, time.monotonic() - self._began, failure, report)
 
 
 def _merged(report: ScratchReport, followers: Sequence[Follower]) -> ScratchReport:
@@ -98,13 +124,18 @@ class _Supervisor:
         self._nodes: list[Processes | Follower] = [self.local, *self.followers]
 
     def watch(
-        self, timeout_s: float | None, on_progress: Callable[[status.Progress], object]
+        self,
+        timeout_s: float | None,
+        on_progress: Callable[[status.Progress], object],
+        until: Callable[[], bool],
     ) -> Exit | JobFailure | None:
         """Return once the job has ended or has to be, with what went wrong."""
         deadline = time.monotonic() + (timeout_s or math.inf)
         done_at = math.inf
         while True:
-            running = self._wait()
+            running = self._wait(until)
+            if until():
+                return None
             if lost := next((each.lost for each in self.followers if each.lost), None):
                 self._salvage(None)
                 return JobFailure("error", lost)
@@ -125,13 +156,13 @@ class _Supervisor:
             else:
                 on_progress(status.read_progress(self.folder))
 
-    def _wait(self) -> bool:
+    def _wait(self, enough: Callable[[], bool] = lambda: False) -> bool:
         """Pause briefly, and return whether anything is still running."""
         until = time.monotonic() + _POLL_S
         while running := [node for node in self._nodes if not node.ended]:
-            if (left_s := until - time.monotonic()) <= 0:
+            if (left_s := until - time.monotonic()) <= 0 or enough():
                 break
-            for node in select.select(running, [], [], left_s)[0]:
+            for node in select.select(running, [], [], min(left_s, _GLANCE_S))[0]:
                 node.read()
         self.watchdog.listen()
         return bool(running)

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...probes import status
-from ..local.warm import WarmParent
-from ..plan import NEEDS_COLD_START, Plan, log_path
+from ..plan import Plan, log_path
 from ..target import Target
-from .job import Outcome, run_job
+from .job import Outcome, RunningJob
 
 
 @dataclass
@@ -18,38 +17,29 @@ class Launcher:
     target: Target
     allow_write: Sequence[Path]
     on_relaunch: Callable[[Target], object]
-    # Dropped if the script's first run shows that its ranks cannot be forked.
-    warm: WarmParent | None = None
     launches: int = 0
-    _has_forked: bool = False
+
+    def start(self, plan: Plan) -> RunningJob:
+        self.launches += 1
+        return RunningJob(self.target, plan, self.allow_write)
 
     def run(
         self,
         plan: Plan,
         on_progress: Callable[[status.Progress], object],
         timeout_s: float | None = None,
-        cold: bool = False,
     ) -> Outcome:
-        """With a warm parent, the plan's folder must be this run's alone."""
-        warm = None if cold else self.warm
-        self.launches += 1
-        outcome = run_job(
-            self.target,
-            plan,
-            allow_write=self.allow_write,
-            timeout_s=timeout_s,
-            warm=warm,
-            on_progress=on_progress,
-        )
-        if self.target.bare and outcome.failure and outcome.failure.wants_ranks:
-            shutil.rmtree(status.folder_of(outcome.folder), ignore_errors=True)
-            log_path(outcome.folder, 0).unlink(missing_ok=True)
-            self.target = self.target.with_a_rank_per_device()
-            self.on_relaunch(self.target)
-        elif warm and status.marked(outcome.folder, NEEDS_COLD_START):
-            shutil.rmtree(outcome.folder)
-            self.warm, cold = warm if self._has_forked else None, True
-        else:
-            self._has_forked |= bool(warm)
-            return outcome
-        return self.run(plan, on_progress, timeout_s, cold)
+        with self.start(plan) as job:
+            job.watch(timeout_s, on_progress)
+            outcome = job.finish()
+        return self.run(plan, on_progress, timeout_s) if self.adds_ranks(outcome) else outcome
+
+    def adds_ranks(self, outcome: Outcome) -> bool:
+        """Whether this run has shown that the script must be started again, with ranks."""
+        if not (self.target.bare and outcome.failure and outcome.failure.wants_ranks):
+            return False
+        shutil.rmtree(status.folder_of(outcome.folder), ignore_errors=True)
+        log_path(outcome.folder, 0).unlink(missing_ok=True)
+        self.target = self.target.with_a_rank_per_device()
+        self.on_relaunch(self.target)
+        return True

@@ -68,7 +68,7 @@ def test_with_other_keys(jobs, others, tolerance):
 @slow
 def test_verify_passes_it_on_the_example_with_a_fused_optimizer(jobs):
     target = jobs.target(EXAMPLE, "--width", 32, "--accumulate", 2)
-    verifier = Verifier(target, jobs.new_folder(), warm=jobs.warm)
+    verifier = Verifier(target, jobs.new_folder())
     result = verifier.check(TENSOR | {"fused_optimizer": True})
     assert (result.outcome, result.effect) == ("same", "exact"), result.verdict
 

@@ -8,27 +8,24 @@ import sys
 import threading
 from collections.abc import Callable
 from importlib.machinery import SourceFileLoader
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
 
-from ...probes import status
-from ...probes.runtime import seams
-from ...probes.runtime.patching import Function, Patcher
-from ...probes.runtime.ranks import flush_output
-from ..in_rank import startup
-from ..plan import NEEDS_COLD_START, Plan
+from autotune.knobs.env.knob import read_on_import
+from autotune.launch.in_rank import startup
+from autotune.launch.local.leader import execute
+from autotune.launch.plan import Plan
+from autotune.probes.runtime import seams
+from autotune.probes.runtime.patching import Function, Patcher
+from autotune.probes.runtime.ranks import flush_output
 
 
 def run_as_main(argv: list[str]) -> None:
-    """`argv` is the interpreter, its `-u`, and then `script ARGS...` or `-m module ARGS...`.
-
-    Returns, with nothing done, only if the config needs an interpreter that has not loaded torch.
-    """
-    if _needs_new_interpreter(Plan.from_environment()):
-        return
+    """Only for the interpreter, its `-u`, and then `script ARGS...` or `-m module ARGS...`."""
+    if argv[:2] != [sys.executable, "-u"] or read_on_import(Plan.from_environment().config):
+        execute(argv)
     # Forked ranks would otherwise all draw the same random numbers.
     torch.default_generator.seed()
     if numpy_random := sys.modules.get("numpy.random"):
@@ -51,18 +48,10 @@ def run_as_main(argv: list[str]) -> None:
     except BaseException as error:
         sys.excepthook(type(error), error, error.__traceback__)
         code = 1
-    threading._shutdown()  # type: ignore[attr-defined]
+    threading._shutdown()
     atexit._run_exitfuncs()
     flush_output()
     os._exit(code)
-
-
-def _needs_new_interpreter(plan: Plan) -> bool:
-    if "env" not in plan.config:
-        return False
-    from ...knobs.env.knob import read_on_import
-
-    return bool(read_on_import(plan.config))
 
 
 def _keep_the_last_ddp_model() -> None:
@@ -81,7 +70,7 @@ def _execute(words: list[str], main: ModuleType) -> None:
         sys.argv = ["-m", *words[2:]]
         sys.path.insert(0, os.getcwd())
         _start()
-        runpy._run_module_as_main(words[1])  # type: ignore[attr-defined]
+        runpy._run_module_as_main(words[1])
         return
     path = os.path.join(os.getcwd(), words[0])
     sys.argv = list(words)
@@ -93,15 +82,12 @@ def _execute(words: list[str], main: ModuleType) -> None:
 
 
 def _start() -> None:
-    """Also watch for variables that are set before `import torch`, where they come too late."""
-    lineage = startup.start()
-    folder, environment, patcher = Plan.from_environment().folder, dict(os.environ), Patcher()
+    """The rank has torch before its script asks for it, and `lineage` must know when that does."""
+    lineage, patcher = startup.start(), Patcher()
 
     def importing(original: Function, name: str, /, *args: Any, **kwargs: Any) -> Any:
         if name.partition(".")[0] == "torch":
             patcher.undo()
-            if folder and environment != dict(os.environ):
-                status.mark(Path(folder), NEEDS_COLD_START)
             lineage.imported_torch()
         return original(name, *args, **kwargs)
 

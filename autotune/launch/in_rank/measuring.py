@@ -1,0 +1,107 @@
+"""What a measured rank goes through: its fingerprint, its timed block and, if live, more."""
+
+import dataclasses
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from ... import knobs
+from ...probes import status
+from ...probes.fingerprint.recorder import Recorder
+from ...probes.flags import ScriptFlags
+from ...probes.link import add_link_timings
+from ...probes.runtime.events import Runtime
+from ...probes.runtime.private import compilations
+from ...probes.runtime.ranks import Peers
+from ...probes.schedule import Window
+from ...probes.session import Session
+from ...switching.handover import Handover
+from ...switching.switcher import Switcher, forget_memory_peak
+from ..plan import REACHED, VARIABLE, Plan
+from .heartbeat import Heartbeat
+from .order_relay import OrderRelay
+
+
+class Measuring:
+    def __init__(
+        self,
+        plan: Plan,
+        folder: Path,
+        runtime: Runtime,
+        flags: ScriptFlags | None,
+        on_training: Callable[[Peers], object],
+    ) -> None:
+        """Installs the plan's config too, since the probes come before and after the knobs."""
+        self._plan, self._folder, self._runtime = plan, folder, runtime
+        self._flags, self._on_training = flags, on_training
+        status.mark(folder, REACHED)
+        self._heartbeat = Heartbeat(folder, runtime)
+        self._recording, self._timing = runtime.scope(), runtime.scope()
+        self._recorder = plan.fingerprint and Recorder(self._recording, plan.fingerprint, folder)
+        self._session: Session | None = None
+        self._relay: OrderRelay | None = None
+        self._declined: dict[str, str] = {}
+        if plan.live is not None or (plan.fingerprint and plan.window):
+            self._handover = Handover(runtime)
+        if plan.live is not None:
+            self._switcher = Switcher(runtime, plan.config, plan.live, self._handover)
+        elif plan.config:
+            knobs.install(plan.config, runtime, measured=True)
+        if self._recorder:
+            self._recorder.attach(self._began, self._recorded)
+        if plan.window:
+            self._time(plan.window)
+
+    def _time(self, window: Window) -> None:
+        self._timing = self._runtime.scope()
+        self._session = Session(
+            self._timing, window, self._folder, self._flags, self._began, self._timed
+        )
+        self._timing.on_update(self._session.update)
+
+    def _began(self, peers: Peers) -> None:
+        self._on_training(peers)
+        self._heartbeat.training_began(peers, self._finish, self._salvage)
+
+    def _finish(self) -> None:
+        if self._recorder:
+            self._recorder.finish()
+        if self._session:
+            self._session.finish()
+
+    def _salvage(self) -> None:
+        if self._session:
+            self._session.salvage()
+
+    def _recorded(self, peers: Peers) -> None:
+        """Leave nothing of the fingerprint that could slow the steps to come."""
+        if not self._plan.window:
+            peers.stop_together(self._folder)
+        self._recorder = None
+        self._recording.close()
+        # Workers have its patches too: by a fork, or from this variable.
+        os.environ[VARIABLE] = dataclasses.replace(self._plan, fingerprint=None).encode()
+        if not any("loader" in knob.holds for knob in knobs.used_by(self._plan.config)):
+            self._handover.restart(only_workers=True)
+        if compilations()[0]:
+            torch.compiler.reset()  # Its graphs have no dropout.
+        forget_memory_peak()
+
+    def _timed(self, peers: Peers) -> None:
+        assert self._session is not None
+        assert self._session.record is not None
+        record = self._session.record
+        if self._plan.live is None:
+            if self._plan.window and self._plan.window.traced_steps:
+                add_link_timings(record, self._folder)
+            peers.stop_together(self._folder)
+        self._timing.close()
+        record.declined = self._declined
+        self._relay = self._relay or OrderRelay(self._folder)
+        order = self._relay.exchange(record)
+        if order.window is None:
+            peers.stop_together(self._folder)
+        self._declined = self._switcher.switch(order.config)
+        self._time(order.window)

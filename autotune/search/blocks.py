@@ -1,0 +1,137 @@
+"""Times configs in short blocks, each beside another's, so that the machine's drift cancels."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ..reports.summary import Summary
+from .objective import block_steps, block_window
+from .options import Options
+from .space import Space, identity
+from .trial_runner import Config, Measurement, TrialRunner
+
+# A ratio beyond this needs no second pair.
+CLEAR_GAIN = 1.25
+# How far a config's blocks are taken to differ, until some have shown it.
+_FIRST_NOISE = 0.03
+# Once the script has ended this many launches, only the pairs that are needed are timed.
+_MOST_SCRIPT_ENDS = 2
+# For a switch, and for the ranks' records to be analysed.
+_OVERHEAD_S = 0.1
+
+
+class Unusable(Exception):
+    """A config that has run before fails."""
+
+    def __init__(self, config: Config, measured: Measurement) -> None:
+        assert measured.failure is not None
+        super().__init__(f"when it was run again, {measured.failure.headline}")
+        self.config, self.measured = config, measured
+
+
+@dataclass
+class Block:
+    config: Config
+    launch: int
+    ms: float
+    switched: bool
+    peak_bytes: int | None
+
+
+class Blocks:
+    def __init__(
+        self, runner: TrialRunner, space: Space, baseline: Summary, options: Options
+    ) -> None:
+        self._runner, self._space, self._baseline, self._options = runner, space, baseline, options
+        self.timed: list[Block] = []
+
+    def measure(
+        self, title: str, config: Config, to_beat_ms: float | None = None, traced: bool = False
+    ) -> Measurement:
+        window = block_window(self._options, self._baseline, config, to_beat_ms, traced)
+        measured = self._runner.measure(title, config, self._space.fixed_part(config), window)
+        self.add(config, measured)
+        return measured
+
+    def add(self, config: Config, measured: Measurement) -> None:
+        if ms := measured.step_ms:
+            block = Block(config, measured.launch, ms, measured.switched, measured.peak_bytes)
+            self.timed.append(block)
+
+    def ms(self, title: str, config: Config) -> float:
+        """For a config that has run before. Its first mishap may be the work of the last one."""
+        measured = self.measure(title, config)
+        if measured.failure and (measured.switched or not config):
+            self._runner.stop()
+            measured = self.measure(title, config)
+        if measured.step_ms is None:
+            raise Unusable(config, measured)
+        return measured.step_ms
+
+    def just_before(self, title: str, config: Config) -> float:
+        """The running job's last block if it is this config's, or else a new one."""
+        last = self.timed[-1] if self.timed else None
+        if last and last.config == config and self._runner.runs(last.launch):
+            return last.ms
+        return self.ms(title, config)
+
+    def of(self, config: Config) -> list[Block]:
+        return [block for block in self.timed if block.config == config]
+
+    def by_launch(self, config: Config, cold: bool = False) -> dict[int, float]:
+        """With `cold`, only from the blocks that a launch began with."""
+        launches = defaultdict(list)
+        for block in self.of(config):
+            if not (cold and block.switched):
+                launches[block.launch].append(block.ms)
+        return {launch: statistics.geometric_mean(each) for launch, each in launches.items()}
+
+    def is_open(self, ratios: list[float], margin: float) -> bool:
+        """Whether these pairs' mean could as well lie on the other side of the margin."""
+        distance = abs(math.log(statistics.geometric_mean(ratios) / margin))
+        return self.are_cheap() and distance < self.noise() * math.sqrt(2 / len(ratios))
+
+    def are_cheap(self) -> bool:
+        return self._runner.script_ends < _MOST_SCRIPT_ENDS
+
+    def noise(self) -> float:
+        """The standard deviation of a block, relative to the last of the same config."""
+        last: dict[tuple[str, int], float] = {}
+        gaps = [_FIRST_NOISE * math.sqrt(2)]
+        for block in self.timed:
+            key = identity(block.config), block.launch
+            gaps += [math.log(block.ms / last[key])] if key in last else []
+            last[key] = block.ms
+        # From the mean distance, which one hiccup moves less than it would the squares.
+        return statistics.fmean(map(abs, gaps)) * math.sqrt(math.pi) / 2
+
+    def seconds(self, step_ms: float, traced: bool = False) -> float:
+        """What a block of such steps takes."""
+        window = block_window(self._options, self._baseline, {}, traced=traced)
+        return _OVERHEAD_S + block_steps(window, step_ms) * step_ms / 1e3
+
+    def ratio(
+        self,
+        title: str,
+        slower: Config,
+        faster: Config,
+        margin: float,
+        pairs: range,
+        has_time: Callable[[], bool],
+    ) -> float:
+        """The first's step time over the second's, from as many pairs as it takes to tell."""
+        ratios: list[float] = []
+        while not ratios or (len(ratios) < pairs[-1] and has_time()):
+            if ratios and statistics.geometric_mean(ratios) >= CLEAR_GAIN:
+                break
+            if len(ratios) in pairs and not self.is_open(ratios, margin):
+                break
+            # Forth and back, so that neither always runs first.
+            if len(ratios) % 2:
+                slower_ms, faster_ms = self.ms(title, slower), self.ms(title, faster)
+            else:
+                faster_ms, slower_ms = self.ms(title, faster), self.ms(title, slower)
+            ratios.append(slower_ms / faster_ms)
+        return statistics.geometric_mean(ratios)

@@ -1,0 +1,98 @@
+"""How long the rest of a search will take, from the measured start-up and step times."""
+
+import itertools
+
+from .. import knobs
+from ..verification.verifier import UPDATES
+from .blocks import Blocks
+from .consent import Tier
+from .history import History
+from .intervals import LOOKS
+from .proposals import Proposer
+from .space import Space, choice_of
+from .trial_runner import Config, TrialRunner
+
+# Of a trial: its own blocks and the rival's, with the pairs that a close call adds.
+_BLOCKS_PER_TRIAL = 2.5
+# To export and read a trace, and to end a launch.
+_TRACE_S, _STOP_S = 0.3, 0.5
+# Of a step, whatever its findings promise together.
+_LEAST_LEFT = 0.2
+
+
+class Forecast:
+    def __init__(
+        self,
+        runner: TrialRunner,
+        space: Space,
+        history: History,
+        blocks: Blocks,
+        proposer: Proposer,
+    ) -> None:
+        assert history.anchor is not None
+        self._runner, self._space, self._history = runner, space, history
+        self._blocks, self._proposer = blocks, proposer
+        self._anchor = history.anchor
+
+    def trial_s(self, launches: bool = False) -> float:
+        step_ms = self._best_ms()
+        return self.verifying_s() + _TRACE_S if launches else self._trial_s(step_ms)
+
+    def verifying_s(self, step_ms: float | None = None) -> float:
+        """One config's cold start, with its fingerprint and its block."""
+        step_ms = step_ms or self._best_ms()
+        return self._launch_s(step_ms) + self._blocks.seconds(step_ms)
+
+    def closing_s(self, rounds: int = LOOKS[0]) -> float:
+        """The least that it takes to confirm and verify the best so far, or a winner to come."""
+        configs = self._finalists() or [{}]
+        rounds_s = self._rounds_s(self._best_ms(), len(configs), rounds)
+        return rounds_s + self._launches_to_verify(configs) * self.verifying_s()
+
+    def whole_s(self, most_trials: int) -> float:
+        """All that is still to come, were the diagnosis right."""
+        history, left = self._history, max(most_trials - len(self._history), 0)
+        best = history.best(Tier.RECOMMENDED)
+        if best is None:
+            return left / 2 * self.trial_s(launches=True) + self.closing_s()
+        summary = history.summary(best)
+        tried = {name for trial in history for name in choice_of(trial.config)}
+        remedies = [each for each in summary.findings if each.config.keys() - tried and left]
+        saved = sum(1 - 1 / (each.predicted_speedup or 1) for each in remedies)
+        step_ms = self._best_ms() * max(1 - saved, _LEAST_LEFT)
+        apart = list(itertools.islice(self._proposer.launches(sampled=False), left))
+        names = set(self._proposer.relevant(summary, launches=True))
+        switched = len(names - tried) + len(remedies) + self._proposer.patience_left(len(names))
+        trials = min(switched, left - len(apart)) if self._space.switches else 0
+        wanted = {key: value for each in remedies for key, value in each.config.items()}
+        configs = [*(self._finalists() or [wanted]), *apart[:1]]
+        weighing_s = len(wanted) * 2 * self._blocks.seconds(step_ms) * (len(wanted) > 1)
+        # Without a finding, there is an even chance of a small gain, which takes more rounds.
+        sure = bool(wanted or self._finalists())
+        rounds_s = self._rounds_s(step_ms, 1, LOOKS[0] if sure else LOOKS[1])
+        launches = self._launches_to_verify(configs) * (1 if sure else 0.5) + len(apart)
+        exploring_s = trials * self._trial_s(step_ms) + weighing_s
+        return exploring_s + rounds_s + launches * self.verifying_s(step_ms)
+
+    def _finalists(self) -> list[Config]:
+        bests = {best.run: best for best in filter(None, map(self._history.best, Tier))}
+        return [best.trial.config for best in bests.values() if best.trial.config]
+
+    def _launches_to_verify(self, configs: list[Config]) -> int:
+        # An exact config is compared under the script's own draws, with a reference of its own.
+        exact = any(knobs.effect_of(config) == "exact" for config in configs)
+        return len(configs) + exact + all(map(self._space.fixed_part, configs))
+
+    def _trial_s(self, step_ms: float) -> float:
+        own_s = self._blocks.seconds(step_ms, traced=True) + _TRACE_S
+        return own_s + (_BLOCKS_PER_TRIAL - 1) * self._blocks.seconds(step_ms)
+
+    def _rounds_s(self, step_ms: float, finalists: int, rounds: int) -> float:
+        own_s = self._blocks.seconds(self._anchor.trial.step_ms or step_ms)
+        return rounds * (own_s + finalists * self._blocks.seconds(step_ms))
+
+    def _launch_s(self, step_ms: float) -> float:
+        return (self._runner.startup_s or 0) + _STOP_S + (UPDATES + 1) * step_ms / 1e3
+
+    def _best_ms(self) -> float:
+        return (self._history.best(Tier.RECOMMENDED) or self._anchor).trial.step_ms or 0

@@ -1,0 +1,64 @@
+"""Takes one config's knobs out between two updates, and puts another's in."""
+
+from typing import Any
+
+import torch
+
+from .. import knobs
+from ..knobs.base import Config, Part
+from ..knobs.common import fallback
+from ..probes.runtime.events import Runtime
+from ..probes.runtime.sources import beneath_forward_events
+from .handover import Handover
+from .reducers import Reducers
+
+# The knobs of each are taken out together, since their patches may wrap one another.
+_LOADER: tuple[Part, ...] = ("loader",)
+_MODEL: tuple[Part, ...] = ("step", "reducer")
+
+
+class Switcher:
+    def __init__(self, runtime: Runtime, fixed: Config, live: Config, handover: Handover) -> None:
+        """Installs both configs. Only the keys of `live` can change later."""
+        self._runtime, self._fixed, self._live, self._handover = runtime, fixed, live, handover
+        self._scopes: dict[tuple[Part, ...], Runtime] = {}
+        with beneath_forward_events(runtime):
+            knobs.install(fixed, runtime, measured=True)
+            for parts in (_LOADER, _MODEL):
+                self._install(parts)
+        self._reducers = Reducers(runtime)
+
+    def switch(self, live: Config) -> dict[str, str]:
+        """All ranks do the same. The result fills with the keys that decline, and their reasons."""
+        before, self._live = self._live, live
+        declined = fallback.collect(live.keys())
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        if _keys_of(before, _LOADER) != _keys_of(live, _LOADER):
+            self._install(_LOADER)
+            self._handover.restart()
+        if _keys_of(before, _MODEL) != _keys_of(live, _MODEL):
+            with beneath_forward_events(self._runtime):
+                self._install(_MODEL)
+            if _keys_of({**before, **live}, ("reducer",)):
+                self._reducers.rebuild()
+        forget_memory_peak()
+        return declined
+
+    def _install(self, parts: tuple[Part, ...]) -> None:
+        if parts in self._scopes:
+            self._scopes[parts].close()
+        scope = self._scopes[parts] = self._runtime.scope()
+        for knob in knobs.used_by(_keys_of(self._live, parts)):
+            knob.install(self._live[knob.key], {**self._fixed, **self._live}, scope)
+
+
+def forget_memory_peak() -> None:
+    """And the allocator's cached blocks, which would count against the next config."""
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+
+
+def _keys_of(config: Config, parts: tuple[Part, ...]) -> dict[str, Any]:
+    return {knob.key: config[knob.key] for knob in knobs.used_by(config) if knob.switches in parts}
