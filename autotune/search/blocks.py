@@ -5,19 +5,21 @@ import statistics
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 
 from ..reports.summary import Summary
-from .objective import block_steps, block_window
+from .objective import block_steps, block_window, period_of, step_series
 from .options import Options
 from .space import Space, identity
 from .trial_runner import Config, Measurement, TrialRunner
 
 # A ratio beyond this needs no second pair.
 CLEAR_GAIN = 1.25
-# How far a config's blocks are taken to differ, until some have shown it.
-_FIRST_NOISE = 0.03
-# Once the script has ended this many launches, only the pairs that are needed are timed.
-_MOST_SCRIPT_ENDS = 2
+# Until blocks have shown how far they differ, stretches of the baseline stand in for them.
+_STEPS_A_STRETCH, _LEAST_FIRST_GAP = 4, 0.03
+# Once the script has ended this many launches, only the pairs that are needed are timed: while
+# exploring, and while confirming.
+_MOST_SCRIPT_ENDS = 2, 4
 # For a switch, and for the ranks' records to be analysed.
 _OVERHEAD_S = 0.1
 
@@ -46,6 +48,11 @@ class Blocks:
     ) -> None:
         self._runner, self._space, self._baseline, self._options = runner, space, baseline, options
         self.timed: list[Block] = []
+        series = step_series(baseline)
+        size = max(period_of(baseline), _STEPS_A_STRETCH)
+        paces = [sum(series[at : at + size]) for at in range(0, len(series) - size + 1, size)]
+        gaps = [abs(math.log(after / before)) for before, after in pairwise(paces)]
+        self._first_gap = max(statistics.fmean(gaps or [0]), _LEAST_FIRST_GAP)
 
     def measure(
         self, title: str, config: Config, to_beat_ms: float | None = None, traced: bool = False
@@ -88,18 +95,22 @@ class Blocks:
                 launches[block.launch].append(block.ms)
         return {launch: statistics.geometric_mean(each) for launch, each in launches.items()}
 
-    def is_open(self, ratios: list[float], margin: float) -> bool:
-        """Whether these pairs' mean could as well lie on the other side of the margin."""
-        distance = abs(math.log(statistics.geometric_mean(ratios) / margin))
-        return self.are_cheap() and distance < self.noise() * math.sqrt(2 / len(ratios))
+    def is_open(self, ratios: list[float], margin: float, gains: bool) -> bool:
+        """Whether these pairs' mean could as well lie on the other side of the margin.
 
-    def are_cheap(self) -> bool:
-        return self._runner.script_ends < _MOST_SCRIPT_ENDS
+        `gains` is what we expect, and that takes less to bear out.
+        """
+        lead = math.log(statistics.geometric_mean(ratios) / margin) * (1 if gains else -1)
+        error = self.noise() * math.sqrt(2 / len(ratios))
+        return self.are_cheap() and -error < lead < error / 2
+
+    def are_cheap(self, to_confirm: bool = False) -> bool:
+        return self._runner.script_ends < _MOST_SCRIPT_ENDS[to_confirm]
 
     def noise(self) -> float:
         """The standard deviation of a block, relative to the last of the same config."""
         last: dict[tuple[str, int], float] = {}
-        gaps = [_FIRST_NOISE * math.sqrt(2)]
+        gaps = [self._first_gap]
         for block in self.timed:
             key = identity(block.config), block.launch
             gaps += [math.log(block.ms / last[key])] if key in last else []
@@ -126,7 +137,7 @@ class Blocks:
         while not ratios or (len(ratios) < pairs[-1] and has_time()):
             if ratios and statistics.geometric_mean(ratios) >= CLEAR_GAIN:
                 break
-            if len(ratios) in pairs and not self.is_open(ratios, margin):
+            if len(ratios) in pairs and not self.is_open(ratios, margin, gains=True):
                 break
             # Forth and back, so that neither always runs first.
             if len(ratios) % 2:

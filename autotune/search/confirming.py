@@ -15,7 +15,7 @@ from .trial_runner import Config
 
 # The whole interval must lie above this.
 SURE_GAIN = 1.02
-_PAIRS_TO_WEIGH = range(2, 7)
+_PAIRS_TO_WEIGH = range(2, 11)
 _COLD_WITHIN = 1.25
 _MOST_LAUNCHES_EACH = 3
 
@@ -150,11 +150,11 @@ class Confirmer:
         if self._history.must_change or (ratio.low > SURE_GAIN and (plain or rounds > LOOKS[0])):
             return True
         if rounds == LOOKS[0]:
-            return ratio.estimate < 1
+            return ratio.estimate * math.exp(self._blocks.noise()) < SURE_GAIN
         # Where the interval would begin after the last round, if the blocks went on like these.
-        narrowing = math.sqrt(rounds / LOOKS[-1]) * (0.7 if rounds == LOOKS[1] else 0.9)
+        narrowing = math.sqrt(rounds / LOOKS[-1]) * (0.7 if rounds == LOOKS[1] else 1)
         promising = ratio.estimate * (ratio.low / ratio.estimate) ** narrowing > SURE_GAIN
-        return not (promising and self._blocks.are_cheap())
+        return not (promising and self._blocks.are_cheap(to_confirm=True))
 
     def _without(self, finalist: Finalist, name: str) -> Config:
         without = self._space.without(finalist.config, name)

@@ -169,7 +169,7 @@ class Explorer:
                 is_open = max(ratios) > margin
                 ratios = [] if is_open else ratios
             else:
-                is_open = len(ratios) < _MOST_PAIRS and blocks.is_open(ratios, margin)
+                is_open = len(ratios) < _MOST_PAIRS and blocks.is_open(ratios, margin, gains=False)
             before_ms = after_ms
             if ratios and not (is_open and self.budget.left_s() > self.forecast.closing_s()):
                 return kept, rival.step_ms / statistics.geometric_mean(ratios)

@@ -3,7 +3,7 @@
 from ..reports.search import Family, SearchResult
 from ..reports.units import format_config, format_list, format_value
 from .exploring import Explorer
-from .space import REAL_CHANCE, WORTHWHILE
+from .space import WORTHWHILE
 
 FAMILIES = {
     "buckets": ("bucket_cap_mb", "gradient_as_bucket_view"),
@@ -65,7 +65,7 @@ def _untried(keys: tuple[str, ...], explorer: Explorer, finished: bool) -> str:
     if not {*keys} & {*explorer.relevant()}:
         return f"by the diagnosis, it could save under {WORTHWHILE:.0%} of a step"
     if not {*keys} & {*explorer.relevant(launches=True)}:
-        return f"it needs a launch, and by the diagnosis could save under {REAL_CHANCE:.0%}"
+        return "by the diagnosis, it could save too little for the launch that it needs"
     if explorer.budget.ran_out:
         return "--timeout left no time for it"
     if len(explorer.history) >= explorer.options.trials:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 # The numbers of rounds after which a confirmation may stop. They share the interval's 5%.
-LOOKS = (3, 6, 12, 24)
+LOOKS = (3, 6, 12, 24, 48)
 _ALPHA = 0.05
 # How far two launches of one config are taken to differ, and for how many launches that counts.
 _LAUNCH_SPREAD, _LAUNCH_WEIGHT = 0.04, 2
@@ -28,9 +28,12 @@ def paired(before_ms: Sequence[float], after_ms: Sequence[float]) -> Ratio:
     mean, variance = statistics.fmean(logs), statistics.variance(logs)
     # A load that lasts for several pairs, and slows one config more, makes them tell less.
     lagged = sum((a - mean) * (b - mean) for a, b in pairwise(logs)) / (len(logs) - 1)
-    correlation = min(max(lagged / variance, 0), _MOST_CORRELATION) if variance else 0
-    error = math.sqrt(variance / len(logs) * (1 + correlation) / (1 - correlation))
-    return _ratio(mean, error, len(logs) - 1, _ALPHA / len(LOOKS))
+    correlation = lagged / variance if variance else 0.0
+    # From few pairs it comes out too low.
+    correlation = min(max(correlation + (1 + 3 * correlation) / len(logs), 0), _MOST_CORRELATION)
+    worth = len(logs) * (1 - correlation) / (1 + correlation)
+    freedom = min(max(worth - 1, 2), len(logs) - 1)
+    return _ratio(mean, math.sqrt(variance / worth), freedom, _ALPHA / len(LOOKS))
 
 
 def unpaired(before_ms: Sequence[float], after_ms: Sequence[float]) -> Ratio:
@@ -44,7 +47,7 @@ def unpaired(before_ms: Sequence[float], after_ms: Sequence[float]) -> Ratio:
     return _ratio(before - after, error, freedom, _ALPHA / 2)
 
 
-def _ratio(mean: float, error: float, freedom: int, alpha: float) -> Ratio:
+def _ratio(mean: float, error: float, freedom: float, alpha: float) -> Ratio:
     from scipy.special import stdtrit
 
     half = float(stdtrit(freedom, 1 - alpha / 2)) * error

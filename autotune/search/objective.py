@@ -13,7 +13,7 @@ from .options import Options
 # Two turns of a stall that comes every eighth step.
 _BASELINE_STEPS = 16
 _BASELINE_SECONDS = 2.0
-_BLOCK_SECONDS, _BLOCK_STEPS = 0.3, (3, 16)
+_BLOCK_SECONDS, _BLOCK_STEPS = 0.12, (3, 12)
 # The first only starts the profiler up. They give the memory peak and the next diagnosis.
 _TRACED_STEPS = 2
 CLEARLY_WORSE, _HOPELESS = 1.3, 2.0

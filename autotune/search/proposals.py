@@ -13,7 +13,7 @@ from .consent import Tier
 from .history import History
 from .journal import Entry, distributions
 from .memory_model import least_bytes
-from .space import REAL_CHANCE, WORTHWHILE, Choice, Space, choice_of, identity, saves_memory
+from .space import WORTHWHILE, Choice, Space, choice_of, identity, saves_memory
 from .trial_runner import Config
 
 # Each value of a key that did not help makes its next value this much less promising.
@@ -92,7 +92,8 @@ class Proposer:
 
         def is_worth_it(name: str, value: Any) -> bool:
             costly = launches and self._space.needs_launch(name, value)
-            return self.gain(name, value, summary) >= (REAL_CHANCE if costly else WORTHWHILE)
+            least = self._space.least_chance(name, value) if costly else WORTHWHILE
+            return self.gain(name, value, summary) >= least
 
         return [
             name
@@ -169,7 +170,7 @@ class Proposer:
                 choice = choice_of(base.trial.config)
                 promise = self._promise(name, value, choice, base)
                 costly = launches and name not in self._space.named | self._space.tuned
-                if promise >= (REAL_CHANCE if costly else WORTHWHILE):
+                if promise >= (self._space.least_chance(name, value) if costly else WORTHWHILE):
                     ranked.append((promise * 0.99**order, {**dormant, **choice, name: value}))
         return (choice for _, choice in sorted(ranked, key=lambda each: -each[0]))
 
@@ -188,6 +189,8 @@ class Proposer:
             # A value of another tier was in another race.
             if own == choice.get(name) or self._space.tier(name, own) != tier:
                 continue
+            if own != value and trial.state == "rejected" and trial.step_ms is None:
+                continue  # It declined, which says nothing of another value's speed.
             before = self._history.find(self._space.without(trial.config, name) or {})
             before_ms = (before or base).trial.step_ms or 0
             lost = trial.state != "complete" or (trial.step_ms or 0) > _LOSS * before_ms
@@ -207,7 +210,7 @@ class Proposer:
                 if value == chosen.get(name)
                 or (
                     self.gain(name, value, summary) >= WORTHWHILE
-                    and not self._hopeless(name, value)
+                    and self._promise(name, value, chosen, best) >= WORTHWHILE * _AFTER_A_TIE**2
                     and (name in named or not self._space.needs_launch(name, value))
                 )
             ]
@@ -239,11 +242,6 @@ class Proposer:
             yield {**floor, **{name: value for name, value in drawn.items() if value is not None}}
             # It was tried before, or cannot be: steer the next draw away from it.
             study.tell(asked, worst_ms)
-
-    def _hopeless(self, name: str, value: Any) -> bool:
-        """Whether every trial with this value has been far behind, or has failed."""
-        states = [t.state for t in self._history if choice_of(t.config).get(name) == value]
-        return bool(states) and "complete" not in states
 
 
 def make_sampler(seed: int) -> optuna.samplers.BaseSampler:

@@ -21,8 +21,8 @@ Choice = dict[str, Any]
 
 # A change is tried while it could still win this share of the step.
 WORTHWHILE = 0.03
-# And one that costs a launch, this share.
-REAL_CHANCE = 0.15
+# And one that costs a launch, this share: more, if it could only be offered.
+REAL_CHANCE, _CHANCE_OF_AN_OFFER = 0.15, 0.2
 # What a key must be worth to stay. One that rounds the arithmetic must be worth more.
 MIN_GAIN, MIN_LOSSY_GAIN = 1.03, 1.05
 
@@ -131,6 +131,10 @@ class Space:
 
     def needs_launch(self, name: str, value: Any) -> bool:
         return bool(self.fixed_part(self.alone(name, value)))
+
+    def least_chance(self, name: str, value: Any) -> float:
+        """For a launch of its own."""
+        return _CHANCE_OF_AN_OFFER if self.tier(name, value) is Tier.OFFERED else REAL_CHANCE
 
     def alone(self, name: str, value: Any) -> Config:
         """The config that changes nothing else."""

@@ -2,7 +2,8 @@
 
 import itertools
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,8 +11,10 @@ from autotune import knobs
 from autotune.errors import Declined
 from autotune.launch.local.failures import JobFailure
 from autotune.launch.target import Target
+from autotune.probes.fingerprint.format import Request
 from autotune.reports.verification import Verification
-from autotune.search import proof, results, running
+from autotune.search import budget, proof, results, running
+from autotune.search.objective import block_steps
 from autotune.search.options import Options
 from autotune.search.trial_runner import Measurement
 from support.records import GIB, job, summary_of
@@ -23,11 +26,15 @@ class Machine:
     load_ms: float = 0.0
     transfer_ms: float = 1.0
     micro_batches: int = 1
-    # Between runs, and between the stretches of one run.
+    # Between blocks, and of a pace that wanders from one block to the next.
     noise: float = 0.0
     drift: float = 0.0
+    pace: float = 0.0
+    startup_s: float = 20.0
+    clock_s: float = 0.0
+    launches: int = 0
     capacity_gib: float = 80.0
-    steps: int = 20
+    steps: int = 8
     streams: bool = False
     # Each takes a config.
     is_traced: object = lambda config: True
@@ -52,7 +59,8 @@ class Machine:
             return JobFailure("out_of_memory", "rank 0 failed: CUDA out of memory")
         if failure := self.fails(config):
             return failure
-        scale = self.compute(config) * self.draw.lognormvariate(0, self.noise)
+        self.pace = 0.9 * self.pace + self.draw.gauss(0, self.drift)
+        scale = self.compute(config) * self.draw.lognormvariate(self.pace, self.noise)
         scale *= 1 + 0.1 * split + 0.2 * ("accumulation_steps" in config)
         workers = config.get("num_workers", 0)
         data = max(self.load_ms / workers - 89 * scale, 0.1) if workers else self.load_ms + 0.1
@@ -72,10 +80,6 @@ class Machine:
             record.loaders[0].iterable = self.streams
             record.model.autocast_dtype = "bfloat16" if config.get("precision") == "bf16" else None
         summary = summary_of(records, config)
-        if self.drift:
-            paces = [self.draw.lognormvariate(0, self.drift) for _ in range(4)]
-            series = summary.ranks[0].series_ms["step"]
-            series[:] = [ms * paces[4 * at // len(series)] for at, ms in enumerate(series)]
         summary.compile_ms = 30_000.0 if config.get("compile") else None
         return summary
 
@@ -94,32 +98,57 @@ def two_faults(machine):
 @pytest.fixture
 def simulate(machine, tmp_path, monkeypatch):
     class TrialRunner:
-        def __init__(self, target, allow_write, *callbacks):
-            self.target, self.allow_write, self.notes = target, allow_write, {}
-            self.warm = self.timeout_s = None
-            self.launches = 0
+        def __init__(self, target, allow_write, folder, budget, *callbacks):
+            self.target, self.notes, self.budget = target, {}, budget
+            self.timeout_s, self.startup_s, self.fixed = None, machine.startup_s, None
+            self.launches = self.script_ends = 0
 
-        def measure(self, title, config, window, parent, limit_s=None, cold=False):
+        def measure(self, title, config, fixed, window):
             machine.on_run(len(machine.runs))
+            switched = fixed == self.fixed
+            if not switched:
+                self.start()
             machine.runs.append(config)
-            self.launches += 1
             result = machine.measure(config)
-            folder = parent / f"{len(machine.runs):03}"
-            folder.mkdir(parents=True)
-            failed = isinstance(result, JobFailure)
-            return Measurement(folder, 1.0, *((None, result) if failed else (result, None)))
+            if isinstance(result, JobFailure):
+                self.fixed = fixed if result.declined and switched else None
+                return Measurement(self.launches, 1.0, failure=result)
+            self.fixed = fixed
+            self.spend(block_steps(window, result.step_ms) * result.step_ms / 1e3)
+            measured = Measurement(self.launches, 1.0, result, switched=switched)
+            measured.cut_short, measured.compile_ms = machine.steps < 6, result.compile_ms
+            return measured
 
-        first = measure
+        def first(self, title, config, window):
+            return self.measure(title, config, config, replace(window, least_warmup=9))
 
-        def go_cold(self):
-            pass
+        def fingerprint(self, title, config, request, window):
+            self.stop()
+            measured = self.measure(title, config, config, window) if window else self.start()
+            self.stop()
+            return None, measured if measured and measured.summary else None
+
+        def start(self):
+            self.launches += 1
+            machine.launches += 1
+            self.spend(machine.startup_s)
+
+        def spend(self, seconds):
+            machine.clock_s += min(seconds, max(self.budget.left_s(), 0))
+            self.budget.require()
+
+        def runs(self, launch):
+            return self.fixed is not None and launch == self.launches
+
+        def stop(self, at_once=False):
+            self.fixed = None
 
     class Verifier:
-        def __init__(self, target, folder, reference, **options):
-            self.reference, self.launches = reference, 0
+        def __init__(self, target, folder, reference, launch, **options):
+            self.reference, self.launch = reference, launch
 
         def check(self, config):
-            self.launches += 1
+            self.launch("config", config, Request(5))
             machine.verified.append((config, self.reference))
             runs = not isinstance(machine.measure(self.reference), JobFailure)
             passed = runs and not machine.is_wrong(config)
@@ -135,13 +164,15 @@ def simulate(machine, tmp_path, monkeypatch):
     monkeypatch.setattr(proof, "Verifier", Verifier)
     for renderer in ("write_search_events", "write_page"):
         monkeypatch.setattr(results, renderer, lambda *arguments: None)
+    monkeypatch.setattr(budget, "time", SimpleNamespace(monotonic=lambda: machine.clock_s))
     monkeypatch.chdir(tmp_path)
     (tmp_path / "train.py").write_text("pass")
     numbers = itertools.count()
 
-    def search(folder=None, words=("train.py",), **options):
+    def search(folder=None, words=("train.py",), timeout_s=None, **options):
         folder = running.search_folder(tmp_path / (folder or f"search-{next(numbers)}"))
-        return running.search(Target.parse(words, 2), Options(**options), folder, Silent())
+        target, time = Target.parse(words, 2), budget.Budget(timeout_s)
+        return running.search(target, Options(**options), folder, Silent(), time)
 
     return search
 

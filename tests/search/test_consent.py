@@ -30,7 +30,7 @@ def test_a_faster_lossy_config_is_offered_and_not_recommended(two_faults, simula
     assert "compress_gradients" not in (tmp_path / "out/by_hand.py").read_text()
     stored = json.loads((tmp_path / "out/search.json").read_text())
     assert stored["offered"]["needs"] == ["lossy"]
-    assert stored["launches"] == len(two_faults.runs) + len(two_faults.verified)
+    assert stored["launches"] == two_faults.launches == 3
 
 
 def test_accepting_in_the_same_folder_takes_the_offer_away(two_faults, simulate, tmp_path):

@@ -1,9 +1,12 @@
+import random
+
 import pytest
 
 from autotune.probes.schedule import decide
-from autotune.search.intervals import speedup
+from autotune.reports.search import Trial
+from autotune.search.intervals import LOOKS, paired, unpaired
 from autotune.search.judging import judge
-from autotune.search.objective import period_of, sustained_ms, trial_window
+from autotune.search.objective import period_of, sustained_ms, block_window
 from autotune.search.options import Options
 from autotune.search.trial_runner import Measurement
 from support.records import job, summary_of
@@ -14,7 +17,7 @@ def test_a_stall_on_every_eighth_step_is_in_every_trial(first):
     summary = summary_of(
         job(lambda rank, step: {"data": 400.0} if step % 8 == first else {}, steps=16)
     )
-    window = trial_window(Options(), summary, summary, 140.0, traced=False)
+    window = block_window(Options(), summary, {}, 140.0)
     schedule = decide(window, [1.0, *[0.091] * 4])
     assert (schedule.trace - schedule.start) % 8 == 0
 
@@ -25,15 +28,8 @@ def test_two_hiccups_are_no_period():
 
 def test_a_draining_queue_is_not_timed():
     summary = summary_of(job())
-    window = trial_window(Options(), summary, summary, None, traced=False)
-    assert decide(window, [1.0, *[0.01] * 6], queued_steps=8) is None
-
-
-def test_a_noisy_job_is_measured_for_longer():
-    steady = summary_of(job())
-    noisy = summary_of(job(lambda rank, step: {"forward": 30.0 + step * 7 % 20}))
-    short, long = (trial_window(Options(), steady, each, None, False) for each in (steady, noisy))
-    assert long.seconds > 2 * short.seconds
+    window = block_window(Options(), summary, {})
+    assert decide(window, [1.0, *[0.01] * 5], queued_steps=8) is None
 
 
 def test_an_epochs_restart_counts_at_its_true_rate_and_evaluation_not_at_all():
@@ -47,35 +43,45 @@ def test_an_epochs_restart_counts_at_its_true_rate_and_evaluation_not_at_all():
 
 
 def test_a_drift_that_both_sides_share_leaves_the_interval_narrow():
-    ratio = speedup([100, 150, 200], [50, 75, 100])
+    ratio = paired([100, 150, 200], [50, 75, 100])
     assert (ratio.low, ratio.estimate, ratio.high) == pytest.approx((2, 2, 2))
 
 
-def test_the_interval_is_students():
-    ratio = speedup([110, 100, 120, 105], [100] * 4)
-    assert (ratio.low, ratio.high) == pytest.approx((0.9589, 1.2277), abs=1e-3)
+@pytest.mark.parametrize("drift", [0.0, 0.1], ids=["steady", "drifting"])
+def test_the_interval_holds_at_every_look_at_once(drift):
+    draw, missed = random.Random(0), 0
+    for _ in range(300):
+        pace, times = 0.0, ([], [])
+        for number in range(LOOKS[-1]):
+            for each in times[:: 1 if number % 2 else -1]:
+                pace += draw.gauss(0, drift)
+                each.append(draw.lognormvariate(pace, 0.05))
+        ratios = [paired(times[0][:look], times[1][:look]) for look in LOOKS]
+        missed += not all(ratio.low < 1 < ratio.high for ratio in ratios)
+    assert missed / 300 <= 0.05
+
+
+def test_pairs_that_err_in_runs_get_a_wider_interval():
+    in_runs, mixed = [104] * 6 + [100] * 6, [104, 100] * 6
+    assert paired(in_runs, [100] * 12).low < 1 < paired(mixed, [100] * 12).low * 1.005
+
+
+def test_launches_that_agree_by_chance_do_not_prove_a_small_gain():
+    assert unpaired([105, 105], [100, 100]).low < 1 < unpaired([150, 150], [100, 100]).low
 
 
 @pytest.mark.parametrize(("steps", "state"), [(4, "rejected"), (30, "complete")])
-def test_a_script_that_ends_before_the_queue_drains_shows_no_gain(steps, state, tmp_path):
+def test_a_script_that_ends_before_the_queue_drains_shows_no_gain(steps, state):
     baseline = summary_of(job(lambda rank, step: {"data": 400.0}, steps=steps))
-    measured = Measurement(tmp_path, 1.0, summary_of(job(steps=steps, workers=8)))
-    window = trial_window(Options(), baseline, baseline, None, traced=True)
-    assert judge(1, {"num_workers": 8}, window, measured, baseline, None).trial.state == state
-
-
-def test_a_config_that_is_run_again_is_timed_as_soon_as_it_is_as_quick_as_before():
-    summary = summary_of(job())
-    window = trial_window(Options(), summary, summary, None, traced=False, config={})
-    assert decide(window, [1.0, 0.091]).start == 3
-    assert decide(window, [1.0, 0.2]) is None
-    assert decide(window, [1.0, 0.091], queued_steps=8) is None
+    measured = Measurement(1, 1.0, summary_of(job(steps=steps, workers=8)), cut_short=True)
+    trial = Trial(number=1, config={"num_workers": 8}, state="complete", step_ms=measured.step_ms)
+    assert judge(trial, measured, baseline, None).trial.state == state
 
 
 @pytest.mark.parametrize(
-    ("config", "ends"), [({"static_graph": True}, 5), ({"compile": True}, None)]
+    ("config", "ends"), [({"static_graph": True}, 4), ({"compile": True}, None)]
 )
 def test_a_hopeless_trial_ends_at_once_unless_it_may_be_compiling(config, ends):
-    summary = summary_of(job())
-    schedule = decide(trial_window(Options(), summary, summary, 91.0, True, config), [1.0] * 3)
+    window = block_window(Options(), summary_of(job()), config, 91.0, traced=True)
+    schedule = decide(window, [1.0] * 2)
     assert (schedule and schedule.end) == ends

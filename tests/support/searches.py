@@ -3,6 +3,7 @@
 import msgspec
 
 from autotune.search import results
+from autotune.search.budget import Budget
 from autotune.search.exploring import Explorer
 from autotune.search.journal import Journal
 from autotune.search.options import Options
@@ -14,21 +15,26 @@ class Silent:
         return lambda *arguments: None
 
 
-def explore(jobs, target, **options):
-    """Run and verify the trials. Return the baseline's summary, and `search.json` at that point."""
-
-    class SharedParent(TrialRunner):
-        def _warm_up(self):
-            self.warm = None if self.target.kind == "command" else jobs.warm
-
+def runner_for(jobs, target):
     folder, silent = jobs.new_folder(), Silent()
     folder.mkdir()
-    runner = SharedParent(target, [], silent.progress, silent.relaunching)
-    explorer = Explorer(runner, Journal(folder), Options(**options), folder, silent)
-    explorer.prepare()
-    for entry in list(explorer.explore()):
-        assert entry.trial.state in ("complete", "pruned"), entry.trial.reason
-        verification = explorer.prover.check(entry.trial.config)
-        assert verification.passed, verification.verdict
-        assert verification.world_size == explorer.baseline.world_size
-    return explorer.baseline, msgspec.to_builtins(results.so_far(explorer, 0.0))
+    return TrialRunner(target, [], folder, Budget(), silent.progress, silent.relaunching), folder
+
+
+def explore(jobs, target, **options):
+    """Run and verify the trials. Return the baseline's summary, and `search.json` at that point."""
+    runner, folder = runner_for(jobs, target)
+    explorer = Explorer(runner, Journal(folder), Options(**options), folder, Budget())
+    try:
+        explorer.prepare()
+        # One pair for each trial.
+        explorer.blocks.are_cheap = lambda to_confirm=False: False
+        list(explorer.explore())
+        for trial in list(explorer.history)[1:]:
+            assert trial.state in ("complete", "pruned"), (trial.reason, trial.detail)
+            verification = explorer.prover.check(trial.config)
+            assert verification.passed, verification.verdict
+            assert verification.world_size == explorer.baseline.world_size
+    finally:
+        runner.stop(at_once=True)
+    return explorer.baseline, msgspec.to_builtins(results.so_far(explorer))

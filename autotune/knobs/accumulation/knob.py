@@ -25,6 +25,9 @@ if TYPE_CHECKING:
     from ...reports.summary import Summary
 
 
+# The share of a pass's time that may not depend on its batch's size.
+_FIXED_COST_OF_A_PASS = 0.3
+
 _TRADE = '''
 def micro_batches(batch, accumulate):
     """From the script's `{batch}` and `{accumulate}`, the values for its command line."""
@@ -143,11 +146,12 @@ class AccumulationSteps(Knob[int]):
 
     def gain(self, value: int, summary: "Summary") -> float:
         setup = summary.setup
-        if setup and value > setup.micro_batches:
+        if setup is None or value > setup.micro_batches:
             return 0.0
-        syncs = max(setup.gradient_syncs, 1) if setup else 1
-        spared = max(1 - value / syncs, 0) * share_of(summary, "comm_transfer", "comm_wait")
-        return spared + share_of(summary, *COMPUTE) / 4
+        syncs = max(1 - value / max(setup.gradient_syncs, 1), 0)
+        passes = (1 - value / setup.micro_batches) * _FIXED_COST_OF_A_PASS
+        waits = share_of(summary, "comm_transfer", "comm_wait")
+        return syncs * waits + passes * share_of(summary, *COMPUTE)
 
     def normalise(self, config: dict[str, Any], baseline: "Summary") -> None:
         own = baseline.setup.micro_batches if baseline.setup else None

@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from ..base import Config, Effect, Knob
+from ..base import Config, Effect, Knob, share_of
 from ..common.values import NO_LOADER, check_count, check_switch, on_cuda, training_loaders
 from .constants import ITERABLE, KEYS
 
@@ -45,6 +45,12 @@ class _LoaderKnob(Knob[int]):
         if framework == "transformers":
             return f"TrainingArguments(dataloader_{self.key}={value})"
         return None
+
+    def gain(self, value: int, summary: "Summary") -> float:
+        """Where workers keep up, most of what is left is the cost of handing batches over."""
+        stalls = any(finding.cause == "data" for finding in summary.findings)
+        kept_up = not stalls and all(each.num_workers for each in training_loaders(summary))
+        return super().gain(value, summary) / (3 if kept_up and self.key != "pin_memory" else 1)
 
     def install(self, value: int, config: Config, runtime: "Runtime") -> None:
         from .patch import Loading
@@ -142,6 +148,18 @@ class PersistentWorkers(_NeedsWorkers):
 
     def warning(self, value: int, config: Config) -> str | None:
         return None if value else _UNSEEN_CHANGE
+
+    def gain(self, value: int, summary: "Summary") -> float:
+        """No trial can show what it saves unless an epoch begins in it."""
+        restarts = (each for each in summary.interruptions if each.kind == "epoch_restart")
+        spent_ms = sum(each.count * each.mean_ms for each in restarts)
+        return max(spent_ms / (spent_ms + summary.steps * summary.step_ms), self._in_each(summary))
+
+    def _in_each(self, summary: "Summary") -> float:
+        """Where an epoch is as short as a step, its restart is part of the step."""
+        passes = summary.setup.micro_batches if summary.setup else 1
+        epochs = (each.batches_per_epoch for each in training_loaders(summary))
+        return share_of(summary, "data") * any(each and each < 2 * passes for each in epochs)
 
     def candidates(self, baseline: "Summary") -> Sequence[int]:
         loaders = self.training_loaders(baseline)

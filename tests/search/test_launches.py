@@ -1,0 +1,110 @@
+"""What a search spends, in launches and in time, and what it has when it is stopped."""
+
+import pytest
+
+from autotune.config import load_config
+from autotune.launch.local.failures import JobFailure
+
+BOTH = {"num_workers", "defer_gradient_sync"}
+TILES = {"knobs": [], "tune": {"tile": [4]}}
+
+
+def tiled(config):
+    return "script_args" in config
+
+
+def test_all_trials_share_one_launch_and_the_winner_has_another(two_faults, simulate):
+    result = simulate(exact=True)
+    assert len(result.trials) > 5
+    assert (set(result.recommended.config), result.launches) == (BOTH, 2)
+
+
+@pytest.mark.parametrize("kind", ["error", "hang", "out_of_memory"])
+def test_a_trial_that_fails_costs_one_launch(two_faults, simulate, kind):
+    failure = JobFailure(kind, "rank 1 failed", "a traceback")
+    two_faults.fails = lambda config: "compile" in config and failure
+    result = simulate(exact=True)
+    assert [trial.detail for trial in result.trials if trial.detail] == ["a traceback"]
+    assert (set(result.recommended.config), result.launches) == (BOTH, 3)
+
+
+@pytest.mark.parametrize("after", [1, 2])
+def test_a_neighbour_that_slows_the_machine_prunes_nothing(machine, simulate, after):
+    machine.compute = lambda config: (
+        (0.85 if config else 1.0) * (2.2 if len(machine.runs) > after else 1.0)
+    )
+    chosen = simulate(knobs=["static_graph"]).recommended
+    assert chosen.config == {"static_graph": True}
+    assert chosen.speedup == pytest.approx(1.166, abs=0.005)
+
+
+def test_nor_does_it_prune_a_flag_that_has_a_launch_of_its_own(machine, simulate):
+    machine.compute = lambda c: (0.7 if tiled(c) else 1.0) * (2.2 if machine.launches > 1 else 1.0)
+    assert simulate(**TILES).trials[1].state == "complete"
+
+
+def test_a_neighbour_that_leaves_between_two_launches_is_no_gain(machine, simulate):
+    machine.compute = lambda config: 2.0 if machine.launches == 1 else 1.0
+    assert simulate(**TILES).recommended.config == {}
+
+
+def test_switchable_keys_are_tuned_on_inside_a_flags_launch(machine, simulate):
+    def compute(config):
+        if not tiled(config):
+            return 1.0
+        return 0.4 if "static_graph" in config else 0.6
+
+    machine.compute = compute
+    result = simulate(knobs=[], tune={"tile": [4], "static_graph": [True]})
+    assert result.recommended.config == {"script_args": {"tile": 4}, "static_graph": True}
+    assert result.launches == 4
+
+
+def test_a_live_figure_that_a_cold_start_does_not_bear_out_is_dropped(machine, simulate):
+    machine.compute = lambda config: 0.5 if config and machine.launches == 1 else 1.0
+    result = simulate(knobs=["static_graph"])
+    assert result.recommended.config == {}
+    assert "From a cold start" in result.notes[0]
+
+
+def test_the_first_estimate_covers_the_whole_search(two_faults, simulate):
+    result = simulate(exact=True)
+    assert result.estimate_s == pytest.approx(result.wall_s, rel=0.3)
+
+
+@pytest.mark.parametrize(("timeout_s", "found"), [(40, set()), (55, set()), (85, BOTH)])
+def test_a_timeout_is_a_ceiling(two_faults, simulate, tmp_path, timeout_s, found):
+    result = simulate("out", timeout_s=timeout_s)
+    assert result.wall_s <= timeout_s
+    assert set(result.recommended.config) == found
+    assert "The time ran out" in result.notes[0]
+    assert (tmp_path / "out/recommended.yaml").exists() == bool(found)
+    assert not result.verdict.startswith("Keep your settings")
+
+
+def test_ctrl_c_keeps_what_has_been_verified(two_faults, simulate, tmp_path):
+    def interrupt(count):
+        if two_faults.verified:
+            raise KeyboardInterrupt
+
+    two_faults.on_run = interrupt
+    result = simulate("out")
+    assert (result.interrupted, result.offered) == (True, None)
+    assert set(load_config(tmp_path / "out/recommended.yaml")) == BOTH
+    assert "had been verified by then" in result.notes[0]
+
+
+def test_a_change_that_another_depends_on_keeps_its_worth(machine, simulate):
+    machine.load_ms = 250.0
+    machine.compute = lambda config: 0.9 if "prefetch_factor" in config else 1.0
+    chosen = simulate(knobs=[], tune={"num_workers": [8], "prefetch_factor": [4]}).recommended
+    worth = {change.key: change.worth for change in chosen.changes}
+    assert worth["prefetch_factor"] == pytest.approx(1.098, abs=0.01)
+    assert worth["num_workers"] * worth["prefetch_factor"] == pytest.approx(chosen.speedup)
+
+
+def test_each_trial_that_is_faster_than_the_winner_says_why_it_is_not_that(two_faults, simulate):
+    result = simulate()
+    faster = [t for t in result.trials if t.step_ms < result.recommended.step_ms - 1e-6]
+    assert faster
+    assert all("consent" in trial.passed_over for trial in faster)

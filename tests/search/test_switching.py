@@ -1,0 +1,139 @@
+"""Real ranks that go from one config to another, in one launch."""
+
+import contextlib
+import json
+
+import pytest
+
+from autotune.knobs import KNOBS
+from autotune.probes.schedule import Window
+from support.jobs import SCRIPTS
+from support.searches import runner_for
+
+SCRIPT = SCRIPTS / "switched.py"
+BLOCK = Window(warmup=3, steps=2, traced_steps=0)
+FUSED = {"fused_optimizer": True}
+# With what each changes in the script's sight.
+SWITCHES = [
+    ({"num_workers": 2}, {"workers", "loader"}),
+    ({"num_workers": 1, "prefetch_factor": 4, "persistent_workers": True}, {"workers", "loader"}),
+    ({"bucket_cap_mb": 0.001, "gradient_as_bucket_view": True}, {"ddp"}),
+    ({"static_graph": True, "defer_gradient_sync": True}, {"ddp"}),
+    ({"gradient_compression": "bf16"}, {"hook"}),
+    ({"precision": "bf16"}, {"dtype", "wrappers"}),
+    ({"accumulation_steps": 4}, {"rows", "wrappers"}),
+    ({"activation_checkpointing": True}, {"wrappers"}),
+    ({"channels_last": True}, {"strides"}),
+    ({"align_gc": True}, {"gc"}),
+    (FUSED, {"fused"}),
+]
+
+
+class Job:
+    def __init__(self, runner, folder):
+        self.runner, self.folder = runner, folder
+
+    def block(self, config):
+        return self.runner.measure("", config, {}, BLOCK)
+
+    def printed(self, key):
+        lines = max(self.folder.glob("launches/*/logs/rank-0.log")).read_text().splitlines()
+        return [json.loads(line) for line in lines if line.startswith("{") and key in line]
+
+    def state_under(self, config):
+        measured = self.block(config)
+        assert measured.summary, measured.failure.as_error()
+        return self.printed("wrappers")[-1]
+
+
+@contextlib.contextmanager
+def running(jobs, *flags):
+    runner, folder = runner_for(jobs, jobs.target(SCRIPT, *flags))
+    try:
+        yield Job(runner, folder)
+    finally:
+        runner.stop(at_once=True)
+
+
+def changed(before, after):
+    return {key for key in before if before[key] != after[key]}
+
+
+def test_each_key_takes_effect_and_leaves_nothing_behind(jobs):
+    covered = {key for config, _ in SWITCHES for key in config}
+    others = {"compile", "pin_memory", "accumulation_args"}
+    assert covered | others == {key for key, knob in KNOBS.items() if knob.switches}
+    with running(jobs) as job:
+        job.runner.first("", {}, BLOCK)
+        own = job.state_under({})
+        assert (job.printed("drops")[0]["drops"], own["drops"]) == (False, True)
+        for config, changes in SWITCHES:
+            assert changed(own, job.state_under(config)) == changes, config
+            assert job.state_under({}) == own, config
+        for config, syncs in (({"defer_gradient_sync": True}, 1), ({}, 2)):
+            assert job.block(config).summary.setup.gradient_syncs == syncs
+        assert job.runner.launches == 1
+
+
+def test_a_launch_can_leave_the_config_that_it_began_with(jobs):
+    everything = {key: value for config, _ in SWITCHES for key, value in config.items()}
+    del everything["static_graph"], everything["accumulation_steps"]
+    with running(jobs) as job:
+        own = job.state_under({})
+        switched = job.state_under(everything)
+        job.runner.stop()
+        assert job.state_under(everything) == switched
+        assert job.state_under({}) == own
+
+
+@pytest.mark.parametrize("flags", [[], ["--workers", 2, "--persistent"]], ids=["none", "own"])
+def test_an_epoch_keeps_its_samples_through_changes_of_workers(jobs, flags):
+    with running(jobs, *flags) as job:
+        for workers in (1, 0, 3, None) * 4:
+            config = {} if workers is None else {"num_workers": workers}
+            expected = 2 * bool(flags) if workers is None else workers
+            assert job.block(config).summary.ranks[0].loaders[0].num_workers == expected
+        assert job.printed("epoch_is_whole") == [{"epoch_is_whole": True}] * 2
+
+
+def test_a_key_that_declines_costs_no_launch(jobs):
+    with running(jobs) as job:
+        own = job.state_under({})
+        for key, value in (("pin_memory", True), ("precision", "tf32")):
+            assert job.block({key: value}).failure.declined.key == key
+        assert (job.state_under({}), job.runner.launches) == (own, 1)
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind"), [("raise", "error"), ("memory", "out_of_memory"), ("hang", "timeout")]
+)
+def test_a_trial_that_fails_on_one_rank_costs_one_launch(jobs, fault, kind):
+    with running(jobs, "--fault", fault) as job:
+        job.block({})
+        job.runner.timeout_s = 1 if fault == "hang" else None
+        failed = job.block(FUSED)
+        assert failed.failure.kind == kind
+        if fault == "raise":
+            assert failed.log == "launches/00/logs/rank-1.log"
+            assert "a bad kernel" in failed.output
+        job.runner.timeout_s = None
+        assert (job.block({}).failure, job.runner.launches) == (None, 2)
+
+
+def test_a_block_that_the_scripts_end_cuts_off_is_timed_in_the_next_launch(jobs):
+    with running(jobs, "--updates", 13) as job:
+        blocks = [job.block({}) for _ in range(3)]
+        assert [(each.launch, each.summary.steps) for each in blocks] == [(1, 2), (1, 2), (2, 2)]
+        assert job.runner.script_ends == 1
+
+
+@pytest.mark.slow
+def test_compiling_switches_on_and_off_and_compiles_once(jobs):
+    runner, _ = runner_for(jobs, jobs.target(SCRIPTS / "faulty.py", "--forward-ms", 0, ranks=None))
+    try:
+        blocks = [runner.measure("", config, {}, BLOCK) for config in ({}, {"compile": True}) * 2]
+    finally:
+        runner.stop(at_once=True)
+    assert [bool(each.compile_ms) for each in blocks] == [False, True, False, False]
+    assert all(each.summary.ranks[0].budget_ms["forward"] for each in blocks)
+    assert runner.launches == 1
