@@ -1,4 +1,4 @@
-"""Runs warm trials that crash, hang and are killed, and looks for what each leaves behind.
+"""Runs trials that crash, hang and are killed, and looks for what each leaves behind.
 
 python benchmarks/leftovers.py --trials 100
 
@@ -20,7 +20,6 @@ from pathlib import Path
 
 import psutil
 
-from autotune.launch.local.warm import WarmParent
 from autotune.launch.plan import HANG_VARIABLE, Plan, log_path
 from autotune.launch.supervisor.job import run_job
 from autotune.launch.target import Target
@@ -86,23 +85,22 @@ def main() -> int:
         tempfile.tempdir = str(root / "tmp")
         os.environ.update({TAG: str(os.getpid()), HANG_VARIABLE: "0.3", "TMPDIR": tempfile.tempdir})
         shared_memory = set(Path("/dev/shm").glob("*"))
-        with WarmParent() as warm:
-            expected, descriptors = set(psutil.Process().children()), psutil.Process().num_fds()
-            for number, fault in zip(range(trials), itertools.cycle(FAULTS)):
-                # Over the rounds, faults strike both ranks in warm-up, timing and tracing.
-                round_ = number // len(FAULTS)
-                flags = f"--fault {fault} --rank {round_ % 2} --at {1 + 4 * (round_ % 3)}"
-                target = Target.parse([str(SCRIPT), *flags.split(), *EVERY_TRIAL], 2)
-                plan = Plan({}, str(root / f"trial-{number}"), Window(warmup=3, steps=4))
-                outcome = run_job(target, plan, warm=warm, timeout_s=120)
-                ending = outcome.failure.kind if outcome.failure else "complete"
-                endings[ending] += 1
-                found = list(leftovers(root, outcome.folder, expected))
-                if ending != FAULTS[fault]:
-                    found.append(f"ended as {ending}: {outcome.failure}")
-                problems += [f"trial {number} ({flags}): {problem}" for problem in found]
-            if (more := psutil.Process().num_fds() - descriptors) > 0:
-                problems.append(f"{more} more file descriptors are open than at first")
+        expected, descriptors = set(psutil.Process().children()), psutil.Process().num_fds()
+        for number, fault in zip(range(trials), itertools.cycle(FAULTS)):
+            # Over the rounds, faults strike both ranks in warm-up, timing and tracing.
+            round_ = number // len(FAULTS)
+            flags = f"--fault {fault} --rank {round_ % 2} --at {1 + 4 * (round_ % 3)}"
+            target = Target.parse([str(SCRIPT), *flags.split(), *EVERY_TRIAL], 2)
+            plan = Plan({}, str(root / f"trial-{number}"), Window(warmup=3, steps=4))
+            outcome = run_job(target, plan, timeout_s=120)
+            ending = outcome.failure.kind if outcome.failure else "complete"
+            endings[ending] += 1
+            found = list(leftovers(root, outcome.folder, expected))
+            if ending != FAULTS[fault]:
+                found.append(f"ended as {ending}: {outcome.failure}")
+            problems += [f"trial {number} ({flags}): {problem}" for problem in found]
+        if (more := psutil.Process().num_fds() - descriptors) > 0:
+            problems.append(f"{more} more file descriptors are open than at first")
         problems += [f"process {process}" for process in settled_family(set())]
         problems += [f"file {path}" for path in set(Path("/dev/shm").glob("*")) - shared_memory]
     print(f"{trials} trials in {time.monotonic() - began:.0f} s: {dict(endings)}")

@@ -1,28 +1,38 @@
 """What a search finds, what it costs, and how often it claims a gain that is not there.
 
-    python benchmarks/search.py [quality] [cost] [honesty] [memory]
+    python benchmarks/search.py [quality] [cost] [timeouts] [honesty] [memory]
 
 The slow links need root. Prints Markdown tables.
 """
 
 import argparse
+import collections
+import contextlib
 import functools
-import statistics
+import os
+import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
 
 import optuna
-from workloads import WORKLOADS, document, in_turn, own_clock_ms, print_header, print_row
+from workloads import WORKLOADS, Workload, document, in_turn, own_clock_ms, print_header, print_row
 
-from autotune.launch.local.warm import WarmParent
-from autotune.launch.plan import Plan
-from autotune.launch.supervisor.job import run_job
-from autotune.launch.target import Target
 from autotune.reports.units import format_config
 
 MERGED = ["--batch", "64", "--accumulate", "1"]
 MIB = 1 << 20
+LOAD = """
+import random, sys, time
+draw, share = random.Random(sys.argv[1]), 0.5
+while True:
+    share = min(max(share + draw.gauss(0, 0.03), 0), 1)
+    until = time.monotonic() + 0.02 * share
+    while time.monotonic() < until:
+        pass
+    time.sleep(0.02 * (1 - share))
+"""
 
 
 def by_hand(name):
@@ -69,52 +79,79 @@ def quality(options):
 
 
 def cost(options):
-    workload = WORKLOADS["mixed"]
+    with tempfile.TemporaryDirectory() as folder:
+        script, *flags = WORKLOADS["mixed"].script()
+        (slow := Path(folder) / "slow_start.py").write_text(
+            f"import runpy, time\ntime.sleep({options.sleep})\n"
+            f"runpy.run_path({script!r}, run_name='__main__')\n"
+        )
+        workload = WORKLOADS["mixed"]._replace(words=" ".join([str(slow), *flags]))
 
-    def objective(trial):
-        accumulate = trial.suggest_categorical("accumulate", [1, 2, 4, 8])
-        flags = ["--workers", trial.suggest_int("workers", 0, 8), "--accumulate", accumulate]
-        return own_clock_ms(workload, flags=[*flags, "--batch", 64 // accumulate], updates=12)
+        def objective(trial):
+            accumulate = trial.suggest_categorical("accumulate", [1, 2, 4, 8])
+            flags = ["--workers", trial.suggest_int("workers", 0, 8), "--accumulate", accumulate]
+            return own_clock_ms(workload, flags=[*flags, "--batch", 64 // accumulate], updates=12)
 
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
-    began = time.monotonic()
-    study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=0))
-    study.optimize(objective, n_trials=20)
-    plain_s, began = time.monotonic() - began, time.monotonic()
-    result = document(workload, "search")
-    ours_s = time.monotonic() - began
-    print_header("On mixed", "Trials", "Wall time", "Best step")
-    print_row("Optuna, relaunching torchrun", 20, f"{plain_s:.0f} s", f"{study.best_value:.0f} ms")
-    best = f"{result['recommended']['step_ms']:.0f} ms"
-    print_row("`autotune search`", len(result["trials"]), f"{ours_s:.0f} s", best)
+        result, ours_s = timed(document, workload, "search")
+        print(f"The search took {ours_s:.0f} s: {result['verdict']}", flush=True)
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=0))
+        _, plain_s = timed(study.optimize, objective, 20)
+    print_header("On mixed", "Trials", "Launches", "Wall time", "First estimate")
+    print_row("Optuna, relaunching torchrun", 20, 20, f"{plain_s:.0f} s", "")
+    times = f"{ours_s:.0f} s", f"{result['estimate_s']:.0f} s"
+    print_row("`autotune search`", len(result["trials"]), result["launches"], *times)
+    configs = None, result["recommended"]["config"]
+    plain_ms, tuned_ms = (own_clock_ms(WORKLOADS["mixed"], each, updates=40) for each in configs)
     print(f"\nThe search takes {ours_s / plain_s:.2f} of the time.")
-    print(f"A warm trial of two ranks starts, joins its group and ends in {warm_start_s():.2f} s.")
+    print(f"By the script's own clock it gains {plain_ms / tuned_ms:.2f}x ({tuned_ms:.0f} ms).")
 
 
-def warm_start_s():
-    with tempfile.TemporaryDirectory() as folder, WarmParent() as warm:
-        script = Path(folder) / "start.py"
-        script.write_text("import torch\ntorch.distributed.init_process_group('gloo')\n")
-        target = Target.parse([str(script)], 2)
-        runs = [run_job(target, Plan({}, f"{folder}/{n}"), warm=warm) for n in range(11)]
-    assert not any(run.failure for run in runs)
-    return statistics.median(run.wall_s for run in runs[1:])
+def timed(function, *arguments):
+    began = time.monotonic()
+    return function(*arguments), time.monotonic() - began
+
+
+def timeouts(options):
+    print_header("Workload", "--timeout", "Took", "Recommended")
+    for name, timeout_s in (("stall", 12), ("stall", 25), ("mixed", 45)):
+        result, took_s = timed(document, WORKLOADS[name], "search", "--timeout", timeout_s)
+        config = format_config(result["recommended"]["config"])
+        print_row(name, f"{timeout_s} s", f"{took_s:.1f} s", config)
+
+
+@contextlib.contextmanager
+def drifting_load(seed):
+    """On each core, a process whose share of it wanders between none and all."""
+    command = [sys.executable, "-c", LOAD]
+    seeds = (str(seed * 100 + core) for core in range(os.cpu_count()))
+    neighbours = [subprocess.Popen([*command, each]) for each in seeds]
+    try:
+        yield
+    finally:
+        for neighbour in neighbours:
+            neighbour.kill()
+            neighbour.wait()
 
 
 def honesty(options):
-    workload, claims, unconfirmed = WORKLOADS["healthy"], 0, 0
+    """The values that are tried change nothing: this model has one bucket under each."""
+    workload = Workload("examples/image_classifier.py --steps 3000")
+    tuning = "--knobs", "bucket_cap_mb", "--tune", "bucket_cap_mb=26,27,28", "--steps", 4
+    claims = collections.Counter()
     for seed in range(options.first_seed, options.first_seed + options.searches):
-        result = document(workload, "search", "--seed", seed)
-        chosen, gains = result["recommended"], "no claim"
-        if chosen["config"]:
-            runs = [functools.partial(own_clock_ms, workload, c) for c in (None, chosen["config"])]
-            plain_ms, tuned_ms = in_turn(runs, 3)
-            claims, unconfirmed = claims + 1, unconfirmed + (plain_ms / tuned_ms < 1.01)
-            gains = f"claimed {chosen['speedup']:.3f}x, gained {plain_ms / tuned_ms:.3f}x"
-        found = f"{result['wall_s']:.0f} s, {format_config(chosen['config'])}"
-        print(f"Seed {seed}, {found}: {gains}", flush=True)
-    print_header("Searches on healthy", "Claimed a gain", "Not confirmed by longer runs")
-    print_row(options.searches, claims, unconfirmed)
+        where = "beside a drifting load" if seed % 2 else "alone"
+        with drifting_load(seed) if seed % 2 else contextlib.nullcontext():
+            result = document(workload, "search", "--seed", seed, *tuning)
+        claims[where] += bool(result["recommended"]["config"] or result["offered"])
+        best = result["trials"][0]["step_ms"] / min(each["step_ms"] for each in result["trials"])
+        times = f"{result['wall_s']:.0f} s (estimate {result['estimate_s']:.0f} s)"
+        print(
+            f"Seed {seed}, {where}, {times}, best trial {best:.2f}x: {result['verdict']}",
+            flush=True,
+        )
+    print_header("Searches", *(f"Claims {where}" for where in claims))
+    print_row(options.searches, *claims.values())
 
 
 def memory(options):
@@ -126,12 +163,13 @@ def memory(options):
 
 
 def main():
-    parts = {part.__name__: part for part in (quality, cost, honesty, memory)}
+    parts = {part.__name__: part for part in (quality, cost, timeouts, honesty, memory)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", help=", ".join(parts))
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, help="for quality")
     parser.add_argument("--repeats", type=int, default=1, help="for quality")
-    parser.add_argument("--searches", type=int, default=20, help="for honesty")
+    parser.add_argument("--searches", type=int, default=40, help="for honesty")
+    parser.add_argument("--sleep", type=float, default=20, help="for cost: seconds at start-up")
     parser.add_argument("--first-seed", type=int, default=0, help="for honesty, to run it in parts")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(parts):

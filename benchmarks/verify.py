@@ -16,10 +16,10 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT / "tests"))
 
-from autotune.launch.local.warm import WarmParent  # noqa: E402
 from autotune.launch.target import Target  # noqa: E402
 from autotune.verification import Verifier  # noqa: E402
 from support.changes import EXACT, MERGED, TAGGER, WRONG  # noqa: E402
+from support.warm_parent import WarmParent  # noqa: E402
 
 SETTINGS = {"2 ranks": ("", 2), "3 ranks": ("", 3), "its own bf16": ("--bf16", 2)}
 
@@ -75,12 +75,12 @@ def main():
     default = ROOT.parent / "shared" / "workloads" / "language_model.py"
     parser.add_argument("--language-model", type=Path, default=default)
     args = parser.parse_args()
-    with WarmParent() as warm, tempfile.TemporaryDirectory() as folder:
+    with WarmParent().forking(), tempfile.TemporaryDirectory() as folder:
 
         def verifier(script, flags, ranks, updates):
             target = Target.parse([str(script), *flags.split()], ranks)
             runs = Path(tempfile.mkdtemp(dir=folder))
-            return Verifier(target, runs, updates=updates, warm=warm, timeout_s=300)
+            return Verifier(target, runs, updates=updates, timeout_s=300)
 
         mistakes = wrong_changes(verifier, args.language_model)
         print()

@@ -5,7 +5,7 @@ import statistics
 from dataclasses import dataclass, field
 
 from ..reports.units import format_config, format_ms
-from .blocks import CLEAR_GAIN
+from .blocks import CLEAR_GAIN, Unusable
 from .exploring import Explorer
 from .intervals import LOOKS, Ratio, paired, unpaired
 from .journal import Entry
@@ -16,6 +16,9 @@ from .trial_runner import Config
 # The whole interval must lie above this.
 SURE_GAIN = 1.02
 _PAIRS_TO_WEIGH = range(2, 11)
+_WEIGHING = "Weighing each change"
+# About half of an interval, in standard errors.
+_ERRORS_TO_PROVE = 2.7
 _COLD_WITHIN = 1.25
 _MOST_LAUNCHES_EACH = 3
 
@@ -62,16 +65,27 @@ class Confirmer:
             if known or apart or not (self._has_time() and self._fits(without)):
                 continue
             margin = margin_over(without, config)
-            worth = self._blocks.ratio(
-                "Weighing each change", without, config, margin, _PAIRS_TO_WEIGH, self._has_time
-            )
+            try:
+                worth = self._blocks.ratio(
+                    _WEIGHING, without, config, margin, _PAIRS_TO_WEIGH, self._has_time
+                )
+            except Unusable as error:
+                if error.config == config:
+                    raise
+                continue  # The others do not run without it.
             if worth >= margin:
                 dependants = needing[name] - {name}
                 finalist.worth[name] = worth / math.prod(
                     finalist.worth.get(n, 1) for n in dependants
                 )
             else:
-                finalist.config, finalist.peak_bytes = without, self._peak(without)
+                self.drop(finalist, name)
+
+    def drop(self, finalist: Finalist, name: str) -> None:
+        """Unless it is needed to fit in memory."""
+        without = self._without(finalist, name)
+        if without and self._fits(without):
+            finalist.config, finalist.peak_bytes = without, self._peak(without)
 
     def in_pairs(self, finalists: list[Finalist]) -> None:
         """Fill in their speed-ups, from new blocks in turn with the baseline's."""
@@ -87,7 +101,7 @@ class Confirmer:
                 finalist.baseline_ms = statistics.geometric_mean(times[None])
                 if number in LOOKS and self._is_settled(finalist.ratio, number):
                     del times[finalist]
-            if len(times) == 1 or (number > 1 and not self._has_time_for_a_round()):
+            if len(times) == 1 or (number >= LOOKS[0] and not self._has_time_for_a_round()):
                 return
 
     def check_cold(self, finalist: Finalist, others: list[Finalist]) -> None:
@@ -96,10 +110,11 @@ class Confirmer:
         assert finalist.step_ms is not None
         config, title = finalist.config, "Starting the winner cold"
         last = self._blocks.of(config)[-1]
-        if last.switched or last.ms <= _COLD_WITHIN * finalist.step_ms:
+        cold_ms = None if last.switched else last.ms
+        if cold_ms and cold_ms <= _COLD_WITHIN * finalist.step_ms:
             return
         if self._has_time_for_a_launch():
-            # That launch may have met a slower machine. This one has the baseline beside it.
+            # That launch met a slower machine, or was not timed. This one has the baseline too.
             self._explorer.runner.stop()
             cold_ms = self._blocks.ms(title, config)
             if (
@@ -107,8 +122,13 @@ class Confirmer:
                 >= finalist.ratio.estimate
             ):
                 return
+        if cold_ms is None:
+            self.notes.append(
+                f"No time was left to check {format_config(config)} from a cold start."
+            )
+            return
         self.notes.append(
-            f"From a cold start {format_config(config)} took {format_ms(last.ms)}, and in the "
+            f"From a cold start {format_config(config)} took {format_ms(cold_ms)}, and in the "
             f"running job {format_ms(finalist.step_ms)}, so the speed-up is from cold starts alone."
         )
         self.across_launches(finalist, others, cold=True)
@@ -149,12 +169,11 @@ class Confirmer:
         plain = ratio.estimate > CLEAR_GAIN and ratio.low**2 > ratio.estimate
         if self._history.must_change or (ratio.low > SURE_GAIN and (plain or rounds > LOOKS[0])):
             return True
-        if rounds == LOOKS[0]:
-            return ratio.estimate * math.exp(self._blocks.noise()) < SURE_GAIN
-        # Where the interval would begin after the last round, if the blocks went on like these.
-        narrowing = math.sqrt(rounds / LOOKS[-1]) * (0.7 if rounds == LOOKS[1] else 1)
-        promising = ratio.estimate * (ratio.low / ratio.estimate) ** narrowing > SURE_GAIN
-        return not (promising and self._blocks.are_cheap(to_confirm=True))
+        # The gain that the last round could prove, and the most that this one is likely to be.
+        spread = self._blocks.noise() * math.sqrt(2)
+        provable = SURE_GAIN * math.exp(_ERRORS_TO_PROVE * spread / math.sqrt(LOOKS[-1]))
+        promising = ratio.estimate * math.exp(spread / math.sqrt(rounds)) > provable
+        return not (promising and (rounds == LOOKS[0] or self._blocks.are_cheap(to_confirm=True)))
 
     def _without(self, finalist: Finalist, name: str) -> Config:
         without = self._space.without(finalist.config, name)
@@ -165,11 +184,11 @@ class Confirmer:
         if known and known.trial.state not in ("complete", "pruned"):
             return False
         if not (limit and (self._history.must_change or self._explorer.options.memory_limit_bytes)):
-            return True
+            return (self._peak(config) or 0) <= (limit or math.inf)
         if least_bytes(self._explorer.baseline, config) > limit:
             return False
         if self._peak(config) is None:
-            self._blocks.measure("Weighing each change", config, traced=True)
+            self._blocks.measure(_WEIGHING, config, traced=True)
         return (self._peak(config) or math.inf) <= limit
 
     def _peak(self, config: Config) -> int | None:

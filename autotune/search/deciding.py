@@ -20,7 +20,7 @@ class Decision:
 
     winners: dict[Tier, Finalist] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    # Whether every finalist has had its turn.
+    # False if it was stopped, or has left something out for lack of time.
     complete: bool = False
 
     @property
@@ -59,7 +59,7 @@ class Decider:
                 break
         else:
             self.decision.notes.append("The fastest configs failed when they were checked again.")
-        self.decision.complete = True
+        self.decision.complete = not self._explorer.budget.ran_out
 
     def _settle(self, fixed: Config) -> None:
         """Trim and confirm each tier's best, where a launch with these keys can run it."""
@@ -97,7 +97,7 @@ class Decider:
             settled, choice = below[-1].config, choice_of(finalist.config)
             for name, value in choice_of(below[-1].source.trial.config).items():
                 if name not in choice_of(settled) and choice.get(name) == value:
-                    finalist.config = self._space.without(finalist.config, name) or finalist.config
+                    self._confirmer.drop(finalist, name)
         self._confirmer.trim(finalist, settled)
 
     def _choose(self) -> bool:

@@ -1,15 +1,13 @@
 """Runs the trials: first the baseline, and then what the proposer asks for, launch by launch."""
 
 import itertools
-import math
-import statistics
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ..errors import AutotuneError
 from ..reports.search import Trial
 from .anchor import find_anchor
-from .blocks import CLEAR_GAIN, Blocks, Unusable
+from .blocks import Blocks, Unusable
 from .budget import Budget
 from .consent import Tier
 from .forecast import Forecast
@@ -17,15 +15,14 @@ from .history import History
 from .journal import Entry, Journal
 from .judging import blame, judge
 from .memory_model import default_limit
-from .objective import CLEARLY_WORSE
 from .options import Options
+from .pairing import Pairing
 from .proof import Prover
 from .proposals import Proposer
-from .space import Dimensions, Space, dimensions_of, margin_over
+from .space import Dimensions, Space, dimensions_of
 from .trial_runner import Config, Measurement, TrialRunner
 
 _TIMEOUT_S, _TIMEOUT_IN_BASELINES = 60.0, 10
-_MOST_PAIRS = 4
 
 
 class Explorer:
@@ -36,13 +33,12 @@ class Explorer:
         self.history = History(journal.entries(), folder / "trials", options)
         self.limit = options.memory_limit_bytes
         self.on_trial: Callable[[], object] = lambda: None
-        self._journal, self._folder = journal, folder
+        self.journal, self._folder = journal, folder
         self._values: dict[str, list[object]] = {}
-        self._doubts_the_machine = True
 
     def prepare(self) -> None:
         """Measure the baseline, and work out from it what to try."""
-        runner, history, journal = self.runner, self.history, self._journal
+        runner, history, journal = self.runner, self.history, self.journal
         runner.timeout_s, first = self.options.trial_timeout_s, None
         if history.anchor is None:
             first = find_anchor(runner, history, self.options, self._record)
@@ -64,6 +60,7 @@ class Explorer:
         self.space.switches = not journal.get("short", bool)
         self.limit = self.limit or default_limit(self.baseline)
         self.blocks = Blocks(runner, self.space, self.baseline, self.options)
+        self._pairing = Pairing(self.blocks, self._has_time)
         if first:
             self.blocks.add(anchor.trial.config, first)
         self.prover = Prover(runner, self.space, history, self.blocks, self.options, self._folder)
@@ -77,9 +74,7 @@ class Explorer:
         fixed = self.space.fixed_part(best.trial.config)
         while len(self.history) < self.options.trials and (config := self._next(fixed)):
             wanted = self.space.fixed_part(config)
-            needed_s = self.forecast.trial_s(launches=wanted != fixed) + self.forecast.closing_s()
-            # Without a first trial there is nothing to keep time for.
-            if len(self.history) > 1 and not self.budget.allows(needed_s):
+            if not self._has_time(self.forecast.trial_s(launches=wanted != fixed)):
                 break
             if wanted != fixed:
                 yield fixed
@@ -108,7 +103,7 @@ class Explorer:
 
     def amend(self, entry: Entry) -> None:
         self.space.declined += entry.declined
-        self._journal.amend(entry)
+        self.journal.amend(entry)
 
     def _next(self, fixed: Config) -> Config | None:
         bests = list(filter(None, map(self.history.best, Tier)))
@@ -134,10 +129,10 @@ class Explorer:
 
         rival = history.best(tier, shares_a_launch)
         if rival:
-            measured, step_ms = self._beside(title, config, rival.trial)
+            measured, step_ms = self._pairing.beside(title, config, rival.trial)
         else:
             rival = history.best(tier)
-            measured, step_ms = self._apart(title, config, rival.trial if rival else None)
+            measured, step_ms = self._pairing.apart(title, config, rival.trial if rival else None)
         trial = Trial(number=len(history), config=config, state="complete", step_ms=step_ms)
         trial.wall_s = self.budget.spent_s() - began
         to_beat_ms = rival.trial.step_ms if rival else None
@@ -145,50 +140,12 @@ class Explorer:
         self._record(entry, measured)
         self.space.declined += entry.declined
 
-    def _beside(self, title: str, config: Config, rival: Trial) -> tuple[Measurement, float | None]:
-        """Between two blocks of the rival. The step time is as at the pace of the rival's own."""
-        assert rival.step_ms is not None
-        blocks, margin = self.blocks, margin_over(rival.config, config)
-        before_ms, ratios = blocks.just_before(title, rival.config), list[float]()
-        kept: Measurement | None = None
-        while True:
-            # A block that gives up has no trace, and so no memory peak and no diagnosis.
-            whole = kept is not None and kept.peak_bytes is not None
-            measured = blocks.measure(title, config, before_ms, traced=not whole)
-            if measured.step_ms is None:
-                return measured, None
-            measured.compile_ms = kept.compile_ms if kept else measured.compile_ms
-            kept = kept if kept and whole else measured
-            if not ratios and before_ms / measured.step_ms >= CLEAR_GAIN:
-                return kept, rival.step_ms * measured.step_ms / before_ms
-            after_ms = blocks.ms(title, rival.config)
-            ratios.append(math.sqrt(before_ms * after_ms) / measured.step_ms)
-            # If the machine changed in the middle, there is no telling on which side this lay.
-            if len(ratios) == 1 and abs(math.log(after_ms / before_ms)) > math.log(CLEAR_GAIN):
-                ratios = [after_ms / measured.step_ms, before_ms / measured.step_ms]
-                is_open = max(ratios) > margin
-                ratios = [] if is_open else ratios
-            else:
-                is_open = len(ratios) < _MOST_PAIRS and blocks.is_open(ratios, margin, gains=False)
-            before_ms = after_ms
-            if ratios and not (is_open and self.budget.left_s() > self.forecast.closing_s()):
-                return kept, rival.step_ms / statistics.geometric_mean(ratios)
-
-    def _apart(
-        self, title: str, config: Config, rival: Trial | None
-    ) -> tuple[Measurement, float | None]:
-        """In a launch that cannot switch to the rival, so against that one's latest launch."""
-        latest = list(self.blocks.by_launch(rival.config).values())[-1:] if rival else []
-        measured = self.blocks.measure(title, config, traced=True)
-        if not (rival and rival.step_ms and measured.step_ms):
-            return measured, measured.step_ms
-        rival_ms = latest[0] if latest else rival.step_ms
-        if self._doubts_the_machine and measured.step_ms > CLEARLY_WORSE * rival_ms:
-            self._doubts_the_machine = False
-            rival_ms = self.blocks.ms(title, rival.config)
-        return measured, rival.step_ms * measured.step_ms / rival_ms
+    def _has_time(self, seconds: float = 0.0) -> bool:
+        """Beside what it takes to confirm and verify the best so far, once there is one."""
+        has_finalist = any(best and best.trial.config for best in map(self.history.best, Tier))
+        return self.budget.allows(seconds + has_finalist * self.forecast.closing_s())
 
     def _record(self, entry: Entry, measured: Measurement) -> None:
         self.history.add(entry, measured.summary)
-        self._journal.add(entry, self._values)
-        self._journal.set("ranks", self.runner.target.nproc_per_node)
+        self.journal.add(entry, self._values)
+        self.journal.set("ranks", self.runner.target.nproc_per_node)

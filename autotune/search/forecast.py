@@ -80,7 +80,8 @@ class Forecast:
 
     def _launches_to_verify(self, configs: list[Config]) -> int:
         # An exact config is compared under the script's own draws, with a reference of its own.
-        exact = any(knobs.effect_of(config) == "exact" for config in configs)
+        verified = [entry.trial.config for entry in self._history.entries if entry.verification]
+        exact = any(knobs.effect_of(each) == "exact" for each in configs if each not in verified)
         return len(configs) + exact + all(map(self._space.fixed_part, configs))
 
     def _trial_s(self, step_ms: float) -> float:

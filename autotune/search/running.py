@@ -32,6 +32,7 @@ def search(
     """After Ctrl-C, the result is marked `interrupted`, if there is one at all."""
     reporter = Reporter(target, folder, listener, budget)
     with _explorer(target, options, folder, reporter, budget) as explorer:
+        earlier = results.earlier_answer(folder, explorer.journal)
         try:
             explorer.prepare()
         except BaseException:
@@ -46,12 +47,17 @@ def search(
         except KeyboardInterrupt:
             explorer.runner.stop(at_once=True)
             interrupted = True
-        except AutotuneError:
-            reporter.give_up()
-            raise
+        except AutotuneError as error:
+            if not (decider.decision.winners or earlier):
+                reporter.give_up()
+                raise
+            decider.decision.notes.append(f"The search ended early, since {error}")
         result = results.final(explorer, decider.decision, interrupted)
         result.estimate_s = reporter.estimate_s
-        results.save_final(folder, result, explorer.baseline)
+        kept = earlier and not decider.decision.complete and results.keep_earlier(result, earlier)
+        results.save_result(folder, result)
+        if not kept and (results.has_verdict(result) or not interrupted):
+            results.save_configs(folder, result, explorer.baseline)
         return result
 
 

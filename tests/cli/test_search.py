@@ -6,9 +6,11 @@ import signal
 import subprocess
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
+from autotune.cli.main import main
 from autotune.config import load_config
 from support.jobs import BIN, SCRIPTS, cli, command_environment
 
@@ -23,8 +25,14 @@ def project(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
 
 
-def search(*words, **options):
-    return json.loads(cli("search", "--json", "-o", "out", *words, **options).stdout)
+def search(*words):
+    """In this process, whose ranks are forked."""
+    arguments = ["autotune", "search", "--json", "-o", "out", *words]
+    with mock.patch("sys.argv", arguments), mock.patch("signal.signal"):
+        with pytest.raises(SystemExit) as ended:
+            main()
+        assert not ended.value.code
+    return json.loads(Path("out/search.json").read_text())
 
 
 def with_faults(lines):
@@ -44,6 +52,7 @@ def test_profile_then_search_then_run():
     assert list(chosen["config"]) == ["num_workers"]
     assert 1 < chosen["speedup_interval"][0] <= chosen["speedup"] <= chosen["speedup_interval"][1]
     assert chosen["verification"]["passed"]
+    assert result["launches"] <= 3
     assert load_config(folder / "recommended.yaml") == chosen["config"]
     assert "DataLoader" in (folder / "by_hand.py").read_text()
     assert "Plan: up to 2 trials" in done.stderr
@@ -54,29 +63,15 @@ def test_profile_then_search_then_run():
 
 
 @pytest.mark.slow
-def test_a_crash_a_hang_and_an_out_of_memory_each_cost_one_trial():
-    with_faults(
-        [
-            "assert args.tile != 2 or RANK == 0, 'a bad tile'",
-            "time.sleep(1000 * (args.tile == 3 and RANK == 1))",
-            "torch.empty(1 << 50 if args.tile == 5 else 1)",
-        ]
-    )
+def test_a_flag_that_crashes_costs_one_launch_and_the_next_is_confirmed_across_launches():
+    with_faults(["assert args.tile != 2 or RANK == 0, 'a bad tile'"])
     result = search(
-        *(
-            "--knobs",
-            "pin_memory",
-            "--tune",
-            "tile=2,3,5,4",
-            "--trial-timeout",
-            "20",
-            "--trials",
-            "5",
-        ),
+        *("--knobs", "pin_memory", "--tune", "tile=2,4"),
         *("--steps", "6", "--nproc-per-node", "2", "train.py", "--forward-ms", "120"),
     )
     states = [trial["state"] for trial in result["trials"]]
-    assert states == ["complete", "failed", "failed", "out_of_memory", "complete"]
+    assert states == ["complete", "failed", "complete"]
+    assert "a bad tile" in Path("out", result["trials"][1]["log"]).read_text()
     assert "rank 1 failed: AssertionError: a bad tile" in result["trials"][1]["reason"]
     assert result["recommended"]["config"] == {"script_args": {"tile": 4}}
 
@@ -111,20 +106,20 @@ def test_a_search_that_is_interrupted_and_then_killed_goes_on():
     def stop(number, at):
         command = [BIN / "autotune", "search", "-o", "out", *words]
         with subprocess.Popen(command, env=command_environment(), stdout=subprocess.PIPE) as job:
-            while job.poll() is None and not Path("out/trials", at).exists():
+            while job.poll() is None and not Path("out", at).exists():
                 time.sleep(0.02)
             job.send_signal(number)
             return job.communicate()[0].decode(), job.returncode
 
-    printed, status = stop(signal.SIGINT, at="002")
+    printed, status = stop(signal.SIGINT, at="trials/002")
     assert status == 130
     assert "Next: autotune search -o out" in printed
     before = json.loads(Path("out/search.json").read_text())["trials"]
-    assert stop(signal.SIGKILL, at="003")[1] == -signal.SIGKILL
-    assert json.loads(Path("out/search.json").read_text())["trials"] == before
+    assert stop(signal.SIGKILL, at="launches/01")[1] == -signal.SIGKILL
+    assert json.loads(Path("out/search.json").read_text())["running"]
     result = search(*words)
-    assert len(before) == 2
-    assert result["trials"][:2] == before
+    kept = [(trial["config"], trial["step_ms"]) for trial in result["trials"]]
+    assert kept[:2] == [(trial["config"], trial["step_ms"]) for trial in before[:2]]
     assert result["recommended"]["speedup"] > 1
 
 

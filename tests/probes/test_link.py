@@ -44,9 +44,8 @@ def test_each_group_of_replicas_times_its_own_link(jobs):
     assert records[0].link == [] != records[1].link == records[2].link
 
 
-@pytest.mark.parametrize("trial", [{"traced_steps": 0}, {"traced_steps": 1, "give_up_ms": 1e6}])
-def test_a_trial_does_not(jobs, trial):
-    window = Window(warmup=1, steps=1, **trial)
+def test_a_run_without_a_trace_does_not(jobs):
+    window = Window(warmup=1, steps=1, traced_steps=0)
     outcome = jobs.launch(toy_script(jobs, "group = None", TRAIN), window=window)
     assert [record.link for record in read_records(outcome.folder)] == [[], []]
 

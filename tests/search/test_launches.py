@@ -62,9 +62,37 @@ def test_switchable_keys_are_tuned_on_inside_a_flags_launch(machine, simulate):
 
 def test_a_live_figure_that_a_cold_start_does_not_bear_out_is_dropped(machine, simulate):
     machine.compute = lambda config: 0.5 if config and machine.launches == 1 else 1.0
-    result = simulate(knobs=["static_graph"])
-    assert result.recommended.config == {}
-    assert "From a cold start" in result.notes[0]
+    for _ in ("first", "resumed"):
+        machine.launches = 0
+        result = simulate("out", knobs=["static_graph"])
+        assert result.recommended.config == {}
+        assert "From a cold start" in result.notes[0]
+
+
+@pytest.mark.parametrize("timeout_s", [None, 28])
+def test_a_resumed_search_that_is_cut_short_keeps_its_answer(
+    two_faults, simulate, tmp_path, timeout_s
+):
+    def interrupt(count):
+        raise KeyboardInterrupt
+
+    before = simulate("out")
+    two_faults.on_run = two_faults.on_run if timeout_s else interrupt
+    after = simulate("out", timeout_s=timeout_s)
+    assert (after.recommended, after.offered) == (before.recommended, before.offered)
+    assert load_config(tmp_path / "out/offered.yaml") == before.offered.config
+    assert load_config(tmp_path / "out/recommended.yaml") == before.recommended.config
+
+
+def test_a_change_without_which_the_others_fail_stays(two_faults, simulate):
+    two_faults.fails = lambda config: {*config} == {"num_workers"} and JobFailure("error", "no")
+    assert set(simulate(exact=True).recommended.config) == BOTH
+
+
+def test_a_rival_whose_pace_jumps_in_every_block_gets_few_pairs(machine, simulate):
+    machine.compute = lambda config: 1.2 if config else (1.0, 1.5)[len(machine.runs) // 2 % 2]
+    simulate(knobs=["static_graph"])
+    assert len(machine.runs) < 120
 
 
 def test_the_first_estimate_covers_the_whole_search(two_faults, simulate):
@@ -78,7 +106,7 @@ def test_a_timeout_is_a_ceiling(two_faults, simulate, tmp_path, timeout_s, found
     assert result.wall_s <= timeout_s
     assert set(result.recommended.config) == found
     assert "The time ran out" in result.notes[0]
-    assert (tmp_path / "out/recommended.yaml").exists() == bool(found)
+    assert set(load_config(tmp_path / "out/recommended.yaml")) == found
     assert not result.verdict.startswith("Keep your settings")
 
 

@@ -6,7 +6,7 @@ from autotune.probes.schedule import decide
 from autotune.reports.search import Trial
 from autotune.search.intervals import LOOKS, paired, unpaired
 from autotune.search.judging import judge
-from autotune.search.objective import period_of, sustained_ms, block_window
+from autotune.search.objective import block_window, period_of, sustained_ms
 from autotune.search.options import Options
 from autotune.search.trial_runner import Measurement
 from support.records import job, summary_of

@@ -69,17 +69,17 @@ def test_the_verdict_says_what_was_compared_and_no_more(verifier):
     assert named(result, "ranks").detail == "all hold the same weights"
     gradient = named(result, "gradient")
     assert 0 < gradient.error < 1e-5
-    assert 0 < gradient.noise < gradient.tolerance < 5e-3
+    assert (gradient.noise, gradient.tolerance) in ((None, 1e-4), (None, 1e-3))
 
 
-def test_a_further_config_costs_one_run(jobs):
+def test_a_config_that_needs_no_noise_floor_costs_one_run(jobs):
     folder = jobs.new_folder()
     verifier = Verifier(jobs.target(TAGGER), folder)
 
     for config in ({"defer_gradient_sync": True}, MERGED):
         assert verifier.check(config).passed
 
-    runs = ["01-reference", "02-config", "03-reference-again", "04-config"]
+    runs = ["01-reference", "02-config", "03-config"]
     assert sorted(path.name for path in folder.iterdir()) == runs
 
 

@@ -27,15 +27,21 @@ def require_by_first_update(
     """Decline before the weights first change or, with a closure, as soon as that has run."""
     done = False
 
-    def check(call: Call) -> None:
+    def check(optimizer: object) -> None:
         nonlocal done
-        if done or not may_check(call):
-            return
-        if not honoured():
+        if not done and not honoured():
             decline(key, reason)
         done = True
 
-    runtime.subscribe(["optimizer"], check, lambda call: check(call) if call.returned else None)
+    def stepping(call: Call) -> None:
+        if not done and may_check(call):
+            check(call.subject)
+
+    if runtime.has_updated:
+        # After a switch, a second optimizer may step before anything else has run.
+        runtime.on_update(check)
+    else:
+        runtime.subscribe(["optimizer"], stepping, lambda c: stepping(c) if c.returned else None)
 
 
 def may_check(call: Call) -> bool:

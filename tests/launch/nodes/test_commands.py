@@ -151,7 +151,7 @@ SCHEDULER = """
 run() {{ "$@" {python} -m torch.distributed.run --nnodes 2 --node-rank $node \
     --rdzv-endpoint {address}:29400 {script} $flags; }}
 flags="$*"
-node=1 run {second} sh -c 'mount -t tmpfs none out && exec "$@"' - &
+node=1 run {second} sh -c 'mount -t tmpfs none {unshared} && exec "$@"' - &
 node=0 run {first}
 status=$?
 wait
@@ -159,20 +159,18 @@ exit $status
 """
 
 
+def write_scheduler(folder, prefixes, unshared="out"):
+    first, second = map(" ".join, prefixes)
+    names = {"python": sys.executable, "address": ADDRESSES[0], "script": FAULTY}
+    names["unshared"] = unshared
+    (folder / "srun").write_text(SCHEDULER.format(**names, first=first, second=second))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", ["none", "mismatch"])
 def test_around_a_scheduler_with_no_shared_disk(tmp_path, fault):
     with two_nodes("20mbit") as prefixes:
-        first, second = map(" ".join, prefixes)
-        (tmp_path / "srun").write_text(
-            SCHEDULER.format(
-                python=sys.executable,
-                address=ADDRESSES[0],
-                script=FAULTY,
-                first=first,
-                second=second,
-            )
-        )
+        write_scheduler(tmp_path, prefixes)
         # Landlock would forbid this scheduler its mounts.
         env = {**VARIABLES, "AUTOTUNE_SCRATCH": "python", "AUTOTUNE_HANG_SECONDS": "1"}
         words = ("profile", "--warmup", 2, "--steps", 8, "-o", "out", "--", "sh", "srun")
@@ -186,3 +184,18 @@ def test_around_a_scheduler_with_no_shared_disk(tmp_path, fault):
         assert all(rank["trace"] for rank in summary["ranks"])
     else:
         assert "the job hung: rank 1 waits in barrier" in command.stderr
+
+
+@pytest.mark.slow
+def test_a_search_switches_ranks_that_cannot_see_its_folder(tmp_path):
+    with two_nodes("20mbit") as prefixes:
+        write_scheduler(tmp_path, prefixes, "out/launches/00")
+        env = {**VARIABLES, "AUTOTUNE_SCRATCH": "python"}
+        words = ("search", "--steps", 4, "--knobs", "pin_memory", "--trials", 2, "-o", "out")
+        words += ("--timeout", 200, "--tune", "activation_checkpointing=true", "--", "sh", "srun")
+        with Background(*words, cwd=tmp_path, env=env) as command:
+            command.finish(expect=0)
+            assert not command.family()
+    result = json.loads((tmp_path / "out" / "search.json").read_text())
+    assert (result["world_size"], result["launches"]) == (2, 1)
+    assert "`activation_checkpointing`" in result["trials"][1]["reason"]

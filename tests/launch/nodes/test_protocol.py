@@ -58,7 +58,7 @@ def test_only_a_jobs_own_files_are_taken(tmp_path, name):
 def test_a_received_config_is_checked_before_anything_runs(links, tmp_path):
     (tmp_path / "train.py").write_text("print('ran')")
     target = Target.parse([str(tmp_path / "train.py")], 1, "2", 1, "127.0.0.1")
-    links[0].send(Start({"command": "other.py"}, None, None, Placement(2, 1, 1, 2), 1, False))
+    links[0].send(Start({"command": "other.py"}, None, None, Placement(2, 1, 1, 2), 1, None))
     with pytest.raises(UsageError, match="unknown key `command`"):
         serve(links[1], target, [])
     answer = links[0].receive()

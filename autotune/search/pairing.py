@@ -1,0 +1,64 @@
+"""Times a trial against the best so far. Its step time is given at the pace of that one's own."""
+
+import math
+import statistics
+from collections.abc import Callable
+
+from ..reports.search import Trial
+from .blocks import CLEAR_GAIN, Blocks
+from .objective import CLEARLY_WORSE
+from .space import margin_over
+from .trial_runner import Config, Measurement
+
+_MOST_PAIRS = 4
+
+# The block that describes the trial, and its step time unless that block has failed.
+Timed = tuple[Measurement, float | None]
+
+
+class Pairing:
+    def __init__(self, blocks: Blocks, has_time: Callable[[], bool]) -> None:
+        self._blocks, self._has_time = blocks, has_time
+        self._doubts_the_machine = True
+
+    def beside(self, title: str, config: Config, rival: Trial) -> Timed:
+        """Between two blocks of the rival, and again while that leaves it open."""
+        assert rival.step_ms is not None
+        blocks, margin = self._blocks, margin_over(rival.config, config)
+        before_ms = blocks.just_before(title, rival.config)
+        first = measured = blocks.measure(title, config, before_ms, traced=True)
+        ratios: list[float] = []
+        for pairs in range(1, _MOST_PAIRS + 1):
+            if measured.step_ms is None:
+                return measured, None
+            if pairs == 1 and before_ms / measured.step_ms >= CLEAR_GAIN:
+                ratios.append(before_ms / measured.step_ms)
+                break
+            after_ms = blocks.ms(title, rival.config)
+            # If the machine's pace has jumped, there is no telling on which side this block lay.
+            jumped = abs(math.log(after_ms / before_ms)) > math.log(CLEAR_GAIN)
+            unknown = pairs == 1 and jumped and max(before_ms, after_ms) > margin * measured.step_ms
+            if not unknown:
+                ratios.append(math.sqrt(before_ms * after_ms) / measured.step_ms)
+                is_open = blocks.is_open(ratios, margin, gains=False) and self._has_time()
+                if pairs == _MOST_PAIRS or not is_open:
+                    break
+            before_ms, measured = after_ms, blocks.measure(title, config, after_ms)
+        ratio = statistics.geometric_mean(ratios)
+        if ratio * CLEARLY_WORSE >= 1 and first.peak_bytes is None and not first.cut_short:
+            # It has given up without a trace, and so without a memory peak.
+            compile_ms, first = first.compile_ms, blocks.measure(title, config, traced=True)
+            first.compile_ms = compile_ms
+        return first, first.step_ms and rival.step_ms / ratio
+
+    def apart(self, title: str, config: Config, rival: Trial | None) -> Timed:
+        """In a launch that cannot switch to the rival, so against that one's latest launch."""
+        latest = list(self._blocks.by_launch(rival.config).values())[-1:] if rival else []
+        measured = self._blocks.measure(title, config, traced=True)
+        if not (rival and rival.step_ms and measured.step_ms):
+            return measured, measured.step_ms
+        rival_ms = latest[0] if latest else rival.step_ms
+        if self._doubts_the_machine and measured.step_ms > CLEARLY_WORSE * rival_ms:
+            self._doubts_the_machine = False
+            rival_ms = self._blocks.ms(title, rival.config)
+        return measured, rival.step_ms * measured.step_ms / rival_ms
