@@ -69,7 +69,7 @@ def decide(
         return None
     elif len(seconds) >= seen and min(seconds[1:]) * 1e3 > (window.abandon_ms or math.inf):
         return Schedule(start, start + 1, start + 1)
-    elif not (_drained if window.switched else _settled)(seconds, queued_steps):
+    elif not (_has_filled if window.switched else _settled)(seconds, queued_steps):
         return None
     both = math.lcm(period, window.period)
     period = both if both <= _LONGEST_PERIOD else max(period, window.period)
@@ -85,8 +85,8 @@ def decide(
     return Schedule(start, start + steps, start + steps + window.traced_steps)
 
 
-def _drained(seconds: Sequence[float], queued_steps: int) -> bool:
-    """The workers have filled their queue while the ranks waited for the switch."""
+def _has_filled(seconds: Sequence[float], queued_steps: int) -> bool:
+    """New workers load faster, and take more of the cores, until their queue is full."""
     long_enough = sum(seconds) >= _SWITCHED_WARMUP_SECONDS or len(seconds) >= 2 * MIN_WARMUP
     return long_enough and len(seconds) + 1 >= queued_steps
 

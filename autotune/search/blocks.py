@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from ..reports.summary import Summary
-from .objective import block_steps, block_window, period_of, step_series
+from .objective import block_steps, block_window, period_of, queued_steps, step_series
 from .options import Options
 from .space import Space, identity
 from .trial_runner import Config, Measurement, TrialRunner
@@ -121,6 +121,7 @@ class Blocks:
     def seconds(self, step_ms: float, traced: bool = False) -> float:
         """What a block of such steps takes."""
         window = block_window(self._options, self._baseline, {}, traced=traced)
+        window.least_warmup = max(window.least_warmup, math.ceil(queued_steps(self._baseline)))
         return _OVERHEAD_S + block_steps(window, step_ms) * step_ms / 1e3
 
     def ratio(

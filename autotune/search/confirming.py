@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 
 from ..reports.units import format_config, format_ms
 from .blocks import CLEAR_GAIN, Unusable
+from .consent import Tier
 from .exploring import Explorer
 from .intervals import LOOKS, Ratio, paired, unpaired
 from .journal import Entry
 from .memory_model import least_bytes
-from .space import choice_of, margin_over
+from .space import MIN_GAIN, choice_of, margin_over
 from .trial_runner import Config
 
 # The whole interval must lie above this.
@@ -62,7 +63,11 @@ class Confirmer:
             # The rounds against the baseline will say what the last change is worth.
             known = without in ({}, config) or choice_of(settled).get(name) == choice[name]
             apart = space.fixed_part(without) != space.fixed_part(config)
-            if known or apart or not (self._has_time() and self._fits(without)):
+            # Few pairs would throw out a change that has won its trial, for no better reason.
+            costly = (
+                not self._blocks.are_cheap() and space.tier(name, choice[name]) is Tier.LOSSLESS
+            )
+            if known or apart or costly or not (self._has_time() and self._fits(without)):
                 continue
             margin = margin_over(without, config)
             try:
@@ -78,7 +83,7 @@ class Confirmer:
                 finalist.worth[name] = worth / math.prod(
                     finalist.worth.get(n, 1) for n in dependants
                 )
-            else:
+            elif self._blocks.are_cheap() or worth < 1 or margin > MIN_GAIN:
                 self.drop(finalist, name)
 
     def drop(self, finalist: Finalist, name: str) -> None:

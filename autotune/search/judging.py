@@ -4,7 +4,7 @@ from ..reports.search import DeclinedValue, Trial
 from ..reports.summary import Summary
 from ..reports.units import format_bytes, format_ms
 from .journal import Entry
-from .objective import CLEARLY_WORSE, peak_bytes
+from .objective import CLEARLY_WORSE, peak_bytes, queued_steps
 from .space import choice_of
 from .trial_runner import Config, Measurement
 
@@ -59,14 +59,6 @@ def blame(entry: Entry, measured: Measurement) -> None:
 
 def _was_fed_from_a_queue(summary: Summary, baseline: Summary) -> bool:
     """A script this short gets all its batches while it starts up, which is not timed."""
-
-    def queued_steps(measured: Summary) -> float:
-        loaders = (loader for loader in measured.ranks[0].loaders if loader.trains)
-        batches = max(
-            (each.num_workers * (each.prefetch_factor or 2) for each in loaders), default=0
-        )
-        return batches / (measured.setup.micro_batches if measured.setup else 1)
-
     updates = (summary.warmup_steps or 0) + summary.steps
     more = queued_steps(summary) > queued_steps(baseline)
     return more and updates <= queued_steps(summary)

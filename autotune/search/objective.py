@@ -99,6 +99,13 @@ def period_of(summary: Summary) -> int:
     return 1
 
 
+def queued_steps(summary: Summary) -> float:
+    """How many steps the workers' full queue can feed."""
+    loaders = (loader for loader in summary.ranks[0].loaders if loader.trains)
+    batches = max((each.num_workers * (each.prefetch_factor or 2) for each in loaders), default=0)
+    return batches / (summary.setup.micro_batches if summary.setup else 1)
+
+
 def step_series(summary: Summary) -> list[float]:
     return summary.ranks[0].series_ms.get("step", [])
 

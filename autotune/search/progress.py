@@ -85,6 +85,8 @@ class Reporter:
         phase = title.partition(",")[0]
         if phase != self._phase or time.time() > self._written_at + HEARTBEAT_S / 2:
             self._phase = phase
+            if self._explorer and self._ends_s and self._ends_s < self._budget.spent_s():
+                self._expect(min(self._explorer.forecast.closing_s(), self._budget.left_s()))
             self._write()
 
     def give_up(self) -> None:
@@ -95,9 +97,12 @@ class Reporter:
 
     def _tried(self) -> None:
         assert self._explorer is not None
-        left_s = _seconds_left(self._explorer)
-        self._result, self._ends_s = results.so_far(self._explorer), self._budget.spent_s() + left_s
+        self._result = results.so_far(self._explorer)
+        self._expect(_seconds_left(self._explorer))
         self._write()
+
+    def _expect(self, left_s: float) -> None:
+        self._ends_s = self._budget.spent_s() + left_s
         self._listener.updated(self._result, left_s)
 
     def _write(self) -> None:

@@ -47,7 +47,8 @@ class Handover:
         for loader in self._loaders:
             private.forget_iterator(loader)
         for iterator, epoch in list(self._epochs.items()):
-            epoch.stale = not only_workers or bool(workers_of(iterator))
+            source = iterator if epoch.successor is None else epoch.successor
+            epoch.stale |= not only_workers or bool(workers_of(source))
         # Knobs and probes are to see the successor alone.
         self._outermost.undo()
         seams.ITERATOR_NEXT.wrap(self._outermost, self._fetching)

@@ -34,9 +34,11 @@ class Switcher:
         declined = fallback.collect(live.keys())
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
-        if _keys_of(before, _LOADER) != _keys_of(live, _LOADER):
+        # Also with the same keys: workers have loaded ahead while the ranks waited, and a full
+        # queue would hide for many steps that they cannot keep up.
+        if may_restart_loaders(self._fixed):
             self._install(_LOADER)
-            self._handover.restart()
+            self._handover.restart(only_workers=not _keys_of({**before, **live}, _LOADER))
         if _keys_of(before, _MODEL) != _keys_of(live, _MODEL):
             with beneath_forward_events(self._runtime):
                 self._install(_MODEL)
@@ -51,6 +53,10 @@ class Switcher:
         scope = self._scopes[parts] = self._runtime.scope()
         for knob in knobs.used_by(_keys_of(self._live, parts)):
             knob.install(self._live[knob.key], {**self._fixed, **self._live}, scope)
+
+
+def may_restart_loaders(fixed: Config) -> bool:
+    return not any("loader" in knob.holds for knob in knobs.used_by(fixed))
 
 
 def forget_memory_peak() -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import time
 
 import pytest
 
@@ -94,6 +95,18 @@ def test_an_epoch_keeps_its_samples_through_changes_of_workers(jobs, flags):
             expected = 2 * bool(flags) if workers is None else workers
             assert job.block(config).summary.ranks[0].loaders[0].num_workers == expected
         assert job.printed("epoch_is_whole") == [{"epoch_is_whole": True}] * 2
+
+
+def test_what_workers_load_between_two_blocks_does_not_feed_the_second(jobs):
+    words = SCRIPTS / "faulty.py", "--loaders", 1, "--read-ms", 25, "--forward-ms", 70
+    runner, _ = runner_for(jobs, jobs.target(*words, ranks=None))
+    try:
+        runner.measure("", {}, {}, BLOCK)
+        time.sleep(0.4)
+        # From a full queue these steps would take 70 ms, and no sleep ends early.
+        assert runner.measure("", {}, {}, Window(warmup=1, steps=3, traced_steps=0)).step_ms > 85
+    finally:
+        runner.stop(at_once=True)
 
 
 def test_a_key_that_declines_costs_no_launch(jobs):

@@ -18,7 +18,7 @@ from ...probes.runtime.ranks import Peers
 from ...probes.schedule import Window
 from ...probes.session import Session
 from ...switching.handover import Handover
-from ...switching.switcher import Switcher, forget_memory_peak
+from ...switching.switcher import Switcher, forget_memory_peak, may_restart_loaders
 from ..plan import REACHED, VARIABLE, Plan
 from .heartbeat import Heartbeat
 from .order_relay import OrderRelay
@@ -83,7 +83,7 @@ class Measuring:
         self._recording.close()
         # Workers have its patches too: by a fork, or from this variable.
         os.environ[VARIABLE] = dataclasses.replace(self._plan, fingerprint=None).encode()
-        if not any("loader" in knob.holds for knob in knobs.used_by(self._plan.config)):
+        if may_restart_loaders(self._plan.config):
             self._handover.restart(only_workers=True)
         if compilations()[0]:
             torch.compiler.reset()  # Its graphs have no dropout.
