@@ -57,7 +57,8 @@ class Blocks:
     def measure(
         self, title: str, config: Config, to_beat_ms: float | None = None, traced: bool = False
     ) -> Measurement:
-        window = block_window(self._options, self._baseline, config, to_beat_ms, traced)
+        known_ms = min((block.ms for block in self.of(config)), default=0.0)
+        window = block_window(self._options, self._baseline, config, to_beat_ms, traced, known_ms)
         measured = self._runner.measure(title, config, self._space.fixed_part(config), window)
         self.add(config, measured)
         return measured
@@ -120,7 +121,9 @@ class Blocks:
 
     def seconds(self, step_ms: float, traced: bool = False) -> float:
         """What a block of such steps takes."""
-        window = block_window(self._options, self._baseline, {}, traced=traced)
+        window = block_window(
+            self._options, self._baseline, {}, None, traced, 0 if traced else step_ms
+        )
         window.least_warmup = max(window.least_warmup, math.ceil(queued_steps(self._baseline)))
         return _OVERHEAD_S + block_steps(window, step_ms) * step_ms / 1e3
 
@@ -144,6 +147,7 @@ class Blocks:
             if len(ratios) % 2:
                 slower_ms, faster_ms = self.ms(title, slower), self.ms(title, faster)
             else:
-                faster_ms, slower_ms = self.ms(title, faster), self.ms(title, slower)
+                faster_ms = self.ms(title, faster) if ratios else self.just_before(title, faster)
+                slower_ms = self.ms(title, slower)
             ratios.append(slower_ms / faster_ms)
         return statistics.geometric_mean(ratios)

@@ -82,12 +82,17 @@ class Decider:
     def _contenders(self, fixed: Config) -> list[Finalist]:
         taken = [each.source.run for each in self._finalists]
         bests = {best.run: best for best in filter(None, map(self._history.best, Tier))}
-        return [
+        fresh = [
             Finalist(best, best.trial.config, best.trial.peak_bytes)
             for run, best in bests.items()
             if best.trial.config and run not in taken
             if self._space.fixed_part(best.trial.config) == fixed
         ]
+        forecast, budget = self._explorer.forecast, self._explorer.budget
+        if len(self._finalists) + len(fresh) > 1 and not budget.allows(forecast.closing_s()):
+            # One that is verified is worth more than two that are not.
+            return [] if self._finalists else fresh[:1]
+        return fresh
 
     def _trim(self, finalist: Finalist, earlier: list[Finalist]) -> None:
         """An offer is weighed only by what it adds to the recommendation."""

@@ -18,6 +18,7 @@ _BLOCKS_PER_TRIAL = 2.5
 _TRACE_S, _STOP_S = 0.3, 0.5
 # Of a step, whatever its findings promise together.
 _LEAST_LEFT = 0.2
+_TO_SPARE = 1.15
 
 
 class Forecast:
@@ -44,10 +45,10 @@ class Forecast:
         return self._launch_s(step_ms) + self._blocks.seconds(step_ms)
 
     def closing_s(self, rounds: int = LOOKS[0]) -> float:
-        """The least that it takes to confirm and verify the best so far, or a winner to come."""
+        """What to keep back to confirm and verify the best so far, or a winner to come."""
         configs = self._finalists() or [{}]
         rounds_s = self._rounds_s(self._best_ms(), len(configs), rounds)
-        return rounds_s + self._launches_to_verify(configs) * self.verifying_s()
+        return _TO_SPARE * (rounds_s + self._launches_to_verify(configs) * self.verifying_s())
 
     def whole_s(self, most_trials: int) -> float:
         """All that is still to come, were the diagnosis right."""

@@ -13,6 +13,7 @@ from .options import Options
 # Two turns of a stall that comes every eighth step.
 _BASELINE_STEPS = 16
 _BASELINE_SECONDS = 2.0
+_SLOW_STEP_MS = 250.0
 _BLOCK_SECONDS, _BLOCK_STEPS = 0.12, (3, 12)
 # The first only starts the profiler up. They give the memory peak and the next diagnosis.
 _TRACED_STEPS = 2
@@ -54,8 +55,14 @@ def block_window(
     config: Config,
     to_beat_ms: float | None = None,
     traced: bool = False,
+    known_ms: float = 0.0,
 ) -> Window:
-    """A few steps, in whole periods of the baseline. Noise is met with more blocks, not longer."""
+    """A few steps, in whole periods of the baseline. Noise is met with more blocks, not longer.
+
+    `known_ms` is the step time of a config that has run before.
+    """
+    # A new reducer has its buckets from the second step on, or the third with a static graph.
+    brief = known_ms > _SLOW_STEP_MS and not config.get("static_graph")
     used = [(knob, config[knob.key]) for knob in knobs.used_by(config)]
     least_warmup = max((knob.least_warmup(value, baseline) for knob, value in used), default=0)
     # These may compile at any switch, and so must be seen to settle.
@@ -65,13 +72,13 @@ def block_window(
         options.warmup,
         options.steps,
         seconds=_BLOCK_SECONDS,
-        min_steps=_BLOCK_STEPS[0],
+        min_steps=_BLOCK_STEPS[0] - brief,
         max_steps=_BLOCK_STEPS[1],
         traced_steps=_TRACED_STEPS if traced else 0,
         traces_gpu=False,
         give_up_ms=to_beat_ms and CLEARLY_WORSE * to_beat_ms,
         period=period_of(baseline),
-        least_warmup=max(least_warmup, MIN_WARMUP),
+        least_warmup=max(least_warmup, MIN_WARMUP - brief),
         switched=not compiles,
         abandon_ms=_HOPELESS * to_beat_ms if to_beat_ms and not starts_slowly else None,
     )

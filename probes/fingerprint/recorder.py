@@ -23,7 +23,7 @@ from .parameters import Named, Parameters
 from .samples import Samples
 from .saves import describe_save
 from .seeding import fix_seeds
-from .sketch import sketch
+from .sketch import sketch, sketch_state
 from .straggler import plant_straggler
 from .streams import Streams
 
@@ -189,7 +189,8 @@ class Recorder:
         updates.append(update)
         if self._peers.rank == 0:
             # Other ranks' buffers are their own until DDP next broadcasts these.
-            update.buffers = _sketches(self._parameters.buffers())
+            buffers = self._parameters.buffers().items()
+            update.buffers = {name: sketch_state(tensor) for name, tensor in buffers}
             progress = status.Progress("comparing", len(updates), self._request.updates)
             status.report_progress(self._folder, progress)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import torch
 
 from .format import Save
-from .sketch import sketch
+from .sketch import sketch_state
 
 _DEPTH = 8
 
@@ -18,7 +18,7 @@ def describe_save(saved: object, update: int) -> Save:
         # Reading a subclass may start a collective.
         plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
         if plain and tensor.is_floating_point() and tensor.layout == torch.strided:
-            save.values[path] = sketch(tensor)
+            save.values[path] = sketch_state(tensor)
     return save
 
 

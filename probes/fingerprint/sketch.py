@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from . import private
-from .format import SIDE, pack
+from .format import SIDE, pack, unpack
 
 # Elements converted to float64 at a time, and rows or columns projected at a time.
 _BLOCK = 1 << 22
@@ -33,6 +33,14 @@ def sketch(tensor: torch.Tensor, scale: float = 1.0) -> tuple[str, str]:
             local, shape, offsets = torch.view_as_real(local), (*shape, 2), (*offsets, 0)
         *projections, squares = project(local, shape, offsets).tolist()
     return part, pack([*(value * scale for value in projections), squares * scale * scale])
+
+
+def sketch_state(tensor: torch.Tensor) -> tuple[str, str]:
+    """For a buffer, or what is saved. There an infinity is a value like any other, as in a mask."""
+    found = sketch(tensor)
+    if math.isfinite(unpack(found[1])[-1]) or tensor.layout != torch.strided:
+        return found
+    return sketch(tensor.nan_to_num(math.nan, 1.0, -1.0))
 
 
 def locate(tensor: Any) -> tuple[torch.Tensor, Shape, str]:

@@ -131,6 +131,25 @@ def test_a_declined_key_is_reported_as_such(verifier):
     assert "`precision`: TF32 needs a CUDA device" in result.verdict
 
 
+def test_a_mask_of_infinities_is_compared_like_any_buffer(jobs):
+    source = """
+        import argparse, torch
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--diagonal", type=int, default=1)
+        model = torch.nn.Linear(4, 4)
+        mask = torch.full((4, 4), -torch.inf).triu(parser.parse_args().diagonal)
+        model.register_buffer("mask", mask)
+        optimizer = torch.optim.Adam(model.parameters())
+        for step in range(8):
+            model(torch.ones(2, 4)).square().sum().backward()
+            optimizer.step()
+            torch.save(model.state_dict(), "model.pt")
+    """
+    verifier = Verifier(jobs.target(jobs.script(source), ranks=None), jobs.new_folder())
+    assert_passes(verifier.check({"fused_optimizer": True}), "exact")
+    assert not named(verifier.check({"script_args": {"diagonal": 2}}), "buffers").passed
+
+
 def test_a_script_that_fails_by_itself_proves_nothing(jobs):
     script = jobs.script("raise SystemExit('no data')")
 
