@@ -56,6 +56,9 @@ class Knob(ABC, Generic[Value]):
     switches: ClassVar[Part | None] = None
     # The parts in which no key can switch beside this one.
     holds: ClassVar[tuple[Part, ...]] = ()
+    # True if it draws no random numbers, and never changes when or how often a sample is made or
+    # a module is run. A search then verifies it with the draws fixed, which saves a launch.
+    leaves_draws: ClassVar[bool] = False
 
     @abstractmethod
     def check(self, value: object) -> None:

@@ -51,6 +51,9 @@ class Pair(abc.ABC):
         reference, run = self.reference_run(draws, start=start), self.changed_run(draws, start)
         if plain := self.without_floor(draws, start):
             return Comparison(reference, reference, run), plain
+        if reference.first_not_finite():
+            # This raises unless the runs differ before that, and only then can a floor matter.
+            self.checks(Comparison(reference, reference, run))
         repeat = self.reference_run(draws, 1, start)
         require_repeatable(reference, repeat)
         comparison = Comparison(reference, repeat, run)

@@ -74,7 +74,8 @@ class RunCache:
         """A GradScaler starts too high, and may skip every update that was asked for."""
         run = self.reference_run(draws)
         skipped = not run.ended and not any(step.has_gradient for step in run.steps)
-        if skipped and not self._outlasts_overflows:
+        # A scaler would have kept the weights finite.
+        if skipped and not (self._outlasts_overflows or run.first_not_finite()):
             self._outlasts_overflows = True
             self.updates += _HALVINGS
 

@@ -76,6 +76,8 @@ class Run:
     dropout_sites: list[list[DropoutSite]] | None = None
     # Rank 0's.
     idle_optimizers: int = 0
+    # Whether fixing the draws is known to have taken nothing but dropout out of the model.
+    only_dropout: bool = False
 
     @property
     def autocasts(self) -> bool:
@@ -115,6 +117,7 @@ def join(ranks: Sequence[Fingerprint]) -> Run:
         streams=[rank.streams for rank in ranks],
         dropout_sites=_dropout_sites(ranks),
         idle_optimizers=ranks[0].idle_optimizers,
+        only_dropout=all(rank.model_noise is False for rank in ranks),
     )
 
 

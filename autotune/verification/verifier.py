@@ -16,7 +16,7 @@ from ..reports.verification import Check, Verification
 from . import parts, streams, structure, verdicts
 from .numerics import Inconclusive
 from .pair import Pair, passes
-from .run_cache import Launch, RunCache
+from .run_cache import RunCache
 from .runner import NoReference, RunFailed, Runner
 from .runs import Run
 from .verdicts import Evidence
@@ -36,7 +36,7 @@ class _ConfigPair(Pair):
         return self._runs.config_run(self._config, draws, start, again)
 
 
-class _ConfigChecker:
+class ConfigChecker:
     """Checks configs against one reference."""
 
     def __init__(self, runs: RunCache) -> None:
@@ -176,7 +176,7 @@ class _ConfigChecker:
         return check
 
 
-class Verifier(_ConfigChecker):
+class Verifier(ConfigChecker):
     """Starts the runs itself."""
 
     def __init__(
@@ -212,32 +212,6 @@ class Verifier(_ConfigChecker):
             else:
                 return
         self._runs.reference = tried
-
-
-class SearchVerifier(_ConfigChecker):
-    """For a search, which starts the runs, and has the reference with fixed draws already.
-
-    A config that may change the draws is compared with that at once, so is never shown to be exact.
-    """
-
-    def __init__(self, launch: Launch, reference: Config) -> None:
-        super().__init__(RunCache(launch, reference, UPDATES))
-
-    def _judge(self, blank: Verification) -> Verification:
-        if self._starts_fixed(blank.config):
-            with contextlib.suppress(Inconclusive):
-                evidence = self._pair(blank.config).with_draws_fixed()
-                return verdicts.compared(blank, self._without_autocast(blank.config, evidence))
-        return super()._judge(blank)
-
-    def _starts_fixed(self, config: Config) -> bool:
-        if self._runs.to_react or "script_args" in config or not self._may_redraw(config):
-            return False
-        try:
-            self._runs.outlast_overflows("fixed")
-            return not any(self._runs.reference_run("fixed").streams)
-        except NoReference:
-            return False
 
 
 def verify(target: Target, config: Config, folder: Path, **options: Any) -> Verification:

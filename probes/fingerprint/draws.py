@@ -8,6 +8,7 @@ to `sampling`.
 import contextlib
 import itertools
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -33,10 +34,18 @@ _DROPOUTS = (
 _DROPOUT_P_POSITION = 4
 
 
-def pin(runtime: Runtime, draws: Draws, sites: DropoutSites | None) -> set[float]:
-    """Returns a set that gains each dropout rate that is asked for outside compiled graphs."""
+@dataclass
+class Removed:
+    """The chance that has been taken out of the model so far, outside compiled graphs."""
+
+    dropout_rates: set[float] = field(default_factory=set)
+    model_noise: bool = False
+
+
+def pin(runtime: Runtime, draws: Draws, sites: DropoutSites | None) -> Removed:
     isolate_compile_cache(runtime.patcher, draws)
-    rates: set[float] = set()
+    removed = Removed()
+    rates = removed.dropout_rates
 
     def note(function: str, rate: float, values: torch.Tensor) -> None:
         if not torch.compiler.is_compiling() and rate:
@@ -81,9 +90,9 @@ def pin(runtime: Runtime, draws: Draws, sites: DropoutSites | None) -> set[float
     runtime.patcher.wrap(torch.nn.RNNBase, "__init__", recurrent)
     # First, since `sampling` takes its patches off again when it sees a loader.
     if draws != "pinned":
-        model_noise.fix(runtime)
+        model_noise.fix(runtime, partial(setattr, removed, "model_noise", True))
     sampling.pin(runtime)
-    return rates
+    return removed
 
 
 def pin_loop(runtime: Runtime, draws: Draws) -> None:

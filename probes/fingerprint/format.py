@@ -126,6 +126,8 @@ class Fingerprint:
     ended: bool = False
     # The rates of the dropout that was turned off, unless torch.compile may have hidden some.
     dropout: list[float] | None = None
+    # Whether draws inside the model were replaced by a pattern. Known only where `dropout` is.
+    model_noise: bool | None = None
     # By update, if they were asked for.
     dropout_sites: list[list[DropoutSite]] | None = None
     saves: list[Save] = field(default_factory=list)

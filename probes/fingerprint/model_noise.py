@@ -6,6 +6,7 @@ pattern depends only on the position within a sample, and takes nothing from any
 
 import math
 import threading
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -21,8 +22,11 @@ from . import private
 _PERIOD, _STEP, _FIRST = 65536, 40503, 36045
 
 
-def fix(runtime: Runtime) -> None:
-    """From when the first optimizer is built: TorchScript has looked its functions up by then."""
+def fix(runtime: Runtime, on_draw: Callable[[], None]) -> None:
+    """From when the first optimizer is built: TorchScript has looked its functions up by then.
+
+    `on_draw` is not called for draws in compiled graphs.
+    """
     waiting = True
 
     def building(original: Function, /, *args: Any, **kwargs: Any) -> None:
@@ -30,17 +34,19 @@ def fix(runtime: Runtime) -> None:
         original(*args, **kwargs)
         if waiting:
             waiting = False
-            _replace(runtime)
+            _replace(runtime, on_draw)
 
     seams.OPTIMIZER_INIT.wrap(runtime.patcher, building)
 
 
-def _replace(runtime: Runtime) -> None:
+def _replace(runtime: Runtime, on_draw: Callable[[], None]) -> None:
     def replace(owner: object, name: str, fixed: Function) -> None:
         def drawing(original: Function, /, *args: Any, **kwargs: Any) -> Any:
             special = "out" in kwargs or kwargs.get("requires_grad")
             if special or not (torch.compiler.is_compiling() or _in_model(runtime)):
                 return original(*args, **kwargs)
+            if not torch.compiler.is_compiling():
+                on_draw()
             return fixed(*args, **{k: value for k, value in kwargs.items() if k != "generator"})
 
         runtime.patcher.wrap(owner, name, drawing)

@@ -69,7 +69,7 @@ class Recorder:
         self._sites = DropoutSites() if request.dropout_sites else None
         self._fingerprint.dropout_sites = [] if request.dropout_sites else None
         pinned = request.draws != "natural"
-        self._dropout = draws.pin(runtime, request.draws, self._sites) if pinned else None
+        self._removed = draws.pin(runtime, request.draws, self._sites) if pinned else None
 
     def attach(
         self, on_first_update: Callable[[Peers], object], on_complete: Callable[[Peers], object]
@@ -96,8 +96,9 @@ class Recorder:
         fingerprint.ended, fingerprint.arithmetic = ended, sorted(self._arithmetic)
         fingerprint.streams = self._streams.describe()
         fingerprint.idle_optimizers = len(self._idle_optimizers)
-        if self._dropout is not None and not compilations()[0]:
-            fingerprint.dropout = sorted(self._dropout)
+        if self._removed and not compilations()[0]:
+            fingerprint.dropout = sorted(self._removed.dropout_rates)
+            fingerprint.model_noise = self._removed.model_noise
         write_json(fingerprint_path(self._folder, fingerprint.rank), fingerprint)
 
     def _building_optimizer(

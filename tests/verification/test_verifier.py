@@ -2,6 +2,7 @@
 
 import pytest
 
+from autotune.knobs import KNOBS
 from autotune.verification import Verifier, verify
 from support.changes import ALSO_WRONG, EXACT, MERGED, TAGGER, WRONG, flag
 
@@ -171,6 +172,13 @@ class TestResampled:
 
     def test_the_same_draws_pass_as_exact(self, verifier):
         assert_passes(verifier(self.RANDOM).check({"defer_gradient_sync": True}), "exact")
+
+    def test_keys_that_claim_to_leave_the_draws_alone_do(self, verifier):
+        config = {key: knob.examples[0] for key, knob in KNOBS.items() if knob.leaves_draws}
+        # These are declined without a GPU.
+        del config["pin_memory"], config["non_blocking"]
+
+        assert_passes(verifier(self.RANDOM).check(config), "exact")
 
     @slow
     @pytest.mark.parametrize(

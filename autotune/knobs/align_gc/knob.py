@@ -19,6 +19,7 @@ _FULL = 2
 class AlignGc(Knob[bool]):
     key = "align_gc"
     switches = "step"
+    leaves_draws = True
     relieves = ("gc",)
 
     def check(self, value: object) -> None:

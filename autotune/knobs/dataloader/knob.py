@@ -185,6 +185,7 @@ class PinMemory(_LoaderKnob):
     examples = (True, False)
     # The copy to the device is in the script's own code, between the loader and the model.
     relieves = ("data", "other")
+    leaves_draws = True
 
     def check(self, value: object) -> None:
         check_switch(value)

@@ -18,6 +18,7 @@ _KEYS = ("bucket_cap_mb", "gradient_as_bucket_view", "static_graph")
 
 class _Argument(Knob[float]):
     switches = "reducer"
+    leaves_draws = True
 
     def check(self, value: object) -> None:
         check_switch(value)

@@ -31,6 +31,7 @@ _IN_FRAMEWORKS = {
 class DeferGradientSync(Knob[bool]):
     key = KEY
     switches = "step"
+    leaves_draws = True
     relieves = ("comm_transfer", "comm_wait")
 
     def check(self, value: object) -> None:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 class FusedOptimizer(ComputeSwitch):
     key = KEY
     switches = "step"
+    leaves_draws = True
     relieves = ("optimizer",)
     # The constructor's `fused=True` also takes over unscaling, and Lightning then refuses to clip.
     edit = "for group in optimizer.param_groups: group.update(fused=True)  # once it is built"

@@ -19,6 +19,7 @@ _IN_FRAMEWORKS = {
 class NonBlocking(Knob[bool]):
     key = "non_blocking"
     switches = "step"
+    leaves_draws = True
     # The copy is in the script's own code, between the loader and the model.
     relieves = ("data", "other")
 

@@ -1,0 +1,67 @@
+"""Verifies in as few launches as it can, since a search has the reference with fixed draws."""
+
+import contextlib
+
+from msgspec.structs import replace
+
+from .. import knobs
+from ..knobs.base import Config
+from ..reports.verification import Verification
+from . import parts, structure, verdicts
+from .numerics import Inconclusive
+from .run_cache import Launch, RunCache
+from .runner import NoReference
+from .runs import Run
+from .verifier import UPDATES, ConfigChecker
+
+
+def needs_own_draws(config: Config, reference: Run | None = None) -> bool:
+    """Whether fixed draws might hide what the config does. `reference` is a run with those."""
+    used, exact = knobs.used_by(config), knobs.effect_of(config) == "exact"
+    if "script_args" in config or any(knob.updates_to_react(config[knob.key]) for knob in used):
+        return True
+    if exact and not all(knob.leaves_draws for knob in used):
+        return True
+    if reference is None:
+        return False
+    if reference.first_not_finite() or (any(reference.streams) and parts.data_part(config)):
+        return True
+    # Dropout only changes values. Other noise may skip a layer, which its fixed pattern never does.
+    return exact and not reference.only_dropout
+
+
+class SearchVerifier(ConfigChecker):
+    """The search starts the runs. A config that may change the draws is never shown to be exact."""
+
+    def __init__(self, launch: Launch, reference: Config) -> None:
+        super().__init__(RunCache(launch, reference, UPDATES))
+
+    def _judge(self, blank: Verification) -> Verification:
+        config = blank.config
+        if self._starts_fixed(config):
+            self._seed_streams(config)
+            with contextlib.suppress(Inconclusive):
+                evidence = self._pair(config).with_draws_fixed()
+                result = verdicts.compared(blank, self._without_autocast(config, evidence))
+                return result if self._may_redraw(config) else replace(result, effect="exact")
+        return super()._judge(blank)
+
+    def _starts_fixed(self, config: Config) -> bool:
+        runs = self._runs
+        # What stands in for the script's own settings may change the draws too.
+        keys = {**runs.reference, **config}
+        try:
+            if needs_own_draws(keys) or needs_own_draws(keys, runs.reference_run("fixed")):
+                return False
+            runs.outlast_overflows("fixed")
+        except NoReference:
+            return False
+        return True
+
+    def _seed_streams(self, config: Config) -> None:
+        """The config leaves them alone, so one that gives other samples seeds itself."""
+        runs = self._runs
+        reference = runs.reference_run("fixed")
+        if any(reference.streams):
+            check = structure.samples(reference, runs.config_run(config, "fixed"))
+            runs.fixes_seeds |= bool(check and not check.passed)
