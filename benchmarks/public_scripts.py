@@ -1,6 +1,6 @@
 """Profile, search and run on public training scripts, whose files must stay as they are.
 
-    python benchmarks/public_scripts.py CHECKOUTS WORK [--only NAME...] [--resume]
+    python benchmarks/public_scripts.py CHECKOUTS WORK [--only NAME...] [--resume] [--estimates]
 
 CHECKOUTS holds your clones of the repositories below, each in a folder of its own name. WORK gets
 each script's data, logs and result. Prints a Markdown table, a row as each script ends.
@@ -85,6 +85,9 @@ def parse_options():
     parser.add_argument("--until", choices=STAGES, default=STAGES[-1], help="the last stage")
     parser.add_argument("--resume", action="store_true", help="skip scripts that worked in WORK")
     parser.add_argument("--table", action="store_true", help="only print the results in WORK")
+    parser.add_argument(
+        "--estimates", action="store_true", help="only set default searches beside their estimates"
+    )
     options = parser.parse_args()
     if options.repeats < 1:
         parser.error("--repeats must be at least 1")
@@ -102,8 +105,23 @@ def has_worked(result, options):
     return options.until in result.stages and result.trials == options.trials
 
 
+def print_estimates(options):
+    print_header("Script", "Launches", "First estimate", "Took", "Error", "Gain")
+    for name in options.only:
+        folder = options.work / f"{name}.estimate"
+        found = Trial(JOBS[name], options.checkouts, folder, None, 1).search_endless()
+        estimate_s, wall_s = found["estimate_s"], found["wall_s"]
+        times = f"{estimate_s:.0f} s", f"{wall_s:.0f} s", f"{estimate_s / wall_s - 1:+.0%}"
+        best = found["offered"] or found["recommended"]
+        gain = f"{best['speedup']:.2f}x" if best["config"] else "None"
+        print_row(name, found["launches"], *times, gain)
+
+
 def main():
     options = parse_options()
+    if options.estimates:
+        print_estimates(options)
+        return
     print_header(*COLUMNS)
     failed = False
     for name in options.only:

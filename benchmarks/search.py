@@ -139,20 +139,21 @@ def honesty(options):
     """The values that are tried change nothing: this model has one bucket under each."""
     workload = Workload("examples/image_classifier.py --steps 3000")
     tuning = "--knobs", "bucket_cap_mb", "--tune", "bucket_cap_mb=26,27,28", "--steps", 4
-    claims = collections.Counter()
+    claims, errors = collections.Counter(), []
     for seed in range(options.first_seed, options.first_seed + options.searches):
         where = "beside a drifting load" if seed % 2 else "alone"
         with drifting_load(seed) if seed % 2 else contextlib.nullcontext():
             result = document(workload, "search", "--seed", seed, *tuning)
         claims[where] += bool(result["recommended"]["config"] or result["offered"])
+        errors.append(abs(result["estimate_s"] / result["wall_s"] - 1))
         best = result["trials"][0]["step_ms"] / min(each["step_ms"] for each in result["trials"])
         times = f"{result['wall_s']:.0f} s (estimate {result['estimate_s']:.0f} s)"
         print(
             f"Seed {seed}, {where}, {times}, best trial {best:.2f}x: {result['verdict']}",
             flush=True,
         )
-    print_header("Searches", *(f"Claims {where}" for where in claims))
-    print_row(options.searches, *claims.values())
+    print_header("Searches", *(f"Claims {where}" for where in claims), "Estimate within 30%")
+    print_row(options.searches, *claims.values(), sum(error <= 0.3 for error in errors))
 
 
 def memory(options):

@@ -82,6 +82,7 @@ class Data(Observer):
         # The iterator that is being asked for a batch, and its sizes or those of one that starts.
         self._fetcher: object = None
         self._drawn: deque[int] | None = None
+        self._has_drawn = False
         self._restarts: list[int] = []
         self._timing = False
         self.subscribe(["data"], self._fetching, self._fetched)
@@ -102,7 +103,8 @@ class Data(Observer):
     def start(self) -> None:
         self._timing = True
         for loader in self._loaders.values():
-            loader.record.batches, loader.record.fetch_ms = 0, 0.0
+            loader.record.batches = loader.record.drained_batches = 0
+            loader.record.fetch_ms = 0.0
             self._read_workers(loader)
             loader.cpu_s = loader.wait_ms = 0.0
 
@@ -151,7 +153,7 @@ class Data(Observer):
             dataset = getattr(call.subject, "dataset", call.subject)
             loader = _Loader(len(self._loaders), _describe(call.subject), dataset)
             self._loaders[label] = loader
-        self._current = loader
+        self._current, self._has_drawn = loader, False
         self._pending.fetching(call)
         self._fetcher = None if call.label == "iter" else call.args[0]
         self._drawn = deque() if self._fetcher is None else self._sizes.get(self._fetcher)
@@ -173,6 +175,7 @@ class Data(Observer):
         if not call.returned:
             return
         record.batches += 1
+        record.drained_batches += bool(record.batches_per_epoch) and not self._has_drawn
         loader.position += 1
         # A pass of one batch is a peek at the data, not an epoch.
         if loader.position == 2 and loader.sampler_epoch is not None:
@@ -215,6 +218,7 @@ class Data(Observer):
             return
         # The dataset may draw from a loader of its own.
         own = self._fetcher is None or args[0] is self._fetcher
+        self._has_drawn |= own
         sizes = self._drawn if own else self._sizes.get(args[0])
         if sizes is not None and (type(indices) is list or isinstance(indices, Sized)):
             sizes.append(len(indices))

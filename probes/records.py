@@ -89,6 +89,8 @@ class LoaderRecord:
     batches: int = 0
     fetch_ms: float = 0.0
     cpu_ms: float | None = None
+    # Of those batches, the last of an epoch, in whose place the workers got nothing to load.
+    drained_batches: int = 0
     # The time for which the workers were ready to run, and had no core.
     core_wait_ms: float | None = None
     # For the first batches: a digest of the indices, and one of each tensor.

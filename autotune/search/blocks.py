@@ -8,8 +8,16 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from ..knobs.common.values import keeps_ahead, training_loaders
+from ..probes.schedule import Window
 from ..reports.summary import Summary
-from .objective import block_steps, block_window, period_of, queued_steps, step_series
+from .objective import (
+    block_steps,
+    block_window,
+    has_long_epochs,
+    period_of,
+    queued_steps,
+    step_series,
+)
 from .options import Options
 from .space import MIN_GAIN, Space, identity, margin_over
 from .trial_runner import Config, Measurement, TrialRunner
@@ -22,9 +30,13 @@ _TO_BEAR_OUT, _TO_OVERTURN = 1.2, 2.0
 _MOST_PAIRS = 4, 12
 # Until blocks have shown how far they differ, stretches of the baseline stand in for them.
 _STEPS_A_STRETCH, _LEAST_FIRST_GAP = 4, 0.03
+# A gap between blocks counts for at most this many medians, and a ratio lies at most this many
+# standard deviations of a block from the median ratio.
+_STRAY_GAP, _STRAY_RATIO = 3.0, 2.0
 # Once the script has ended this many launches, only the pairs that are needed are timed: while
 # exploring, and while confirming.
 _MOST_SCRIPT_ENDS = 2, 4
+_TRIES_PAST_AN_EPOCH = 2
 # For a switch, and for the ranks' records to be analysed.
 _OVERHEAD_S = 0.1
 
@@ -67,13 +79,24 @@ class Blocks:
         known_ms = min((block.ms for block in self.of(config)), default=0.0)
         window = block_window(self._options, self._baseline, config, to_beat_ms, traced, known_ms)
         window.keeps_workers = config in self._fed and not traced
-        measured = self._runner.measure(title, config, self._space.fixed_part(config), window)
+        measured = self._within_an_epoch(title, config, window)
         if measured.gave_up and (measured.step_ms or math.inf) < (window.give_up_ms or 0):
             # It only started slowly, and the few steps since may have been fed from a queue.
             again = self.measure(title, config, traced=traced)
             again.compile_ms = measured.compile_ms or again.compile_ms
             return again
         self.add(config, measured)
+        return measured
+
+    def _within_an_epoch(self, title: str, config: Config, window: Window) -> Measurement:
+        """The last steps of a long epoch wait for no worker, and share no core with one."""
+        fixed = self._space.fixed_part(config)
+        measured = self._runner.measure(title, config, fixed, window)
+        for _ in range(_TRIES_PAST_AN_EPOCH if has_long_epochs(self._baseline) else 0):
+            if measured.drained and measured.summary and not measured.cut_short:
+                compile_ms = measured.compile_ms
+                measured = self._runner.measure(title, config, fixed, window)
+                measured.compile_ms = compile_ms or measured.compile_ms
         return measured
 
     def add(self, config: Config, measured: Measurement) -> None:
@@ -102,6 +125,21 @@ class Blocks:
             raise Unusable(config, measured)
         return measured.step_ms
 
+    def in_turn(self, title: str, configs: list[Config]) -> list[float]:
+        """A block of each. Where the script ends in between, the first ones are timed again."""
+        found = [(self.ms(title, config), self._runner.launches) for config in configs]
+        return [
+            ms if launch == found[-1][1] else self.ms(title, config)
+            for config, (ms, launch) in zip(configs, found, strict=True)
+        ]
+
+    def can_switch(self) -> bool:
+        """Whether a job is running that can take the script's own settings."""
+        last = self.timed[-1] if self.timed else None
+        return bool(
+            last and self._runner.runs(last.launch) and not self._space.fixed_part(last.config)
+        )
+
     def just_before(self, title: str, config: Config) -> float:
         """The running job's last block if it is this config's, or else a new one."""
         last = self.timed[-1] if self.timed else None
@@ -120,9 +158,15 @@ class Blocks:
                 launches[block.launch].append(block.ms)
         return {launch: statistics.geometric_mean(each) for launch, each in launches.items()}
 
+    def typical(self, ratios: list[float]) -> float:
+        """Their geometric mean, with those of stray blocks drawn in towards the median."""
+        logs = list(map(math.log, ratios))
+        middle, most = statistics.median(logs), _STRAY_RATIO * self.noise()
+        return math.exp(statistics.fmean(min(max(x, middle - most), middle + most) for x in logs))
+
     def is_open(self, ratios: list[float], margin: float, gains: bool) -> bool:
         """Wald's sequential test between no gain and twice the margin. We expect `gains`."""
-        lead = sum(math.log(ratio / margin) for ratio in ratios) * (1 if gains else -1)
+        lead = len(ratios) * math.log(self.typical(ratios) / margin) * (1 if gains else -1)
         return -_TO_OVERTURN < lead * math.log(margin) / self.noise() ** 2 < _TO_BEAR_OUT
 
     def is_clear(self, ratio: float, margin: float) -> bool:
@@ -149,17 +193,19 @@ class Blocks:
             key = identity(block.config), block.launch
             gaps += [math.log(block.ms / last[key])] if key in last else []
             last[key] = block.ms
-        # From the mean distance, which one hiccup moves less than it would the squares.
-        return statistics.fmean(map(abs, gaps)) * math.sqrt(math.pi) / 2
+        # From the mean distance, which stray blocks move less than they would the squares.
+        most = max(_STRAY_GAP * statistics.median_high(map(abs, gaps)), _LEAST_FIRST_GAP)
+        return statistics.fmean(min(abs(gap), most) for gap in gaps) * math.sqrt(math.pi) / 2
 
     def seconds(self, step_ms: float, traced: bool = False) -> float:
-        """What a block of such steps takes."""
+        """What a block of such steps takes, with its share of a new launch if the script ends."""
         window = block_window(
             self._options, self._baseline, {}, None, traced, 0 if traced else step_ms
         )
         if traced or not self._fed:
             window.least_warmup = max(window.least_warmup, math.ceil(queued_steps(self._baseline)))
-        return _OVERHEAD_S + block_steps(window, step_ms) * step_ms / 1e3
+        own_s = _OVERHEAD_S + block_steps(window, step_ms) * step_ms / 1e3
+        return own_s * (1 + (self._runner.startup_s or 0) / max(self._runner.script_s, own_s))
 
     def ratios(
         self,

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 
 # To end the last launch and write the result.
 _WRAP_UP_S, _WRAP_UP_SHARE = 2.0, 0.1
-# How far blocks that only settle a doubt may take a search past its first estimate.
-_OVER_ESTIMATE = 1.25
+# In first estimates: up to where runners-up and a narrower interval are worth their time, more
+# trials and pairs, and more rounds for a gain that is in doubt.
+_EARLY, _ON_TIME, _LATE = 0.85, 1.05, 1.25
 
 
 class OutOfTime(Exception):
@@ -35,7 +36,13 @@ class Budget:
         """What the first estimate leaves for repeats, beside the work that is still needed."""
         if self.estimate_s is None:
             return math.inf
-        return _OVER_ESTIMATE * self.estimate_s - self.spent_s() - needed_s
+        return _ON_TIME * self.estimate_s - self.spent_s() - needed_s
+
+    def is_early(self, needed_s: float = 0.0) -> bool:
+        return self.spent_s() + needed_s < _EARLY * (self.estimate_s or 0)
+
+    def is_late(self, needed_s: float) -> bool:
+        return self.spent_s() + needed_s > _LATE * (self.estimate_s or math.inf)
 
     def allows(self, seconds: float) -> bool:
         self.ran_out |= self.left_s() <= seconds

@@ -9,18 +9,20 @@ from ..reports.units import format_config, format_ms
 from .blocks import CLEAR_GAIN, Unusable
 from .consent import Tier
 from .exploring import Explorer
-from .intervals import LOOKS, Ratio, paired, unpaired
+from .intervals import FEWEST_ROUNDS, MOST_ROUNDS, USUAL_ROUNDS, Ratio, paired, unpaired
 from .journal import Entry
 from .memory_model import least_bytes
 from .space import MIN_GAIN, choice_of, margin_over
 from .trial_runner import Config
 
 _WEIGHING = "Weighing each change"
-# About half of an interval, in standard errors.
-_ERRORS_TO_PROVE = 2.7
-# A finalist is given up when it is this many of them short of a gain that could be proven:
-# sooner, if more rounds would overrun the first estimate.
-_ERRORS_TO_GIVE_UP, _ERRORS_WHEN_LATE = 1.5, 0.5
+# A gain can be proven if it is this many standard errors after this many rounds.
+_ERRORS_TO_PROVE, _ROUNDS_TO_PROVE = 2.7, 48
+# A config is given up when it is this many of them short of a gain that could be proven: sooner,
+# if more rounds would overrun the first estimate. A runner-up must then be beyond that gain.
+_ERRORS_TO_GIVE_UP, _ERRORS_WHEN_LATE, _ERRORS_OF_A_LATE_RUNNER_UP = 2.0, 0.5, -0.5
+# They share one finalist's chance of a false gain.
+_MOST_RUNNERS_UP = 5
 _COLD_WITHIN = 1.25
 _MOST_LAUNCHES_EACH = 3
 
@@ -36,6 +38,8 @@ class Finalist:
     step_ms: float | None = None
     baseline_ms: float | None = None
     ratio: Ratio | None = None
+    # Whether its trial did not lead, and was only too noisy to rule a gain out.
+    runner_up: bool = False
 
     @property
     def wins(self) -> bool:
@@ -74,7 +78,7 @@ class Confirmer:
             ratios = self._weigh(config, without)
             if not ratios:
                 continue
-            worth = statistics.geometric_mean(ratios)
+            worth = self._blocks.typical(ratios)
             # Where noise leaves it open, it costs less to keep an idle change than to lose a gain.
             spared = margin == MIN_GAIN and self._blocks.is_open(ratios, margin, gains=True)
             if worth >= (1 if spared else margin):
@@ -99,7 +103,7 @@ class Confirmer:
         if apart or not (self._has_time() and self._fits(config)):
             return
         ratios = self._weigh(offer.config, config)
-        if ratios and statistics.geometric_mean(ratios) < margin_over(config, offer.config):
+        if ratios and self._blocks.typical(ratios) < margin_over(config, offer.config):
             offer.config, offer.peak_bytes = config, self._peak(config)
 
     def drop(self, finalist: Finalist, name: str) -> None:
@@ -111,19 +115,41 @@ class Confirmer:
     def in_pairs(self, finalists: list[Finalist]) -> None:
         """Fill in their speed-ups, from new blocks in turn with the baseline's."""
         times: dict[Finalist | None, list[float]] = {None: [], **{each: [] for each in finalists}}
-        for number in range(1, LOOKS[-1] + 1):
+        noise = self._blocks.noise()
+        for number in range(1, MOST_ROUNDS + 1):
             # Forth and back, so that nobody always runs first.
-            for each in list(times)[:: 1 if number % 2 else -1]:
-                config = each.config if each else self._own
-                times[each].append(self._blocks.ms(f"Confirming, round {number}", config))
+            order = list(times)[:: 1 if number % 2 else -1]
+            configs = [each.config if each else self._own for each in order]
+            timed = self._blocks.in_turn(f"Confirming, round {number}", configs)
+            for each, ms in zip(order, timed, strict=True):
+                times[each].append(ms)
             for finalist in filter(None, list(times)) if number > 1 else ():
-                finalist.ratio = paired(times[None], times[finalist])
+                share = 1 / _MOST_RUNNERS_UP if finalist.runner_up else 1
+                finalist.ratio = paired(times[None], times[finalist], noise, share)
                 finalist.step_ms = statistics.geometric_mean(times[finalist])
                 finalist.baseline_ms = statistics.geometric_mean(times[None])
-                if number in LOOKS and self._is_settled(finalist, number):
+                if number >= FEWEST_ROUNDS and self._is_settled(finalist, number):
                     del times[finalist]
-            if len(times) == 1 or (number >= LOOKS[0] and not self._has_time_for_a_round()):
+            if len(times) == 1 or (number >= FEWEST_ROUNDS and not self._has_time_for_a_round()):
                 return
+
+    def runners_up(self, refuted: list[Finalist]) -> list[Finalist]:
+        """Single changes that noise has left open. They get the time that was kept to verify."""
+        blocks, budget, own = self._blocks, self._budget, self._history.entries[0].trial
+        if self._history.must_change or not (blocks.can_switch() and blocks.are_cheap()):
+            return []
+        needed_s = self._explorer.forecast.closing_s(FEWEST_ROUNDS * _MOST_RUNNERS_UP)
+        if not budget.is_early() or budget.left_s() < needed_s:
+            return []
+        found, taken = [], [each.config for each in refuted]
+        for entry in self._history.ranked():
+            config, pairs = entry.trial.config, len(blocks.of(entry.trial.config))
+            if len(choice_of(config)) != 1 or config in taken or self._space.fixed_part(config):
+                continue
+            speedup = (own.step_ms or 0) / (entry.trial.step_ms or 1)
+            if pairs and self._may_gain(speedup, pairs, _ERRORS_TO_GIVE_UP):
+                found.append(Finalist(entry, config, entry.trial.peak_bytes, runner_up=True))
+        return found[:_MOST_RUNNERS_UP]
 
     def check_cold(self, finalist: Finalist, others: list[Finalist]) -> None:
         """After its verification, whose cold start must bear out the running job's figure."""
@@ -187,23 +213,36 @@ class Confirmer:
         return found | self._blocks.by_launch(self._own)
 
     def _is_settled(self, finalist: Finalist, rounds: int) -> bool:
-        ratio = finalist.ratio
+        ratio, budget = finalist.ratio, self._budget
         assert ratio is not None
         plain = ratio.estimate > CLEAR_GAIN and ratio.low**2 > ratio.estimate
-        if self._history.must_change or (finalist.wins and (plain or rounds > LOOKS[0])):
+        if self._history.must_change or plain:
             return True
-        # The gain that the last round could prove, and the most that this one is likely to be.
+        if not self._may_gain(ratio.estimate, rounds, _ERRORS_TO_GIVE_UP):
+            return True
+        if rounds < USUAL_ROUNDS and not finalist.runner_up:
+            return False
+        if not self._blocks.are_cheap(to_confirm=True):
+            return True
+        needed_s = self._explorer.forecast.closing_s(rounds=1)
+        if finalist.wins:
+            # At the round that first proves it, a gain is likely to look larger than it is.
+            return ratio.estimate < MIN_GAIN * ratio.low or not budget.is_early(needed_s)
+        if finalist.runner_up:
+            likely = self._may_gain(ratio.estimate, rounds, _ERRORS_OF_A_LATE_RUNNER_UP)
+            return budget.left_s() <= needed_s or not (likely or budget.is_early())
+        on_time = budget.is_early() or not budget.is_late(needed_s)
+        return not (on_time or self._may_gain(ratio.estimate, rounds, _ERRORS_WHEN_LATE))
+
+    def _may_gain(self, speedup: float, pairs: int, errors: float) -> bool:
+        """Whether so many standard errors more would be a gain that could be proven."""
         spread = self._blocks.noise() * math.sqrt(2)
-        provable = max(MIN_GAIN, math.exp(_ERRORS_TO_PROVE * spread / math.sqrt(LOOKS[-1])))
-        # The next look takes as many rounds again.
-        late = self._budget.spare_s(self._explorer.forecast.closing_s(rounds)) < 0
-        errors = _ERRORS_WHEN_LATE if late and rounds > LOOKS[0] else _ERRORS_TO_GIVE_UP
-        promising = ratio.estimate * math.exp(errors * spread / math.sqrt(rounds)) > provable
-        return not (promising and (rounds == LOOKS[0] or self._blocks.are_cheap(to_confirm=True)))
+        provable = max(MIN_GAIN, math.exp(_ERRORS_TO_PROVE * spread / math.sqrt(_ROUNDS_TO_PROVE)))
+        return speedup * math.exp(errors * spread / math.sqrt(pairs)) > provable
 
     def _weigh(self, config: Config, other: Config) -> list[float]:
         """The config's speed-ups over the other. There are none if the other does not run."""
-        spare_s = self._budget.spare_s(self._explorer.forecast.closing_s(LOOKS[1]))
+        spare_s = self._budget.spare_s(self._explorer.forecast.closing_s(USUAL_ROUNDS))
         try:
             return self._blocks.ratios(_WEIGHING, other, config, self._has_time, spare_s)
         except Unusable as error:

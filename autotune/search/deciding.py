@@ -55,6 +55,7 @@ class Decider:
                 self._settle(fixed)
             for best in self._history.bests():
                 self._settle(self._space.fixed_part(best.trial.config))
+            self._look_again()
             if self._choose():
                 break
         else:
@@ -64,20 +65,23 @@ class Decider:
     def _settle(self, fixed: Config) -> None:
         """Trim and confirm each tier's best, where a launch with these keys can run it."""
         while fresh := self._contenders(fixed):
-            current = None
-            try:
-                for index, current in enumerate(fresh):
-                    self._trim(current, [*self._finalists, *fresh[:index]])
-                known = [{}, *(each.config for each in self._finalists)]
-                configs = [each.config for each in fresh]
-                new = [f for i, f in enumerate(fresh) if f.config not in [*known, *configs[:i]]]
-                self._closed += [each for each in fresh if each not in new]
-                if new and not fixed and not self._explorer.baseline.environment.config:
-                    self._confirmer.in_pairs(new)
-                self._finalists += fresh
-            except Unusable as error:
-                failed = next((each for each in fresh if each.config == error.config), current)
-                self._explorer.rule_out(error, failed.source if failed else None)
+            self._confirm(fresh, fixed)
+
+    def _confirm(self, fresh: list[Finalist], fixed: Config) -> None:
+        current = None
+        try:
+            for index, current in enumerate(fresh):
+                self._trim(current, [*self._finalists, *fresh[:index]])
+            known = [{}, *(each.config for each in self._finalists)]
+            configs = [each.config for each in fresh]
+            new = [f for i, f in enumerate(fresh) if f.config not in [*known, *configs[:i]]]
+            self._closed += [each for each in fresh if each not in new]
+            if new and not fixed and not self._explorer.baseline.environment.config:
+                self._confirmer.in_pairs(new)
+            self._finalists += fresh
+        except Unusable as error:
+            failed = next((each for each in fresh if each.config == error.config), current)
+            self._explorer.rule_out(error, failed.source if failed else None)
 
     def _contenders(self, fixed: Config) -> list[Finalist]:
         taken = [each.source.run for each in self._finalists]
@@ -92,6 +96,21 @@ class Decider:
             # One that is verified is worth more than two that are not.
             return [] if self._finalists else fresh[:1]
         return fresh
+
+    def _look_again(self) -> None:
+        """Once, and only if there is nothing to verify."""
+        if any(each.wins or each.runner_up or not each.ratio for each in self._finalists):
+            return
+        runners_up = self._confirmer.runners_up(self._finalists)
+        self._confirm(runners_up, {})
+        for each in runners_up:
+            if each.wins and each.ratio:
+                # A search that goes on from the journal must see it lead.
+                own_ms = self._history.entries[0].trial.step_ms or 0
+                each.source.trial.step_ms = own_ms / each.ratio.estimate
+                self._explorer.amend(each.source)
+            else:
+                self._closed.append(each)
 
     def _trim(self, finalist: Finalist, earlier: list[Finalist]) -> None:
         """An offer is weighed only by what it adds to the recommendation."""

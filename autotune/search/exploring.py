@@ -24,7 +24,7 @@ from .trial_runner import Config, Measurement, TrialRunner
 
 _TIMEOUT_S, _TIMEOUT_IN_BASELINES = 60.0, 10
 # Where a block is quick, the baseline is timed this many times more.
-_QUICK_BLOCK_S, _NOISE_BLOCKS = 1.0, 3
+_QUICK_BLOCK_S, _NOISE_BLOCKS = 1.0, 6
 
 
 class Explorer:

@@ -2,24 +2,24 @@
 
 import itertools
 
-from .. import knobs
 from ..verification import streams
+from ..verification.search_verifier import needs_own_draws
 from ..verification.verifier import UPDATES
 from .blocks import Blocks
 from .consent import Tier
 from .history import History
-from .intervals import LOOKS
+from .intervals import FEWEST_ROUNDS, USUAL_ROUNDS
 from .proposals import Proposer
 from .space import Space, choice_of
 from .trial_runner import Config, TrialRunner
 
-# To confirm a small gain, for each pair that the noise costs a trial.
-_ROUNDS_PER_PAIR = 3
 # To export and read a trace, and to end a launch.
 _TRACE_S, _STOP_S = 0.3, 0.5
 # Of a step, whatever its findings promise together.
 _LEAST_LEFT = 0.2
 _TO_SPARE = 1.15
+# Findings that promise this share of the step are taken to yield a gain.
+_SURE_SAVING = 0.1
 # Beside the config's own: the reference twice, to see whether its order repeats, and both epochs.
 _STREAM_LAUNCHES = 4
 
@@ -47,7 +47,7 @@ class Forecast:
         step_ms = step_ms or self._best_ms()
         return self._launch_s(step_ms) + self._blocks.seconds(step_ms)
 
-    def closing_s(self, rounds: int = LOOKS[0]) -> float:
+    def closing_s(self, rounds: int = FEWEST_ROUNDS) -> float:
         """What to keep back to confirm and verify the best so far, or a winner to come."""
         configs = self._finalists() or [{}]
         rounds_s = self._rounds_s(self._best_ms(), len(configs), rounds)
@@ -67,15 +67,17 @@ class Forecast:
         step_ms = self._best_ms() * max(1 - saved, _LEAST_LEFT)
         apart = list(itertools.islice(self._proposer.launches(sampled=False), left))
         names = set(self._proposer.relevant(summary, launches=True))
-        switched = len(names - tried) + len(remedies) + self._proposer.patience_left(len(names))
+        # The sampler often runs out of mixes before it does of patience.
+        sampled = self._proposer.patience_left(len(names)) / 2
+        switched = len(names - tried) + len(remedies) + sampled
         trials = min(switched, left - len(apart)) if self._space.switches else 0
         wanted = {key: value for each in remedies for key, value in each.config.items()}
         configs = [*(self._finalists() or [wanted]), *apart[:1]]
         weighing_s = len(wanted) * 2 * self._blocks.seconds(step_ms) * (len(wanted) > 1)
         pairs = self._blocks.usual_pairs()
-        # Without a finding, there is an even chance of a small gain, which takes more rounds.
-        sure = bool(wanted or self._finalists())
-        rounds = max(pairs, LOOKS[0]) if sure else max(_ROUNDS_PER_PAIR * pairs, LOOKS[1])
+        # Without a clear finding, there is an even chance of a small gain, which takes more rounds.
+        sure = bool(saved >= _SURE_SAVING or self._finalists())
+        rounds = max(pairs, FEWEST_ROUNDS) if sure else USUAL_ROUNDS * pairs
         rounds_s = self._rounds_s(step_ms, 1, rounds)
         launches = self._launches_to_verify(configs) * (1 if sure else 0.5) + len(apart)
         exploring_s = trials * self._trial_s(step_ms, pairs) + weighing_s
@@ -95,10 +97,12 @@ class Forecast:
         return [best.trial.config for best in self._history.bests() if best.trial.config]
 
     def _launches_to_verify(self, configs: list[Config]) -> int:
-        # An exact config is compared under the script's own draws, with a reference of its own.
         verified = [entry.trial.config for entry in self._history.entries if entry.verification]
-        exact = any(knobs.effect_of(each) == "exact" for each in configs if each not in verified)
-        return len(configs) + exact + all(map(self._space.fixed_part, configs))
+        reference, left = self._runner.reference, [c for c in configs if c and c not in verified]
+        own_draws = any(needs_own_draws(each, reference) for each in left)
+        # A stream that seeds itself takes two launches more, and about every other one does.
+        stream = bool(left and reference and any(reference.streams))
+        return len(configs) + own_draws + stream + all(map(self._space.fixed_part, configs))
 
     def _trial_s(self, step_ms: float, pairs: float = 1) -> float:
         """Every other trial needs a block of the rival before its first pair."""

@@ -120,6 +120,11 @@ def period_of(summary: Summary, config: Config) -> int:
     return 1
 
 
+def has_long_epochs(summary: Summary) -> bool:
+    """Too long for a block to time whole ones."""
+    return (_steps_per_epoch(summary) or 0) > _LONGEST_PERIOD
+
+
 def queued_steps(summary: Summary) -> float:
     """How many steps the workers' full queue can feed."""
     loaders = (loader for loader in summary.ranks[0].loaders if loader.trains)

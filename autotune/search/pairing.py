@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import statistics
 from collections.abc import Callable
 
 from ..reports.search import Trial
@@ -44,7 +43,7 @@ class Pairing:
                 if not (is_open and pairs < most and self._has_time()):
                     break
             before_ms, measured = after_ms, blocks.measure(title, config, after_ms)
-        ratio = statistics.geometric_mean(ratios)
+        ratio = blocks.typical(ratios)
         if ratio * CLEARLY_WORSE >= 1 and first.peak_bytes is None and not first.cut_short:
             # It has given up without a trace, and so without a memory peak.
             compile_ms, first = first.compile_ms, blocks.measure(title, config, traced=True)

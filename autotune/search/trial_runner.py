@@ -3,10 +3,11 @@
 import contextlib
 import dataclasses
 import itertools
+import math
 import shutil
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,8 @@ Config = dict[str, Any]
 
 _REFERENCE = Request(UPDATES, "fixed")
 _FEWEST_BASELINE_STEPS = 6
+# Of a block's batches.
+_MOST_DRAINED = 0.25
 
 
 @dataclass
@@ -51,6 +54,8 @@ class Measurement:
     cut_short: bool = False
     # Whether its first steps were so slow that only a few were timed.
     gave_up: bool = False
+    # Whether it lay at the end of an epoch, where the workers have nothing left to load.
+    drained: bool = False
     compile_ms: float | None = None
     # After a failure: the log, from the search's folder, and its end.
     log: str | None = None
@@ -69,6 +74,7 @@ class Measurement:
 class _Live:
     job: RunningJob
     fixed: Config
+    began: float = field(default_factory=time.monotonic)
     blocks: int = 0
     # All that torch.compile has taken in it so far.
     compile_ms: float = 0.0
@@ -92,6 +98,8 @@ class TrialRunner(Launcher):
         self.startup_s: float | None = None
         # How many launches the script has ended by itself.
         self.script_ends = 0
+        # How long the last of them trained.
+        self.script_s = math.inf
         # What the scratch layer has had to say about any of the runs.
         self.notes: dict[str, None] = {}
         self._folder, self._budget, self._on_progress = folder.resolve(), budget, on_progress
@@ -152,6 +160,11 @@ class TrialRunner(Launcher):
         timed = self._read(Measurement(self.launches), folder, dict(config)) if window else None
         return read_run(folder), timed if timed and timed.summary and not timed.cut_short else None
 
+    @property
+    def reference(self) -> Run | None:
+        """The fingerprint that the first launch took."""
+        return self._reference[1] if self._reference else None
+
     def runs(self, launch: int) -> bool:
         return self._live is not None and launch == self.launches
 
@@ -189,6 +202,8 @@ class TrialRunner(Launcher):
                 self._budget.require()
             measured.failure, measured.cut_short = outcome.failure, not outcome.failure
             self.script_ends += measured.cut_short
+            if measured.cut_short and measured.switched:
+                self.script_s = time.monotonic() - live.began - (self.startup_s or 0)
         if not (measured.failure or (measured.cut_short and measured.switched)):
             self._read(measured, folder, config)
         if measured.summary:
@@ -224,6 +239,8 @@ class TrialRunner(Launcher):
             records = read_records(folder)
             measured.cut_short = any(record.cut_short for record in records)
             measured.gave_up = any(record.gave_up for record in records)
+            loaders = (each for record in records for each in record.loaders if each.trains)
+            measured.drained = any(e.drained_batches > _MOST_DRAINED * e.batches for e in loaders)
             measured.failure = first_decline(records)
             if not measured.failure:
                 environment = Environment(command=self.target.arguments(), config=config)

@@ -27,6 +27,8 @@ class Job(NamedTuple):
     make_data: Callable[[Path], None]
     # None if the script prints nothing while it trains. The whole command is then timed.
     clock: Callable[[list[clocks.Line]], float | None] | None
+    # Flags with which it outlasts any search, as a real job does.
+    endless: str = ""
     ranks: int = 1
     # What the script expects in its working folder, by the name that it expects.
     links: Mapping[str, str] = {}
@@ -59,6 +61,7 @@ JOBS = {
         --gradient_accumulation_steps=16 --max_iters=150 --eval_interval=50 --eval_iters=2""",
         data.token_files,
         clocks.printed_steps(r"^iter \d+: .* time ([\d.]+)ms"),
+        endless="--max_iters=100000",
         ranks=2,
         links={"configurator.py": "{checkout}/configurator.py"},
         remark="CPU shim",
@@ -70,6 +73,7 @@ JOBS = {
         --trainer.batch_size=8 --trainer.max_iters=120""",
         data.characters,
         clocks.printed_steps(r"^iter_dt ([\d.]+)ms"),
+        endless="--trainer.max_iters=100000",
         links={"input.txt": "{data}/input.txt"},
         python_path="{checkout}",
     ),
@@ -78,6 +82,7 @@ JOBS = {
         "{checkout}/mnist/main.py --epochs 2 --log-interval 1 --save-model",
         data.mnist_files,
         clocks.between_lines(r"^Train Epoch"),
+        endless="--epochs 1000",
         remark="timed by its log lines",
     ),
     "imagenet": Job(
@@ -86,6 +91,7 @@ JOBS = {
         --epochs 2 --print-freq 1 --seed 0 --dist-url tcp://127.0.0.1:0""",
         partial(data.image_folders, count=240),
         clocks.printed_steps(r"^Epoch: .*?Time +([\d.]+)", unit_ms=1000),
+        endless="--epochs 1000",
     ),
     # It leaves its layers uninitialised, so its weights are often NaN and no config can be proven.
     "fsdp2": Job(
@@ -105,6 +111,7 @@ JOBS = {
         --output out""",
         partial(data.image_folders, count=960),
         clocks.printed_steps(r"Train: .*?Time: ([\d.]+)s", unit_ms=1000),
+        endless="--epochs 1000",
         ranks=2,
         python_path="{checkout}",
         remark="CPU shim",
@@ -117,6 +124,7 @@ JOBS = {
         + TRAINER_FLAGS,
         data.text_classifier,
         clocks.trainer_runtime,
+        endless="--max_steps 100000",
         ranks=2,
         saved_model=SavedModel("out/checkpoint-60", "peft:AutoPeftModelForSequenceClassification"),
     ),
@@ -128,6 +136,7 @@ JOBS = {
         + TRAINER_FLAGS,
         data.language_model,
         clocks.trainer_runtime,
+        endless="--max_steps 100000",
         ranks=2,
         saved_model=SavedModel("out", "transformers:AutoModelForCausalLM"),
     ),
@@ -139,6 +148,7 @@ JOBS = {
         +trainer.strategy=ddp +trainer.profiler=simple""",
         data.mnist_files,
         clocks.printed_steps(r"run_training_epoch\s*\|\s*([\d.]+)", unit_ms=1000),
+        endless="trainer.max_epochs=1000",
         remark="starts 2 ranks itself",
     ),
     "open_clip": Job(
@@ -150,6 +160,7 @@ JOBS = {
         --log-metric-every-n-steps 1""",
         data.captioned_shards,
         clocks.printed_steps(r"Batch \(t\): ([\d.]+)", unit_ms=1000),
+        endless="--epochs 1000",
         ranks=2,
         python_path="{checkout}/src",
         remark="CPU shim",

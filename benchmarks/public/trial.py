@@ -105,10 +105,7 @@ class Trial:
         self.result = Result(commit, trials)
 
     def carry_out(self, last_stage):
-        shutil.rmtree(self.folder, ignore_errors=True)
-        self.data.mkdir(parents=True)
-        (self.folder / "logs").mkdir()
-        self.job.make_data(self.data)
+        self._set_up()
         try:
             for stage in STAGES[: STAGES.index(last_stage) + 1]:
                 getattr(self, stage)()
@@ -145,6 +142,13 @@ class Trial:
             (self.folder / "search/fastest.yaml").write_text(json.dumps(config))
             self.result.configs["fastest"] = {"config": config, "speedup": None}
 
+    def search_endless(self):
+        """A default search of a job that does not end first. Returns its `search.json`."""
+        self._set_up()
+        self._workdir("plain")
+        self.job = self.job._replace(command=f"{self.job.command} {self.job.endless}")
+        return self._measure("search", "search.json")
+
     def run(self):
         # The first plain run filled the caches and lies minutes back, so it is not compared.
         self.result.clock_ms.clear()
@@ -155,14 +159,24 @@ class Trial:
             for name in self.result.configs:
                 self._compare_model(name)
 
-    def _train(self, name):
-        """Trains to the end in a new folder: plainly, or with the search's config of that name."""
+    def _set_up(self):
+        shutil.rmtree(self.folder, ignore_errors=True)
+        self.data.mkdir(parents=True)
+        (self.folder / "logs").mkdir()
+        self.job.make_data(self.data)
+
+    def _workdir(self, name):
         workdir = self.folder / name
         shutil.rmtree(workdir, ignore_errors=True)
         workdir.mkdir()
         for link, target in self.job.links.items():
             (workdir / link).parent.mkdir(exist_ok=True)
             (workdir / link).symlink_to(self._expand(target))
+        return workdir
+
+    def _train(self, name):
+        """Trains to the end in a new folder: plainly, or with the search's config of that name."""
+        workdir = self._workdir(name)
         launcher = [BIN / "autotune", "run", "--config", self.folder / f"search/{name}.yaml"]
         if name == "plain":
             launcher = TORCHRUN if self.job.ranks > 1 else [sys.executable]

@@ -18,6 +18,7 @@ from autotune.search import budget, proof, results, running
 from autotune.search.objective import block_steps
 from autotune.search.options import Options
 from autotune.search.trial_runner import Measurement
+from autotune.verification.search_verifier import needs_own_draws
 from support.records import GIB, job, summary_of
 from support.searches import Silent
 
@@ -44,6 +45,8 @@ class Machine:
     compute: object = lambda config: 1.0
     fails: object = lambda config: None
     starts_slowly: object = lambda config: False
+    # Of each run in turn: whether it lies at the end of an epoch.
+    drains: object = lambda count: False
     is_wrong: object = lambda config: False
     reorders: object = lambda config: False
     on_run: object = lambda count: None
@@ -84,6 +87,7 @@ class Machine:
         )
         for record in records:
             record.loaders[0].iterable = self.streams
+            record.loaders[0].batches_per_epoch = 1000
             record.model.autocast_dtype = "bfloat16" if config.get("precision") == "bf16" else None
         summary = summary_of(records, config)
         summary.compile_ms = 30_000.0 if config.get("compile") else None
@@ -108,6 +112,7 @@ def simulate(machine, tmp_path, monkeypatch):
             self.target, self.notes, self.budget = target, {}, budget
             self.timeout_s, self.startup_s, self.fixed = None, machine.startup_s, None
             self.launches = self.script_ends = 0
+            self.script_s, self.reference = math.inf, None
 
         def measure(self, title, config, fixed, window):
             machine.on_run(len(machine.runs))
@@ -125,12 +130,15 @@ def simulate(machine, tmp_path, monkeypatch):
             self.updates_left -= steps
             if self.updates_left < 0 and switched:
                 self.fixed, self.script_ends = None, self.script_ends + 1
+                self.script_s = machine.updates * result.step_ms / 1e3
                 return self.measure(title, config, fixed, window)
             measured = Measurement(self.launches, 1.0, result, switched=switched)
             measured.cut_short, measured.compile_ms = machine.steps < 6, result.compile_ms
             if window.give_up_ms and machine.starts_slowly(config):
                 # Its one step is fed from the queue.
                 measured.gave_up, result.step_ms = True, result.step_ms / 5
+            if machine.drains(len(machine.runs)):
+                measured.drained, result.step_ms = True, result.step_ms / 2
             return measured
 
         def first(self, title, config, window):
@@ -162,6 +170,8 @@ def simulate(machine, tmp_path, monkeypatch):
             self.reference, self.launch = reference, launch
 
         def check(self, config):
+            if needs_own_draws(config):
+                self.launch("reference", self.reference, Request(5))
             self.launch("config", config, Request(5))
             machine.verified.append((config, self.reference))
             runs = not isinstance(machine.measure(self.reference), JobFailure)

@@ -1,5 +1,7 @@
 """What a search spends, in launches and in time, and what it has when it is stopped."""
 
+from statistics import median
+
 import pytest
 
 from autotune.config import load_config
@@ -58,7 +60,8 @@ def test_switchable_keys_are_tuned_on_inside_a_flags_launch(machine, simulate):
     machine.compute = compute
     result = simulate(knobs=[], tune={"tile": [4], "static_graph": [True]})
     assert result.recommended.config == {"script_args": {"tile": 4}, "static_graph": True}
-    assert result.launches == 4
+    # The baseline and the flag, twice each, and a reference with the script's own draws.
+    assert result.launches == 5
 
 
 def test_a_key_that_tied_is_tried_again_once_a_flag_has_made_the_step_far_shorter(
@@ -108,6 +111,52 @@ def test_a_rival_whose_pace_jumps_in_every_block_gets_few_pairs(machine, simulat
 def test_the_first_estimate_covers_the_whole_search(two_faults, simulate):
     result = simulate(exact=True)
     assert result.estimate_s == pytest.approx(result.wall_s, rel=0.3)
+
+
+@pytest.mark.parametrize("step", [1.0, 0.88], ids=["no gain", "a gain"])
+@pytest.mark.parametrize("startup_s", [3.0, 30.0])
+def test_the_first_estimate_is_near_whether_or_not_a_gain_turns_up(
+    machine, simulate, step, startup_s
+):
+    machine.noise, machine.startup_s = 0.02, startup_s
+    machine.compute = lambda config: step if "static_graph" in config else 1.0
+    results = [simulate(knobs=["static_graph", "gradient_as_bucket_view"]) for _ in range(5)]
+    assert {result.launches for result in results} == {1 if step == 1 else 2}
+    assert median(each.wall_s / each.estimate_s for each in results) == pytest.approx(1, abs=1 / 3)
+
+
+def test_a_gain_that_noise_hid_in_its_trial_is_found_with_the_time_kept_to_verify(
+    machine, simulate
+):
+    def compute(config):
+        unlucky = sum(map(bool, machine.runs)) <= 1
+        return 0.9 if config and not unlucky else 1.0
+
+    machine.compute, machine.noise = compute, 0.02
+    for _ in ("first", "resumed"):
+        result = simulate("out", knobs=["static_graph"])
+        assert result.recommended.config == {"static_graph": True}
+        assert result.trials[1].step_ms < 0.95 * result.trials[0].step_ms
+
+
+def test_a_trial_that_clearly_lost_gets_no_more_time(machine, simulate):
+    machine.compute, machine.noise = lambda config: 1.2 if config else 1.0, 0.02
+    simulate(knobs=["static_graph"])
+    assert sum(map(bool, machine.runs)) == 1
+
+
+def test_a_round_is_not_split_over_two_launches(machine, simulate):
+    machine.compute = lambda config: (0.9 if config else 1.0) * 1.2 ** (machine.launches % 2)
+    machine.updates, machine.startup_s = 110, 200.0
+    result = simulate(knobs=["static_graph"])
+    assert result.launches > 2
+    assert result.recommended.speedup == pytest.approx(1.098, abs=0.01)
+
+
+def test_a_block_at_the_end_of_an_epoch_is_timed_again(machine, simulate):
+    machine.drains = lambda count: machine.runs[-1] and sum(map(bool, machine.runs)) == 1
+    own, trial = simulate(knobs=["static_graph"]).trials
+    assert trial.step_ms == pytest.approx(own.step_ms)
 
 
 def test_the_first_estimate_covers_the_reading_of_a_streams_epoch(machine, simulate):

@@ -1,3 +1,4 @@
+import math
 import random
 
 import pytest
@@ -5,7 +6,7 @@ import pytest
 from autotune.knobs import KNOBS
 from autotune.probes.schedule import decide
 from autotune.reports.search import Trial
-from autotune.search.intervals import LOOKS, paired, unpaired
+from autotune.search.intervals import FEWEST_ROUNDS, MOST_ROUNDS, paired, unpaired
 from autotune.search.judging import judge
 from autotune.search.objective import block_window, period_of, sustained_ms
 from autotune.search.options import Options
@@ -56,27 +57,47 @@ def test_an_epochs_restart_counts_at_its_true_rate_and_evaluation_not_at_all():
 
 
 def test_a_drift_that_both_sides_share_leaves_the_interval_narrow():
-    ratio = paired([100, 150, 200], [50, 75, 100])
+    ratio = paired([100, 150, 200], [50, 75, 100], noise=0)
     assert (ratio.low, ratio.estimate, ratio.high) == pytest.approx((2, 2, 2))
 
 
-@pytest.mark.parametrize("drift", [0.0, 0.1], ids=["steady", "drifting"])
-def test_the_interval_holds_at_every_look_at_once(drift):
+@pytest.mark.parametrize(
+    ("drift", "strays"), [(0, 0), (0.1, 0), (0, 0.1)], ids=["steady", "drifting", "stray blocks"]
+)
+def test_the_interval_holds_after_every_round_at_once(drift, strays):
     draw, missed = random.Random(0), 0
-    for _ in range(300):
+    for _ in range(200):
         pace, times = 0.0, ([], [])
-        for number in range(LOOKS[-1]):
+        for number in range(MOST_ROUNDS):
             for each in times[:: 1 if number % 2 else -1]:
                 pace += draw.gauss(0, drift)
-                each.append(draw.lognormvariate(pace, 0.05))
-        ratios = [paired(times[0][:look], times[1][:look]) for look in LOOKS]
+                stray = 0.6 if draw.random() < strays else 1
+                each.append(stray * draw.lognormvariate(pace, 0.05))
+        # Earlier blocks have shown the noise, though not well.
+        noise = math.hypot(0.05, drift / math.sqrt(2)) * draw.lognormvariate(0, 0.3)
+        rounds = range(FEWEST_ROUNDS, MOST_ROUNDS + 1)
+        ratios = (paired(times[0][:count], times[1][:count], noise) for count in rounds)
         missed += not all(ratio.low < 1 < ratio.high for ratio in ratios)
-    assert missed / 300 <= 0.05
+    assert missed / 200 <= 0.05
 
 
 def test_pairs_that_err_in_runs_get_a_wider_interval():
-    in_runs, mixed = [104] * 6 + [100] * 6, [104, 100] * 6
-    assert paired(in_runs, [100] * 12).low < 1 < paired(mixed, [100] * 12).low * 1.005
+    in_runs, mixed = (
+        paired(ms, [100] * 12, 0.01) for ms in ([104] * 6 + [100] * 6, [104, 100] * 6)
+    )
+    assert in_runs.high / in_runs.low > 1.05 * mixed.high / mixed.low
+
+
+def test_three_pairs_that_agree_by_chance_prove_nothing_on_a_noisy_job():
+    assert paired([105] * 3, [100] * 3, 0.05).low < 1 < paired([105] * 3, [100] * 3, 0.002).low
+
+
+def test_stray_blocks_hide_no_gain_but_a_rare_stall_counts_against_it():
+    before, after = [118, 120, 122] * 4, [100, 102, 98, 101] * 3
+    before[3], after[8] = 70, 60
+    assert paired(before, after, 0.02).low > 1.1
+    after[8] = 500
+    assert paired(before, after, 0.02).low < 1
 
 
 def test_launches_that_agree_by_chance_do_not_prove_a_small_gain():

@@ -28,6 +28,7 @@ class Runner:
     """In the place of `TrialRunner`, for a job in this process."""
 
     launches, script_ends, startup_s, timeout_s = 1, 0, 1.0, None
+    script_s, reference = float("inf"), None
 
     def __init__(self, job):
         self.job, self.target = job, Target.parse([str(SCRIPTS / "switched.py")], 1)

@@ -88,6 +88,17 @@ def test_a_launch_can_leave_the_config_that_it_began_with(jobs):
         assert job.state_under({}) == own
 
 
+@pytest.mark.parametrize(("config", "drains"), [({}, False), ({"num_workers": 3}, True)])
+def test_a_block_says_if_its_workers_had_reached_the_end_of_the_epoch(jobs, config, drains):
+    # An epoch has 33 steps, and the workers' queue feeds the last 3.
+    with running(jobs) as job:
+        middle, end = (
+            job.runner.measure("", config, {}, Window(warmup=warmup, steps=4, traced_steps=0))
+            for warmup in (5, 20)
+        )
+    assert (middle.drained, end.drained) == (False, drains)
+
+
 @pytest.mark.parametrize("flags", [[], ["--workers", 2, "--persistent"]], ids=["none", "own"])
 def test_an_epoch_keeps_its_samples_through_changes_of_workers(jobs, flags):
     with running(jobs, *flags) as job:
