@@ -4,12 +4,14 @@ from dataclasses import dataclass, field
 
 from ..reports.units import format_config, format_speedup
 from .blocks import Unusable
-from .confirming import Confirmer, Finalist
+from .confirming import Confirmer
 from .consent import Tier
 from .exploring import Explorer
+from .finalist import Finalist
 from .journal import Entry
 from .space import MIN_LOSSY_GAIN, choice_of
 from .trial_runner import Config
+from .trimming import Trimmer
 
 _ATTEMPTS = 4
 
@@ -42,7 +44,7 @@ class Decision:
 class Decider:
     def __init__(self, explorer: Explorer) -> None:
         self._explorer, self._history, self._space = explorer, explorer.history, explorer.space
-        self._confirmer = Confirmer(explorer)
+        self._trimmer, self._confirmer = Trimmer(explorer), Confirmer(explorer)
         self._finalists: list[Finalist] = []
         # Those that have been verified and confirmed, or passed over for good.
         self._closed: list[Finalist] = []
@@ -120,9 +122,9 @@ class Decider:
             settled, choice = below[-1].config, choice_of(finalist.config)
             for name, value in choice_of(below[-1].source.trial.config).items():
                 if name not in choice_of(settled) and choice.get(name) == value:
-                    self._confirmer.drop(finalist, name)
-            self._confirmer.rebase(finalist, settled)
-        self._confirmer.trim(finalist, settled)
+                    self._trimmer.drop(finalist, name)
+            self._trimmer.rebase(finalist, settled)
+        self._trimmer.trim(finalist, settled)
 
     def _choose(self) -> bool:
         """False if a finalist has fallen, so that another trial may take its place."""

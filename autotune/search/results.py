@@ -26,10 +26,10 @@ from ..reports.units import (
     format_speedup,
 )
 from ..reports.verification import NEED_CONSENT, Effect
-from .confirming import Finalist
 from .deciding import Decision
 from .exploring import Explorer
 from .families import families
+from .finalist import Finalist
 from .history import beats
 from .journal import Journal
 from .objective import baseline_window

@@ -7,13 +7,14 @@ import pytest
 from autotune.launch.target import Target
 from autotune.reports.search import Trial
 from autotune.search.budget import Budget
-from autotune.search.confirming import Confirmer, Finalist
 from autotune.search.exploring import Explorer
+from autotune.search.finalist import Finalist
 from autotune.search.journal import Journal
 from autotune.search.judging import judge
 from autotune.search.memory_model import default_limit
 from autotune.search.options import Options
 from autotune.search.trial_runner import Measurement
+from autotune.search.trimming import Trimmer
 from support.jobs import SCRIPTS
 from support.records import summary_of
 from support.searches import runner_for
@@ -103,7 +104,7 @@ def test_trimming_keeps_a_slow_change_that_the_limit_needs(
     both = FUSED | RECOMPUTED
     peak_bytes = explorer.blocks.measure("", both).peak_bytes
     finalist = Finalist(explorer.history.anchor, both, peak_bytes)
-    Confirmer(explorer).trim(finalist, {})
+    Trimmer(explorer).trim(finalist, {})
     assert finalist.config == trimmed
     assert finalist.peak_bytes <= explorer.limit
 

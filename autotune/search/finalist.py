@@ -1,0 +1,27 @@
+"""A config on its way from the best trial to the recommendation."""
+
+from dataclasses import dataclass, field
+
+from .intervals import Ratio
+from .journal import Entry
+from .space import MIN_GAIN
+from .trial_runner import Config
+
+
+@dataclass(eq=False)
+class Finalist:
+    # The trial that it was trimmed from.
+    source: Entry
+    config: Config
+    peak_bytes: int | None
+    # By dimension. One that is missing is needed to fit in memory, or was not weighed.
+    worth: dict[str, float] = field(default_factory=dict)
+    step_ms: float | None = None
+    baseline_ms: float | None = None
+    ratio: Ratio | None = None
+    # Whether its trial did not lead, and was only too noisy to rule a gain out.
+    runner_up: bool = False
+
+    @property
+    def wins(self) -> bool:
+        return self.ratio is not None and self.ratio.low > 1 and self.ratio.estimate >= MIN_GAIN

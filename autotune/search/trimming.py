@@ -1,0 +1,115 @@
+"""Takes the changes that bring nothing out of a finalist, and says what the others are worth."""
+
+import math
+
+from ..knobs.common.values import on_cuda
+from .blocks import Unusable
+from .consent import Tier
+from .exploring import Explorer
+from .finalist import Finalist
+from .intervals import USUAL_ROUNDS
+from .memory_model import least_bytes
+from .space import MIN_GAIN, choice_of, margin_over
+from .trial_runner import Config
+
+_WEIGHING = "Weighing each change"
+
+
+class Trimmer:
+    """Its methods raise `Unusable`."""
+
+    def __init__(self, explorer: Explorer) -> None:
+        self._explorer, self._blocks, self._space = explorer, explorer.blocks, explorer.space
+        self._history, self._budget = explorer.history, explorer.budget
+
+    def trim(self, finalist: Finalist, settled: Config) -> None:
+        """Take each change out in turn, those of a high tier first, and keep those that are missed.
+
+        The values of `settled` have earned their place already.
+        """
+        space, choice = self._space, choice_of(finalist.config)
+        needing = {name: {*choice} - {*choice_of(self._without(finalist, name))} for name in choice}
+        for name in sorted(choice, key=lambda n: (-space.tier(n, choice[n]), len(needing[n]))):
+            config, without = finalist.config, self._without(finalist, name)
+            # The rounds against the baseline will say what the last change is worth.
+            known = without in ({}, config) or choice_of(settled).get(name) == choice[name]
+            apart = space.fixed_part(without) != space.fixed_part(config)
+            # Few pairs would throw out a change that has won its trial, for no better reason.
+            costly = (
+                not self._blocks.are_cheap() and space.tier(name, choice[name]) is Tier.LOSSLESS
+            )
+            if known or apart or costly or not (self._has_time() and self._fits(without)):
+                continue
+            margin = margin_over(without, config)
+            ratios = self._weigh(config, without)
+            if not ratios:
+                continue
+            worth = self._blocks.typical(ratios)
+            # Where noise leaves it open, it costs less to keep an idle change than to lose a gain.
+            spared = margin == MIN_GAIN and self._blocks.is_open(ratios, margin, gains=True)
+            if worth >= (1 if spared else margin):
+                dependants = needing[name] - {name}
+                finalist.worth[name] = worth / math.prod(
+                    finalist.worth.get(n, 1) for n in dependants
+                )
+            else:
+                self.drop(finalist, name)
+
+    def rebase(self, offer: Finalist, settled: Config) -> None:
+        """Put what needs consent on top of `settled`, unless the offer's other values are faster.
+
+        Verification then has the rest of the offer already, which saves a launch.
+        """
+        space, choice = self._space, choice_of(offer.config)
+        own = {name: v for name, v in choice.items() if space.tier(name, v) is Tier.OFFERED}
+        config = space.config(choice_of(settled) | own) if own else None
+        if config is None or config == offer.config:
+            return
+        apart = space.fixed_part(config) != space.fixed_part(offer.config)
+        if apart or not (self._has_time() and self._fits(config)):
+            return
+        ratios = self._weigh(offer.config, config)
+        if ratios and self._blocks.typical(ratios) < margin_over(config, offer.config):
+            offer.config, offer.peak_bytes = config, self._peak(config)
+
+    def drop(self, finalist: Finalist, name: str) -> None:
+        """Unless it is needed to fit in memory."""
+        without = self._without(finalist, name)
+        if without and self._fits(without):
+            finalist.config, finalist.peak_bytes = without, self._peak(without)
+
+    def _weigh(self, config: Config, other: Config) -> list[float]:
+        """The config's speed-ups over the other. There are none if the other does not run."""
+        spare_s = self._budget.spare_s(self._explorer.forecast.closing_s(USUAL_ROUNDS))
+        try:
+            return self._blocks.ratios(_WEIGHING, other, config, self._has_time, spare_s)
+        except Unusable as error:
+            if error.config == config:
+                raise
+            return []
+
+    def _without(self, finalist: Finalist, name: str) -> Config:
+        without = self._space.without(finalist.config, name)
+        return finalist.config if without is None else without
+
+    def _fits(self, config: Config) -> bool:
+        known, limit = self._history.find(config), self._explorer.limit
+        if known and known.trial.state not in ("complete", "pruned"):
+            return False
+        asked = self._history.must_change or self._explorer.options.memory_limit_bytes
+        if not (limit and (asked or on_cuda(self._explorer.baseline))):
+            return (self._peak(config) or 0) <= (limit or math.inf)
+        if least_bytes(self._explorer.baseline, config) > limit:
+            return False
+        if self._peak(config) is None:
+            self._blocks.measure(_WEIGHING, config, traced=True)
+        return (self._peak(config) or math.inf) <= limit
+
+    def _peak(self, config: Config) -> int | None:
+        entry = self._history.find(config)
+        peaks = [block.peak_bytes for block in self._blocks.of(config)]
+        return max(filter(None, [*peaks, entry.trial.peak_bytes if entry else None]), default=None)
+
+    def _has_time(self) -> bool:
+        forecast = self._explorer.forecast
+        return self._budget.allows(forecast.closing_s() + forecast.trial_s())
