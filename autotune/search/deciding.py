@@ -113,6 +113,8 @@ class Decider:
                 self._explorer.amend(each.source)
             else:
                 self._closed.append(each)
+        # One that fails ends the rounds of all, and a winner among them starts again.
+        self._settle({})
 
     def _trim(self, finalist: Finalist, earlier: list[Finalist]) -> None:
         """An offer is weighed only by what it adds to the recommendation."""

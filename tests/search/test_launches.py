@@ -139,6 +139,23 @@ def test_a_gain_that_noise_hid_in_its_trial_is_found_with_the_time_kept_to_verif
         assert result.trials[1].step_ms < 0.95 * result.trials[0].step_ms
 
 
+def test_a_runner_up_that_fails_does_not_take_the_others_with_it(machine, simulate):
+    def blocks(key):
+        return sum(key in config for config in machine.runs)
+
+    def fails(config):
+        if "gradient_as_bucket_view" in config and blocks("gradient_as_bucket_view") > 5:
+            return JobFailure("error", "rank 0 failed")
+
+    def compute(config):
+        unlucky = blocks("static_graph") <= 1 or blocks("gradient_as_bucket_view") <= 2
+        return 1.0 if unlucky or not config else 0.7 if "static_graph" in config else 0.95
+
+    machine.compute, machine.fails, machine.noise = compute, fails, 0.02
+    result = simulate(knobs=["static_graph", "gradient_as_bucket_view"], trials=3)
+    assert result.recommended.config == {"static_graph": True}
+
+
 def test_a_trial_that_clearly_lost_gets_no_more_time(machine, simulate):
     machine.compute, machine.noise = lambda config: 1.2 if config else 1.0, 0.02
     simulate(knobs=["static_graph"])
