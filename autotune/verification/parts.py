@@ -43,9 +43,11 @@ def regrouping_part(config: Config) -> dict[str, Any]:
     return _valid_part(config, [key for key in keys if key in config])
 
 
-def exact_model_part(config: Config) -> dict[str, Any]:
-    """The keys that recompute or split the model, and claim to keep its random draws."""
+def hidden_by_pinning(config: Config, ranks_alike: bool) -> dict[str, Any]:
+    """The keys that claim to keep the random draws, and whose faults pinned draws may hide."""
     keys = [key for key in ("activation_checkpointing", "sharding") if key in config]
+    # Where all ranks have the same gradient, it makes no difference when or whether they sync it.
+    keys += [knob.key for knob in knobs.used_by(config) if ranks_alike and knob.leaves_draws]
     return _valid_part(config, keys)
 
 

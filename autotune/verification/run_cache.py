@@ -70,6 +70,10 @@ class RunCache:
             raise result
         return result
 
+    def has_ranks_alike(self) -> bool:
+        """Ranks that differ by their random draws alone are alike once those are pinned."""
+        return any(isinstance(run, Run) and run.ranks_alike for run in self._runs.values())
+
     def outlast_overflows(self, draws: Draws) -> None:
         """A GradScaler starts too high, and may skip every update that was asked for."""
         run = self.reference_run(draws)

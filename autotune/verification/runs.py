@@ -78,6 +78,8 @@ class Run:
     idle_optimizers: int = 0
     # Whether fixing the draws is known to have taken nothing but dropout out of the model.
     only_dropout: bool = False
+    # Whether several ranks all had the same samples, and so have no gradients to tell apart.
+    ranks_alike: bool = False
 
     @property
     def autocasts(self) -> bool:
@@ -118,7 +120,12 @@ def join(ranks: Sequence[Fingerprint]) -> Run:
         dropout_sites=_dropout_sites(ranks),
         idle_optimizers=ranks[0].idle_optimizers,
         only_dropout=all(rank.model_noise is False for rank in ranks),
+        ranks_alike=len(ranks) > 1 and all(_samples(rank) == _samples(ranks[0]) for rank in ranks),
     )
+
+
+def _samples(rank: Fingerprint) -> list[list[Sample]]:
+    return [sorted(update.fetched + update.inputs) for update in rank.updates]
 
 
 def _dropout_sites(ranks: Sequence[Fingerprint]) -> list[list[DropoutSite]] | None:

@@ -27,7 +27,8 @@ def needs_own_draws(config: Config, reference: Run | None = None) -> bool:
     if reference.first_not_finite() or (any(reference.streams) and parts.data_part(config)):
         return True
     # Dropout only changes values. Other noise may skip a layer, which its fixed pattern never does.
-    return exact and not reference.only_dropout
+    # And ranks with the same samples would hide a wrong gradient sync.
+    return exact and (reference.ranks_alike or not reference.only_dropout)
 
 
 class SearchVerifier(ConfigChecker):

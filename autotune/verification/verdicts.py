@@ -171,7 +171,7 @@ def with_exact_keys(whole: Verification, exact: Verification) -> Verification:
     if exact.outcome not in _NO_PASS:
         return whole
     keys = format_list([f"`{key}`" for key in exact.config])
-    verdict = f"{exact.verdict} That is with {keys} alone, and dropout on."
+    verdict = f"{exact.verdict} That is with {keys} alone, and the script's own random draws."
     return replace(exact, config=whole.config, effect=whole.effect, verdict=verdict)
 
 

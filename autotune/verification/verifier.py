@@ -50,7 +50,7 @@ class ConfigChecker:
         if whole.passed and hidden and not parts.lossy_part(reference):
             return verdicts.with_other_keys(whole, self.check(rest))
         # With dropout off, a recomputation that draws other masks would pass.
-        exact = {**reference, **parts.exact_model_part(config)}
+        exact = {**reference, **parts.hidden_by_pinning(config, self._runs.has_ranks_alike())}
         pinned = whole.passed and whole.effect == "resampled"
         if pinned and exact not in (config, reference):
             return verdicts.with_exact_keys(whole, self._check(exact))

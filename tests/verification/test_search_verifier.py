@@ -27,6 +27,33 @@ SCRIPT = """
         model(batch).square().sum().backward()
         optimizer.step()
 """
+# The ranks read the same indices, and differ by their random seeds alone.
+WINDOWS = """
+    import random, torch, torch.distributed as dist
+
+    class Windows(torch.utils.data.Dataset):
+        def __len__(self):
+            return 256
+
+        def __getitem__(self, index):
+            return torch.tensor([random.gauss(0, 1) for _ in range(4)])
+
+    def clamp(parameter):
+        parameter.grad.clamp_(-0.1, 0.1)
+
+    dist.init_process_group("gloo")
+    random.seed(dist.get_rank())
+    torch.manual_seed(0)
+    model = torch.nn.Linear(4, 4)
+    model.weight.register_post_accumulate_grad_hook(clamp)
+    model = torch.nn.parallel.DistributedDataParallel(model)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for number, batch in enumerate(torch.utils.data.DataLoader(Windows(), batch_size=2), 1):
+        model(batch).square().mean().backward()
+        if number % 4 == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+"""
 
 
 @pytest.fixture
@@ -66,6 +93,15 @@ def test_a_recomputation_with_other_dropout_masks_fails(check, jobs):
     target = jobs.target(TAGGER, "--dropout", 0.2, "--fault", "forgets-masks")
 
     result, _ = check(target, {"activation_checkpointing": True, **FUSED})
+
+    assert result.outcome == "different", result.verdict
+
+
+@pytest.mark.parametrize(
+    "others", [{}, pytest.param({"num_workers": 1}, marks=pytest.mark.slow)], ids=["exact", "mixed"]
+)
+def test_a_wrong_sync_fails_where_fixed_draws_make_the_ranks_alike(check, jobs, others):
+    result, _ = check(jobs.target(jobs.script(WINDOWS)), {"defer_gradient_sync": True, **others})
 
     assert result.outcome == "different", result.verdict
 

@@ -227,7 +227,7 @@ class TestResampled:
         result = forgetful.check({"num_workers": 1, "activation_checkpointing": True})
 
         assert result.outcome == "different", result.verdict
-        assert "`activation_checkpointing` alone, and dropout on" in result.verdict
+        assert "`activation_checkpointing` alone, and the script's own" in result.verdict
 
 
 class TestLossy:
