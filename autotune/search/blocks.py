@@ -101,8 +101,9 @@ class Blocks:
 
     def add(self, config: Config, measured: Measurement) -> None:
         if ms := measured.step_ms:
-            block = Block(config, measured.launch, ms, measured.switched, measured.peak_bytes)
-            self.timed.append(block)
+            # A launch's first block is a cold start even if it had to be timed again.
+            switched = any(block.launch == measured.launch for block in self.timed)
+            self.timed.append(Block(config, measured.launch, ms, switched, measured.peak_bytes))
         if measured.summary:
             self._note_workers(config, measured.summary)
 

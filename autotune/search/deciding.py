@@ -100,14 +100,16 @@ class Decider:
         return fresh
 
     def _look_again(self) -> None:
-        """Once, and only if there is nothing to verify."""
-        if any(each.wins or each.runner_up or not each.ratio for each in self._finalists):
+        """If there is nothing to verify: at what an earlier run chose, and then at runners-up."""
+        if self._has_nothing():
+            self._confirm(self._earlier_winners(), {})
+        if not self._has_nothing() or any(each.runner_up for each in self._finalists):
             return
         runners_up = self._confirmer.runners_up(self._finalists)
         self._confirm(runners_up, {})
         for each in runners_up:
             if each.wins and each.ratio:
-                # A search that goes on from the journal must see it lead.
+                # Its trial's figure was the unlucky one.
                 own_ms = self._history.entries[0].trial.step_ms or 0
                 each.source.trial.step_ms = own_ms / each.ratio.estimate
                 self._explorer.amend(each.source)
@@ -115,6 +117,19 @@ class Decider:
                 self._closed.append(each)
         # One that fails ends the rounds of all, and a winner among them starts again.
         self._settle({})
+
+    def _has_nothing(self) -> bool:
+        return all(each.ratio and not each.wins for each in self._finalists)
+
+    def _earlier_winners(self) -> list[Finalist]:
+        """A lucky trial may stand above them in the journal."""
+        taken = [each.config for each in self._finalists]
+        return [
+            Finalist(entry, entry.trial.config, entry.trial.peak_bytes)
+            for entry in self._history.ranked()
+            if entry.verification and entry.trial.config not in taken
+            if not self._space.fixed_part(entry.trial.config)
+        ]
 
     def _trim(self, finalist: Finalist, earlier: list[Finalist]) -> None:
         """An offer is weighed only by what it adds to the recommendation."""

@@ -139,13 +139,27 @@ def test_a_gain_that_noise_hid_in_its_trial_is_found_with_the_time_kept_to_verif
         assert result.trials[1].step_ms < 0.95 * result.trials[0].step_ms
 
 
+def test_a_resumed_search_keeps_a_winner_that_a_lucky_trial_stands_above(machine, simulate):
+    def compute(config):
+        first = machine.runs.count(config) <= 1
+        if "gradient_as_bucket_view" in config:
+            return 0.8 if first else 1.02
+        return 0.9 if config and not first else 1.0
+
+    machine.compute, machine.noise = compute, 0.02
+    for _ in ("first", "resumed"):
+        result = simulate("out", knobs=["static_graph", "gradient_as_bucket_view"], trials=3)
+        assert result.trials[2].step_ms < result.trials[1].step_ms
+        assert result.recommended.config == {"static_graph": True}
+
+
 def test_a_runner_up_that_fails_does_not_take_the_others_with_it(machine, simulate):
     def blocks(key):
         return sum(key in config for config in machine.runs)
 
     def fails(config):
-        if "gradient_as_bucket_view" in config and blocks("gradient_as_bucket_view") > 5:
-            return JobFailure("error", "rank 0 failed")
+        late = "gradient_as_bucket_view" in config and blocks("gradient_as_bucket_view") > 5
+        return JobFailure("error", "rank 0 failed") if late else None
 
     def compute(config):
         unlucky = blocks("static_graph") <= 1 or blocks("gradient_as_bucket_view") <= 2
@@ -174,6 +188,18 @@ def test_a_block_at_the_end_of_an_epoch_is_timed_again(machine, simulate):
     machine.drains = lambda count: machine.runs[-1] and sum(map(bool, machine.runs)) == 1
     own, trial = simulate(knobs=["static_graph"]).trials
     assert trial.step_ms == pytest.approx(own.step_ms)
+
+
+def test_a_cold_start_that_is_timed_again_counts_as_one(machine, simulate):
+    def drains(count):
+        assert machine.launches < 10
+        first = machine.launches not in seen
+        seen.add(machine.launches)
+        return first and machine.launches > 2
+
+    seen, machine.drains = set(), drains
+    machine.compute = lambda config: 0.6 if config and machine.launches == 1 else 1.0
+    assert simulate(knobs=["static_graph"]).recommended.config == {}
 
 
 def test_the_first_estimate_covers_the_reading_of_a_streams_epoch(machine, simulate):
