@@ -136,17 +136,16 @@ class Blocks:
 
     def can_switch(self) -> bool:
         """Whether a job is running that can take the script's own settings."""
-        last = self.timed[-1] if self.timed else None
-        return bool(
-            last and self._runner.runs(last.launch) and not self._space.fixed_part(last.config)
-        )
+        last = self._last_of_running_job()
+        return last is not None and not self._space.fixed_part(last.config)
 
     def just_before(self, title: str, config: Config) -> float:
         """The running job's last block if it is this config's, or else a new one."""
-        last = self.timed[-1] if self.timed else None
-        if last and last.config == config and self._runner.runs(last.launch):
-            return last.ms
-        return self.ms(title, config)
+        last = self._last_of_running_job()
+        return last.ms if last and last.config == config else self.ms(title, config)
+
+    def _last_of_running_job(self) -> Block | None:
+        return self.timed[-1] if self.timed and self._runner.runs(self.timed[-1].launch) else None
 
     def of(self, config: Config) -> list[Block]:
         return [block for block in self.timed if block.config == config]

@@ -120,12 +120,14 @@ def join(ranks: Sequence[Fingerprint]) -> Run:
         dropout_sites=_dropout_sites(ranks),
         idle_optimizers=ranks[0].idle_optimizers,
         only_dropout=all(rank.model_noise is False for rank in ranks),
-        ranks_alike=len(ranks) > 1 and all(_samples(rank) == _samples(ranks[0]) for rank in ranks),
+        ranks_alike=_are_alike(ranks),
     )
 
 
-def _samples(rank: Fingerprint) -> list[list[Sample]]:
-    return [sorted(update.fetched + update.inputs) for update in rank.updates]
+def _are_alike(ranks: Sequence[Fingerprint]) -> bool:
+    samples = ([sorted(each.fetched + each.inputs) for each in rank.updates] for rank in ranks)
+    first = next(samples)
+    return len(ranks) > 1 and all(each == first for each in samples)
 
 
 def _dropout_sites(ranks: Sequence[Fingerprint]) -> list[list[DropoutSite]] | None:
