@@ -122,7 +122,7 @@ def test_the_first_estimate_is_near_whether_or_not_a_gain_turns_up(
     machine.compute = lambda config: step if "static_graph" in config else 1.0
     results = [simulate(knobs=["static_graph", "gradient_as_bucket_view"]) for _ in range(5)]
     assert {result.launches for result in results} == {1 if step == 1 else 2}
-    assert median(each.wall_s / each.estimate_s for each in results) == pytest.approx(1, abs=1 / 3)
+    assert median(each.wall_s / each.estimate_s for each in results) == pytest.approx(1, abs=0.3)
 
 
 def test_a_gain_that_noise_hid_in_its_trial_is_found_with_the_time_kept_to_verify(

@@ -66,7 +66,7 @@ def test_a_drift_that_both_sides_share_leaves_the_interval_narrow():
 )
 def test_the_interval_holds_after_every_round_at_once(drift, strays):
     draw, missed = random.Random(0), 0
-    for _ in range(200):
+    for _ in range(300):
         pace, times = 0.0, ([], [])
         for number in range(MOST_ROUNDS):
             for each in times[:: 1 if number % 2 else -1]:
@@ -78,13 +78,14 @@ def test_the_interval_holds_after_every_round_at_once(drift, strays):
         rounds = range(FEWEST_ROUNDS, MOST_ROUNDS + 1)
         ratios = (paired(times[0][:count], times[1][:count], noise) for count in rounds)
         missed += not all(ratio.low < 1 < ratio.high for ratio in ratios)
-    assert missed / 200 <= 0.05
+    assert missed / 300 <= 0.05
 
 
 def test_pairs_that_err_in_runs_get_a_wider_interval():
     in_runs, mixed = (
         paired(ms, [100] * 12, 0.01) for ms in ([104] * 6 + [100] * 6, [104, 100] * 6)
     )
+    assert in_runs.low < 1
     assert in_runs.high / in_runs.low > 1.05 * mixed.high / mixed.low
 
 

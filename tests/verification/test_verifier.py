@@ -227,7 +227,8 @@ class TestResampled:
         result = forgetful.check({"num_workers": 1, "activation_checkpointing": True})
 
         assert result.outcome == "different", result.verdict
-        assert "`activation_checkpointing` alone, and the script's own" in result.verdict
+        alone = "`activation_checkpointing` alone, and the script's own random draws"
+        assert alone in result.verdict
 
 
 class TestLossy:
