@@ -10,7 +10,7 @@ from .consent import Tier
 from .history import History
 from .intervals import FEWEST_ROUNDS, USUAL_ROUNDS
 from .proposals import Proposer
-from .space import Space, choice_of
+from .space import Space, choice_of, identity
 from .trial_runner import Config, TrialRunner
 
 # To export and read a trace, and to end a launch.
@@ -65,24 +65,38 @@ class Forecast:
         remedies = [each for each in summary.findings if each.config.keys() & untried]
         saved = sum(1 - 1 / (each.predicted_speedup or 1) for each in remedies)
         step_ms = self._best_ms() * max(1 - saved, _LEAST_LEFT)
-        apart = list(itertools.islice(self._proposer.launches(sampled=False), left))
-        names = set(self._proposer.relevant(summary, launches=True))
+        apart = self._own_launches(left)
+        names = set(filter(self._switches, self._proposer.relevant(summary, launches=True)))
         # The sampler often runs out of mixes before it does of patience.
         sampled = self._proposer.patience_left(len(names)) / 2
         switched = len(names - tried) + len(remedies) + sampled
-        trials = min(switched, left - len(apart)) if self._space.switches else 0
+        trials = min(switched, left - len(apart)) if names else 0
         wanted = {key: value for each in remedies for key, value in each.config.items()}
-        configs = [*(self._finalists() or [wanted]), *apart[:1]]
+        # Only what a job can switch to is confirmed in rounds.
+        to_come = [wanted] if names else []
+        configs = [*(self._finalists() or to_come), *apart[:1]]
         weighing_s = len(wanted) * 2 * self._blocks.seconds(step_ms) * (len(wanted) > 1)
         pairs = self._blocks.usual_pairs()
         # Without a clear finding, there is an even chance of a small gain, which takes more rounds.
         sure = bool(saved >= _SURE_SAVING or self._finalists())
         rounds = max(pairs, FEWEST_ROUNDS) if sure else USUAL_ROUNDS * pairs
-        rounds_s = self._rounds_s(step_ms, 1, rounds)
+        rounds_s = self._rounds_s(step_ms, 1, rounds) if names or self._finalists() else 0
         launches = self._launches_to_verify(configs) * (1 if sure else 0.5) + len(apart)
         exploring_s = trials * self._trial_s(step_ms, pairs) + weighing_s
         verifying_s = launches * self.verifying_s(step_ms) + self._epochs_s(configs, step_ms)
         return exploring_s + rounds_s + verifying_s
+
+    def _own_launches(self, most: int) -> list[Config]:
+        """Every value that the user tunes gets one. Otherwise a key's first mostly settles it."""
+        found: dict[str, Config] = {}
+        for config in itertools.islice(self._proposer.launches(sampled=False), most):
+            fixed = choice_of(self._space.fixed_part(config))
+            tuned = {name: fixed[name] if name in self._space.tuned else None for name in fixed}
+            found.setdefault(identity(tuned), config)
+        return list(found.values())
+
+    def _switches(self, name: str) -> bool:
+        return not all(self._space.needs_launch(name, each) for each in self._space.allowed(name))
 
     def _epochs_s(self, configs: list[Config], step_ms: float) -> float:
         """To compare a stream's epoch under other workers. A short one takes less."""
@@ -97,12 +111,14 @@ class Forecast:
         return [best.trial.config for best in self._history.bests() if best.trial.config]
 
     def _launches_to_verify(self, configs: list[Config]) -> int:
+        """An empty config stands for a winner to come."""
         verified = [entry.trial.config for entry in self._history.entries if entry.verification]
-        reference, left = self._runner.reference, [c for c in configs if c and c not in verified]
+        reference, left = self._runner.reference, [c for c in configs if c not in verified]
         own_draws = any(needs_own_draws(each, reference) for each in left)
         # A stream that seeds itself takes two launches more, and about every other one does.
         stream = bool(left and reference and any(reference.streams))
-        return len(configs) + own_draws + stream + all(map(self._space.fixed_part, configs))
+        baseline_again = bool(configs) and all(map(self._space.fixed_part, configs))
+        return len(configs) + own_draws + stream + baseline_again
 
     def _trial_s(self, step_ms: float, pairs: float = 1) -> float:
         """Every other trial needs a block of the rival before its first pair."""

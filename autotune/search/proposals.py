@@ -13,7 +13,7 @@ from .consent import Tier
 from .history import History
 from .journal import Entry, distributions
 from .memory_model import least_bytes
-from .space import WORTHWHILE, Choice, Space, choice_of, identity, saves_memory
+from .space import REAL_CHANCE, WORTHWHILE, Choice, Space, choice_of, identity, saves_memory
 from .trial_runner import Config
 
 # Each value of a key that did not help makes its next value this much less promising.
@@ -41,7 +41,10 @@ class Proposer:
         return next(self._usable(self._savings()), None)
 
     def within(self, fixed: Config, explores: bool) -> Config | None:
-        """What a launch with these fixed keys can switch to. None if nothing is worthwhile."""
+        """What a launch with these fixed keys can switch to. None if nothing is worthwhile.
+
+        Unless it `explores`, a key that has not helped needs a real chance to be tried again.
+        """
 
         def fits(config: Config) -> bool:
             return self._space.fixed_part(config) == fixed
@@ -53,7 +56,7 @@ class Proposer:
         choices = itertools.chain(
             self._diagnosed(bests, launches=False),
             self._other_savers(),
-            self._changes(bests, launches=False),
+            self._changes(bests, launches=False, retries=explores),
             self._sampled(bests[Tier.OFFERED], launches=False) if explores else (),
         )
         return next(filter(fits, self._usable(choices)), None)
@@ -68,7 +71,7 @@ class Proposer:
         choices = itertools.chain(
             self._diagnosed(bests, launches=True),
             self._other_savers(),
-            self._changes(bests, launches=True),
+            self._changes(bests, launches=True, retries=True),
             self._sampled(best, launches=True) if sampled and self._space.tuned else (),
         )
         for config in self._usable(choices):
@@ -153,7 +156,7 @@ class Proposer:
             lossless = self._lossless(choice)
             yield {**base, **{name: choice[name] for name in choice if name not in lossless}}
 
-    def _changes(self, bests: dict[Tier, Entry], launches: bool) -> Iterator[Choice]:
+    def _changes(self, bests: dict[Tier, Entry], launches: bool, retries: bool) -> Iterator[Choice]:
         exact = bests[Tier.LOSSLESS]
         ranked: list[tuple[float, Choice]] = []
         # A key that has helped may have lost its meaning since, and get it back from a change.
@@ -172,7 +175,10 @@ class Proposer:
                 choice = choice_of(base.trial.config)
                 promise = self._promise(name, value, choice, base)
                 costly = launches and name not in self._space.named | self._space.tuned
-                if promise >= (self._space.least_chance(name, value) if costly else WORTHWHILE):
+                least = self._space.least_chance(name, value) if costly else WORTHWHILE
+                if not retries and self._discount(name, value, choice, base) < 1:
+                    least = REAL_CHANCE
+                if promise >= least:
                     ranked.append((promise * 0.99**order, {**dormant, **choice, name: value}))
         return (choice for _, choice in sorted(ranked, key=lambda each: -each[0]))
 
@@ -185,8 +191,12 @@ class Proposer:
         if name in self._space.named and not tried:
             promise = max(promise, WORTHWHILE)
         promise *= 2.0 if any(f.config.get(name) == value for f in summary.findings) else 1.0
-        tier = self._space.tier(name, value)
-        for trial in tried:
+        return promise * self._discount(name, value, choice, base)
+
+    def _discount(self, name: str, value: Any, choice: Choice, base: Entry) -> float:
+        """What is left of a value's promise after the key's trials that did not help."""
+        tier, left = self._space.tier(name, value), 1.0
+        for trial in (t for t in self._history if name in choice_of(t.config)):
             own = choice_of(trial.config)[name]
             # A value of another tier was in another race.
             if own == choice.get(name) or self._space.tier(name, own) != tier:
@@ -199,8 +209,8 @@ class Proposer:
             if not lost and before_ms > _SHORTER * (base.trial.step_ms or 0):
                 continue
             # That very value was tried on another base, which says more than its siblings do.
-            promise *= (_AFTER_A_LOSS if lost else _AFTER_A_TIE) ** (2 if own == value else 1)
-        return promise
+            left *= (_AFTER_A_LOSS if lost else _AFTER_A_TIE) ** (2 if own == value else 1)
+        return left
 
     def _sampled(self, best: Entry, launches: bool) -> Iterator[Choice]:
         """Mixes that no single change leads to."""

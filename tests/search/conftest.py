@@ -40,6 +40,8 @@ class Machine:
     # After so many the script ends.
     updates: float = math.inf
     streams: bool = False
+    # The first launch's fingerprint.
+    reference: object = None
     # Each takes a config.
     is_traced: object = lambda config: True
     compute: object = lambda config: 1.0
@@ -112,7 +114,7 @@ def simulate(machine, tmp_path, monkeypatch):
             self.target, self.notes, self.budget = target, {}, budget
             self.timeout_s, self.startup_s, self.fixed = None, machine.startup_s, None
             self.launches = self.script_ends = 0
-            self.script_s, self.reference = math.inf, None
+            self.script_s, self.reference = math.inf, machine.reference
 
         def measure(self, title, config, fixed, window):
             machine.on_run(len(machine.runs))

@@ -106,7 +106,7 @@ def test_each_family_is_accounted_for(two_faults, simulate):
     assert "defer_gradient_sync: true is recommended" in families["accumulation"][1]
     assert families["precision"] == (
         "tried",
-        "precision: bf16, tf32, fp16; it brought no reliable gain",
+        "precision: bf16, tf32; it brought no reliable gain",
     )
     assert families["sharding"] == ("skipped", "by the diagnosis, it could save under 3% of a step")
 

@@ -1,12 +1,9 @@
 """What a search spends, in launches and in time, and what it has when it is stopped."""
 
-from statistics import median
-
 import pytest
 
 from autotune.config import load_config
 from autotune.launch.local.failures import JobFailure
-from autotune.verification import streams
 
 BOTH = {"num_workers", "defer_gradient_sync"}
 TILES = {"knobs": [], "tune": {"tile": [4]}}
@@ -108,23 +105,6 @@ def test_a_rival_whose_pace_jumps_in_every_block_gets_few_pairs(machine, simulat
     assert len(machine.runs) < 120
 
 
-def test_the_first_estimate_covers_the_whole_search(two_faults, simulate):
-    result = simulate(exact=True)
-    assert result.estimate_s == pytest.approx(result.wall_s, rel=0.3)
-
-
-@pytest.mark.parametrize("step", [1.0, 0.88], ids=["no gain", "a gain"])
-@pytest.mark.parametrize("startup_s", [3.0, 30.0])
-def test_the_first_estimate_is_near_whether_or_not_a_gain_turns_up(
-    machine, simulate, step, startup_s
-):
-    machine.noise, machine.startup_s = 0.02, startup_s
-    machine.compute = lambda config: step if "static_graph" in config else 1.0
-    results = [simulate(knobs=["static_graph", "gradient_as_bucket_view"]) for _ in range(5)]
-    assert {result.launches for result in results} == {1 if step == 1 else 2}
-    assert median(each.wall_s / each.estimate_s for each in results) == pytest.approx(1, abs=0.3)
-
-
 def test_a_gain_that_noise_hid_in_its_trial_is_found_with_the_time_kept_to_verify(
     machine, simulate
 ):
@@ -200,21 +180,6 @@ def test_a_cold_start_that_is_timed_again_counts_as_one(machine, simulate):
     seen, machine.drains = set(), drains
     machine.compute = lambda config: 0.6 if config and machine.launches == 1 else 1.0
     assert simulate(knobs=["static_graph"]).recommended.config == {}
-
-
-def test_the_first_estimate_covers_the_reading_of_a_streams_epoch(machine, simulate):
-    machine.load_ms = 250.0
-    estimates = []
-    for machine.streams in (False, True):
-        estimates.append(simulate(knobs=["num_workers"]).estimate_s)
-    assert estimates[1] > estimates[0] + streams.SECONDS
-
-
-@pytest.mark.slow
-def test_noise_alone_does_not_draw_a_search_out_far_beyond_its_estimate(machine, simulate):
-    machine.noise, machine.drift, machine.startup_s = 0.08, 0.02, 3.0
-    results = [simulate(seed=seed) for seed in range(20)]
-    assert sum(result.wall_s > 1.6 * result.estimate_s for result in results) <= 2
 
 
 def test_workers_go_on_between_blocks_only_once_they_have_kept_ahead(machine, simulate):

@@ -1,0 +1,97 @@
+"""What the first estimate counts, and how a search keeps to it."""
+
+from statistics import median
+from types import SimpleNamespace
+
+import pytest
+
+from autotune.search.budget import Budget
+from autotune.verification import streams
+
+
+def test_the_first_estimate_covers_the_whole_search(two_faults, simulate):
+    result = simulate(exact=True)
+    assert result.estimate_s == pytest.approx(result.wall_s, rel=0.3)
+
+
+@pytest.mark.parametrize("step", [1.0, 0.88], ids=["no gain", "a gain"])
+@pytest.mark.parametrize("startup_s", [3.0, 30.0])
+def test_the_first_estimate_is_near_whether_or_not_a_gain_turns_up(
+    machine, simulate, step, startup_s
+):
+    machine.noise, machine.startup_s = 0.02, startup_s
+    machine.compute = lambda config: step if "static_graph" in config else 1.0
+    results = [simulate(knobs=["static_graph", "gradient_as_bucket_view"]) for _ in range(5)]
+    assert {result.launches for result in results} == {1 if step == 1 else 2}
+    assert median(each.wall_s / each.estimate_s for each in results) == pytest.approx(1, abs=0.3)
+
+
+def test_the_first_estimate_covers_the_reading_of_a_streams_epoch(machine, simulate):
+    machine.load_ms = 250.0
+    estimates = []
+    for machine.streams in (False, True):
+        estimates.append(simulate(knobs=["num_workers"]).estimate_s)
+    assert estimates[1] > estimates[0] + streams.SECONDS
+
+
+@pytest.mark.slow
+def test_noise_alone_does_not_draw_a_search_out_far_beyond_its_estimate(machine, simulate):
+    machine.noise, machine.drift, machine.startup_s = 0.08, 0.02, 3.0
+    results = [simulate(seed=seed) for seed in range(20)]
+    assert sum(result.wall_s > 1.6 * result.estimate_s for result in results) <= 2
+
+
+def test_a_winner_to_come_is_expected_to_need_the_launches_that_the_script_calls_for(
+    machine, simulate
+):
+    estimates = []
+    for only_dropout in (True, False):
+        machine.reference = SimpleNamespace(
+            streams=[], ranks_alike=False, only_dropout=only_dropout, first_not_finite=lambda: None
+        )
+        estimates.append(simulate(knobs=["gradient_as_bucket_view"]).estimate_s)
+    assert estimates[1] - estimates[0] == pytest.approx(machine.startup_s / 2, rel=0.15)
+
+
+def test_a_key_that_needs_launches_is_counted_for_one_unless_it_is_tuned(machine, simulate):
+    machine.micro_batches, machine.startup_s = 8, 1000.0
+    flags = {"accumulation_args": ["batch", "accumulate"], "words": ("train.py", "--batch", "8")}
+    named = simulate(knobs=["accumulation_steps"], **flags)
+    one, two = (
+        simulate(knobs=[], tune={"accumulation_steps": values}, **flags) for values in ([1], [1, 4])
+    )
+    assert named.estimate_s == pytest.approx(one.estimate_s, rel=0.05)
+    assert two.estimate_s - one.estimate_s == pytest.approx(machine.startup_s, rel=0.05)
+
+
+def test_a_search_over_flags_alone_is_not_counted_for_blocks_in_pairs(machine, simulate):
+    machine.startup_s, machine.noise = 1.0, 0.05
+    machine.compute = lambda config: 0.7 if config else 1.0
+    result = simulate(knobs=[], tune={"tile": [4]})
+    assert result.estimate_s == pytest.approx(result.wall_s, rel=0.3)
+
+
+def test_a_search_with_nothing_to_try_is_over_after_its_baseline(machine, simulate):
+    result = simulate(knobs=[])
+    assert result.estimate_s == pytest.approx(result.wall_s)
+
+
+@pytest.mark.parametrize("late", [False, True])
+def test_a_search_that_is_late_gives_a_key_that_tied_no_second_trial(
+    machine, simulate, monkeypatch, late
+):
+    monkeypatch.setattr(Budget, "spare_s", lambda *arguments: -1.0 if late else 1.0)
+    machine.transfer_ms = 15.0
+    machine.compute = lambda config: 0.8 if config.get("fused_optimizer") else 1.0
+    result = simulate(knobs=["bucket_cap_mb", "fused_optimizer"])
+    assert result.recommended.config == {"fused_optimizer": True}
+    assert (sum("bucket_cap_mb" in trial.config for trial in result.trials) == 1) is late
+
+
+def test_a_search_that_is_late_still_tries_fp16_where_bf16_is_declined(
+    machine, simulate, monkeypatch, declining
+):
+    monkeypatch.setattr(Budget, "spare_s", lambda *arguments: -1.0)
+    machine.fails = lambda c: c.get("precision") in ("bf16", "tf32") and declining("precision")
+    machine.compute = lambda config: 0.5 if config else 1.0
+    assert simulate(knobs=["precision"]).offered.config == {"precision": "fp16"}
