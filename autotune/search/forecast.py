@@ -72,15 +72,16 @@ class Forecast:
         switched = len(names - tried) + len(remedies) + sampled
         trials = min(switched, left - len(apart)) if names else 0
         wanted = {key: value for each in remedies for key, value in each.config.items()}
-        # Only what a job can switch to is confirmed in rounds.
-        to_come = [wanted] if names else []
-        configs = [*(self._finalists() or to_come), *apart[:1]]
+        finalists = self._finalists()
+        # A winner to come is confirmed in rounds only if a job can switch to it.
+        in_rounds = finalists or ([wanted] if names else [])
+        configs = [*in_rounds, *apart[:1]]
         weighing_s = len(wanted) * 2 * self._blocks.seconds(step_ms) * (len(wanted) > 1)
         pairs = self._blocks.usual_pairs()
         # Without a clear finding, there is an even chance of a small gain, which takes more rounds.
-        sure = bool(saved >= _SURE_SAVING or self._finalists())
+        sure = bool(saved >= _SURE_SAVING or finalists)
         rounds = max(pairs, FEWEST_ROUNDS) if sure else USUAL_ROUNDS * pairs
-        rounds_s = self._rounds_s(step_ms, 1, rounds) if names or self._finalists() else 0
+        rounds_s = self._rounds_s(step_ms, 1, rounds) if in_rounds else 0
         launches = self._launches_to_verify(configs) * (1 if sure else 0.5) + len(apart)
         exploring_s = trials * self._trial_s(step_ms, pairs) + weighing_s
         verifying_s = launches * self.verifying_s(step_ms) + self._epochs_s(configs, step_ms)
