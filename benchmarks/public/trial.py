@@ -1,5 +1,6 @@
 """Takes one script through a plain run, `profile`, `search` and `run`."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -8,10 +9,12 @@ import shutil
 import statistics
 import subprocess
 import sys
+import threading
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import psutil
 from workloads import aborted_at_exit
 
 from autotune.knobs import effect_of
@@ -31,6 +34,8 @@ OFFLINE = {
 STAGES = ("plain", "profile", "search", "run")
 # A hundredth of what one update of the Trainer jobs moves a weight by.
 ROUNDING = 1e-5
+# For one command. A hung rank would otherwise hold the others for the 30 minutes that gloo waits.
+LIMIT_S = 600
 
 
 class StageFailed(Exception):
@@ -89,6 +94,24 @@ def largest_difference(first, second, auto_class):
         raise ValueError("the models have different parameters")
     gaps = [(tensor - weights[1][name]).abs().max() for name, tensor in weights[0].items()]
     return torch.stack(gaps).max().item()
+
+
+@contextlib.contextmanager
+def time_limit(process):
+    """Kills its descendants too, since a hung loader worker would keep its output open."""
+
+    def kill():
+        root = psutil.Process(process.pid)
+        for each in (*root.children(recursive=True), root):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                each.kill()
+
+    timer = threading.Timer(LIMIT_S, kill)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 class Trial:
@@ -229,12 +252,15 @@ class Trial:
                 text=True,
                 errors="replace",
             ) as process,
+            time_limit(process),
         ):
             print("$", *command, file=log)
             for text in process.stdout:
                 lines.append(Line(time.monotonic(), text))
                 log.write(text)
         self.result.wall_s[name] = time.monotonic() - began
+        if self.result.wall_s[name] >= LIMIT_S:
+            raise StageFailed(f"{name} was still running after {LIMIT_S} s")
         printed = "".join(line.text for line in lines)
         if process.returncode and not aborted_at_exit(launcher, printed):
             raise StageFailed(f"{name} ended with status {process.returncode}")
