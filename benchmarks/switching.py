@@ -2,9 +2,10 @@
 
     python benchmarks/switching.py [--repeats 5] [--only KEY...]
 
-Each repeat starts the script cold with the value, as `autotune run` would, and times it. Between
-those, a second launch switches to the value: from the script's own settings, and from the slowest
-other config. Where single blocks are noisy, a repeat is the mean of several, taken in turn.
+Each repeat starts the script cold with each value, as `autotune run` would, and times it. Between
+those, one launch switches to all the values: from the script's own settings, and from the slowest
+other config. It is a new one for each repeat, since a launch keeps a pace of its own. Where single
+blocks are noisy, a repeat is the mean of several, taken in turn.
 The slow link needs root. Prints a Markdown table.
 """
 
@@ -62,7 +63,8 @@ def silent(*arguments):
     pass
 
 
-def compare(workload, configs, repeats, folder):
+def one_repeat(workload, configs, folder):
+    """For each config, its step times: from cold, switched to, and after the worst."""
     target = Target.parse(workload.script(), 2)
     live, cold = (TrialRunner(target, [], folder / n, Budget(), silent, silent) for n in "ab")
     baseline = live.first("", {}, baseline_window(Options())).summary
@@ -71,20 +73,25 @@ def compare(workload, configs, repeats, folder):
         live.measure("", other, {}, Window(warmup=1, steps=1, traced_steps=0))
         return live.measure("", config, {}, block_window(Options(), baseline, config)).step_ms
 
+    rows = []
     for config in configs:
-        rows = []
-        for _ in range(repeats):
-            turns = []
-            for _ in range(BLOCKS[workload]):
-                # It waits, idle, while the other is timed.
-                fresh_ms = cold.measure("", config, config, FRESH).step_ms
-                turns.append((fresh_ms, after({}, config), after(WORST[workload], config)))
-            rows.append(list(map(statistics.fmean, zip(*turns, strict=True))))
-            cold.stop()
+        turns = []
+        for _ in range(BLOCKS[workload]):
+            # It waits, idle, while the other is timed.
+            fresh_ms = cold.measure("", config, config, FRESH).step_ms
+            turns.append((fresh_ms, after({}, config), after(WORST[workload], config)))
+        rows.append(list(map(statistics.fmean, zip(*turns, strict=True))))
+        cold.stop()
+    live.stop()
+    return rows
+
+
+def compare(workload, configs, repeats, folder):
+    results = [one_repeat(workload, configs, folder / str(number)) for number in range(repeats)]
+    for config, *rows in zip(configs, *results, strict=True):
         fresh_ms, *switched = map(statistics.median, zip(*rows, strict=True))
         differences = (f"{ms / fresh_ms - 1:+.1%}" for ms in switched)
         print_row(f"`{format_config(config)}`", f"{fresh_ms:.1f} ms", *differences)
-    live.stop()
 
 
 def main():
