@@ -79,19 +79,16 @@ class Confirmer:
         cold_ms = None if last.switched else last.ms
         if cold_ms and cold_ms <= _COLD_WITHIN * finalist.step_ms:
             return
-        if self._has_time_for_a_launch():
-            # That launch met a slower machine, or was not timed. This one has the baseline too.
-            self._explorer.runner.stop()
-            cold_ms = self._blocks.ms(title, config)
-            if (
-                _COLD_WITHIN * self._blocks.ms(title, self._own) / cold_ms
-                >= finalist.ratio.estimate
-            ):
-                return
-        if cold_ms is None:
+        if not self._has_time_for_a_launch():
+            doubt = f" Its only one took {format_ms(cold_ms)} a step." if cold_ms else ""
             self.notes.append(
-                f"No time was left to check {format_config(config)} from a cold start."
+                f"No time was left to check {format_config(config)} from a cold start.{doubt}"
             )
+            return
+        # That launch met a slower machine, or was not timed. This one has the baseline too.
+        self._explorer.runner.stop()
+        cold_ms = self._blocks.ms(title, config)
+        if _COLD_WITHIN * self._blocks.ms(title, self._own) / cold_ms >= finalist.ratio.estimate:
             return
         self.notes.append(
             f"From a cold start {format_config(config)} took {format_ms(cold_ms)}, and in the "
@@ -103,6 +100,10 @@ class Confirmer:
         self, finalist: Finalist, others: list[Finalist], cold: bool = False
     ) -> None:
         """For one that cannot share a launch with the baseline. Each launch gives one figure."""
+        tier = self._history.consent.tier
+        rivals = (e for e in self._stand_ins(others) if tier(e.config) <= tier(finalist.config))
+        if not cold:
+            finalist.to_beat = max((e.ratio.estimate for e in rivals if e.ratio), default=1.0)
         while True:
             own, base = self._blocks.by_launch(finalist.config, cold), self._baselines(others)
             finalist.step_ms = statistics.geometric_mean(own.values()) if own else None
@@ -110,26 +111,30 @@ class Confirmer:
                 finalist.ratio = unpaired(list(base.values()), list(own.values()))
                 finalist.baseline_ms = statistics.geometric_mean(base.values())
             # A baseline from before and after shows a machine that has changed in between.
-            enough = len(own) > 1 and len(base) > 1 and max(base) > min(own)
+            between = bool(own) and len(base) > 1 and max(base) > min(own)
             most = min(len(own), len(base)) >= _MOST_LAUNCHES_EACH
-            ratio = finalist.ratio
-            settled = ratio and (finalist.wins or ratio.estimate < MIN_GAIN or most)
-            if (own and self._history.must_change) or (enough and settled):
+            settled = len(own) > 1 and (finalist.wins or not finalist.may_win or most)
+            if (own and self._history.must_change) or (between and settled):
                 return
             if not self._has_time_for_a_launch():
+                finalist.ratio = finalist.ratio if between else None
                 return
             self._explorer.runner.stop()
             next_is_own = not own or (len(own) <= len(base) and max(base) > max(own))
             self._blocks.ms("Confirming", finalist.config if next_is_own else self._own)
 
     def _baselines(self, others: list[Finalist]) -> dict[int, float]:
-        """By launch. A config whose speed-up is known from pairs stands in for the baseline."""
+        """By launch."""
         found: dict[int, float] = {}
-        for other in others:
-            if other.ratio and other.wins and not self._space.fixed_part(other.config):
-                for launch, ms in self._blocks.by_launch(other.config).items():
-                    found[launch] = ms * other.ratio.estimate
+        for other in self._stand_ins(others):
+            assert other.ratio is not None
+            for launch, ms in self._blocks.by_launch(other.config).items():
+                found[launch] = ms * other.ratio.estimate
         return found | self._blocks.by_launch(self._own)
+
+    def _stand_ins(self, others: list[Finalist]) -> list[Finalist]:
+        """Those whose speed-up is known from pairs, and whose blocks so tell the baseline's."""
+        return [each for each in others if each.wins and not self._space.fixed_part(each.config)]
 
     def _is_settled(self, finalist: Finalist, rounds: int) -> bool:
         ratio, budget = finalist.ratio, self._budget

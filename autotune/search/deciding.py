@@ -55,6 +55,7 @@ class Decider:
         for _ in range(_ATTEMPTS):
             for fixed in self._explorer.explore():
                 self._settle(fixed)
+            self._settle({})
             for best in self._history.bests():
                 self._settle(self._space.fixed_part(best.trial.config))
             self._look_again()
@@ -87,9 +88,11 @@ class Decider:
 
     def _contenders(self, fixed: Config) -> list[Finalist]:
         taken = [each.source.run for each in self._finalists]
+        # Whatever needs a launch must beat the best that needs none.
+        among = (lambda config: True) if fixed else self._needs_no_launch
         fresh = [
             Finalist(best, best.trial.config, best.trial.peak_bytes)
-            for best in self._history.bests()
+            for best in self._history.bests(among)
             if best.trial.config and best.run not in taken
             if self._space.fixed_part(best.trial.config) == fixed
         ]
@@ -98,6 +101,9 @@ class Decider:
             # One that is verified is worth more than two that are not.
             return [] if self._finalists else fresh[:1]
         return fresh
+
+    def _needs_no_launch(self, config: Config) -> bool:
+        return not self._space.fixed_part(config)
 
     def _look_again(self) -> None:
         """If there is nothing to verify: at what an earlier run chose, and then at runners-up."""
@@ -128,7 +134,7 @@ class Decider:
             Finalist(entry, entry.trial.config, entry.trial.peak_bytes)
             for entry in self._history.ranked()
             if entry.verification and entry.trial.config not in taken
-            if not self._space.fixed_part(entry.trial.config)
+            if self._needs_no_launch(entry.trial.config)
         ]
 
     def _trim(self, finalist: Finalist, earlier: list[Finalist]) -> None:
@@ -174,7 +180,7 @@ class Decider:
         if self._tier(finalist) is not tier:
             return False
         try:
-            if finalist.ratio and not self._space.fixed_part(finalist.config):
+            if finalist.ratio and self._needs_no_launch(finalist.config):
                 self._confirmer.check_cold(finalist, self._others(finalist))
             else:
                 self._confirmer.across_launches(finalist, self._others(finalist))
@@ -206,9 +212,11 @@ class Decider:
         below = [each for other, each in self.decision.winners.items() if other < tier]
         lower = max(below, key=self._tier, default=None)
         if ratio and not (finalist.wins or self._history.must_change):
+            rival = f", and fewer changes give {format_speedup(finalist.to_beat)}"
             self.decision.notes.append(
                 f"Fresh blocks did not confirm a gain from {config}: its speed-up lies between "
-                f"{format_speedup(ratio.low)} and {format_speedup(ratio.high)}."
+                f"{format_speedup(ratio.low)} and {format_speedup(ratio.high)}"
+                f"{rival if finalist.to_beat > 1 else ''}."
             )
             return False
         if lower and ratio and lower.ratio:
@@ -226,7 +234,8 @@ class Decider:
         return True
 
     def _others(self, finalist: Finalist) -> list[Finalist]:
-        return [each for each in self._finalists if each is not finalist]
+        standing = (each for each in self._finalists if each.source.trial.state == "complete")
+        return [each for each in standing if each is not finalist]
 
     def _tier(self, finalist: Finalist) -> Tier:
         return self._history.consent.tier(finalist.config)

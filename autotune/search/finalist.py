@@ -19,9 +19,15 @@ class Finalist:
     step_ms: float | None = None
     baseline_ms: float | None = None
     ratio: Ratio | None = None
+    # For one that needs a launch: the best speed-up that is to be had without any.
+    to_beat: float = 1.0
     # Whether its trial did not lead, and was only too noisy to rule a gain out.
     runner_up: bool = False
 
     @property
     def wins(self) -> bool:
-        return self.ratio is not None and self.ratio.low > 1 and self.ratio.estimate >= MIN_GAIN
+        return self.may_win and self.ratio is not None and self.ratio.low > self.to_beat
+
+    @property
+    def may_win(self) -> bool:
+        return self.ratio is not None and self.ratio.estimate >= MIN_GAIN * self.to_beat

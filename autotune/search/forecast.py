@@ -119,7 +119,8 @@ class Forecast:
         # A stream that seeds itself takes two launches more, and about every other one does.
         stream = bool(left and reference and any(reference.streams))
         baseline_again = bool(configs) and all(map(self._space.fixed_part, configs))
-        return len(configs) + own_draws + stream + baseline_again
+        # One launch does for both.
+        return len(configs) + (own_draws or baseline_again) + stream
 
     def _trial_s(self, step_ms: float, pairs: float = 1) -> float:
         """Every other trial needs a block of the rival before its first pair."""

@@ -92,9 +92,10 @@ class History:
     def best(self, tier: Tier = Tier.OFFERED, among: Filter = _any) -> Entry | None:
         return next(reversed(self.leaders(tier, among)), None)
 
-    def bests(self) -> list[Entry]:
+    def bests(self, among: Filter = _any) -> list[Entry]:
         """Of each tier, the lowest first. One that leads several tiers comes once."""
-        return list({best.run: best for best in filter(None, map(self.best, Tier))}.values())
+        found = (self.best(tier, among) for tier in Tier)
+        return list({best.run: best for best in found if best}.values())
 
     @property
     def must_change(self) -> bool:

@@ -33,12 +33,14 @@ class Prover:
         stored = ((entry.trial.config, entry.verification) for entry in history.entries)
         # In the journal, values of a verification's config may be hidden.
         self._results = {identity(config): result for config, result in stored if result}
-        # Its next cold start is timed too.
-        self._to_time: Config | None = None
+        # Their next cold starts are timed too.
+        self._to_time: list[AnyConfig] = []
 
     def check(self, config: Config, timed: bool = False) -> Verification:
         if identity(config) not in self._results:
-            self._to_time = config if timed else None
+            # One that cannot share a launch with the baseline needs a later figure for that.
+            apart = [self._anchor] if self._space.fixed_part(config) else []
+            self._to_time = [config, *apart] if timed else []
             result = self._results[identity(config)] = self._verifier_for(config).check(config)
             self._history.consent.learn(result)
         return self._results[identity(config)]
@@ -70,8 +72,11 @@ class Prover:
     def _launch(self, title: str, config: AnyConfig, request: Request) -> Run:
         window = None
         altered = request.epoch_seconds or request.straggler or request.stream_workers is not None
-        if config == self._to_time and not altered:
-            window, self._to_time = block_window(self._options, self._baseline, config), None
+        # The reference's other runs are the first launch's, or may have lost their autocast.
+        usable = config != self._anchor or request.draws == "natural"
+        if config in self._to_time and usable and not altered:
+            window = block_window(self._options, self._baseline, config)
+            self._to_time = [each for each in self._to_time if each != config]
         run, measured = self._runner.fingerprint(title, config, request, window)
         if measured:
             self._blocks.add(dict(config), measured)

@@ -1,5 +1,7 @@
 """What a search spends, in launches and in time, and what it has when it is stopped."""
 
+import random
+
 import pytest
 
 from autotune.config import load_config
@@ -43,9 +45,14 @@ def test_nor_does_it_prune_a_flag_that_has_a_launch_of_its_own(machine, simulate
     assert simulate(**TILES).trials[1].state == "complete"
 
 
-def test_a_neighbour_that_leaves_between_two_launches_is_no_gain(machine, simulate):
+@pytest.mark.parametrize("timeout_s", [None, 75, 85, 100])
+@pytest.mark.parametrize("tune", [{"tile": [4]}, {"sharding": ["zero1"]}, {"balance": ["length"]}])
+def test_a_neighbour_that_leaves_between_two_launches_is_no_gain(
+    machine, simulate, tune, timeout_s
+):
     machine.compute = lambda config: 2.0 if machine.launches == 1 else 1.0
-    assert simulate(**TILES).recommended.config == {}
+    result = simulate(knobs=[], tune=tune, timeout_s=timeout_s)
+    assert (result.recommended.config, result.offered) == ({}, None)
 
 
 def test_switchable_keys_are_tuned_on_inside_a_flags_launch(machine, simulate):
@@ -57,8 +64,35 @@ def test_switchable_keys_are_tuned_on_inside_a_flags_launch(machine, simulate):
     machine.compute = compute
     result = simulate(knobs=[], tune={"tile": [4], "static_graph": [True]})
     assert result.recommended.config == {"script_args": {"tile": 4}, "static_graph": True}
-    # The baseline and the flag, twice each, and a reference with the script's own draws.
-    assert result.launches == 5
+    # The baseline and the flag, twice each: the second time they are also compared.
+    assert result.launches == 4
+
+
+def test_a_slower_flag_does_not_ride_on_the_gain_of_a_key_that_switches(machine, simulate):
+    def compute(config):
+        lucky = 0.8 if machine.launches == 2 else 1.0
+        return lucky * (0.5 if "static_graph" in config else 1.0) * (1.15 if tiled(config) else 1.0)
+
+    machine.compute = compute
+    for _ in ("first", "resumed"):
+        result = simulate("out", knobs=["static_graph"], tune={"tile": [4]})
+        assert result.trials[2].step_ms < result.trials[1].step_ms
+        assert result.recommended.config == {"static_graph": True}
+        assert "fewer changes give 1.81x" in result.notes[0]
+
+
+@pytest.mark.parametrize(("tile", "fewest", "most"), [(1.0, 0, 1), (0.7, 10, 10)])
+def test_a_flag_beside_such_a_gain_is_taken_for_its_own_worth(
+    machine, simulate, tile, fewest, most
+):
+    def compute(config):
+        pace = random.Random(machine.launches).lognormvariate(0, 0.05)
+        return pace * (0.5 if "static_graph" in config else 1.0) * (tile if tiled(config) else 1.0)
+
+    machine.compute = compute
+    results = [simulate(knobs=["static_graph"], tune={"tile": [2, 4, 8]}) for _ in range(10)]
+    assert all("static_graph" in each.recommended.config for each in results)
+    assert fewest <= sum(tiled(each.recommended.config) for each in results) <= most
 
 
 def test_a_key_that_tied_is_tried_again_once_a_flag_has_made_the_step_far_shorter(
@@ -77,6 +111,13 @@ def test_a_live_figure_that_a_cold_start_does_not_bear_out_is_dropped(machine, s
         result = simulate("out", knobs=["static_graph"])
         assert result.recommended.config == {}
         assert "From a cold start" in result.notes[0]
+
+
+def test_one_slow_cold_start_does_not_overrule_the_pairs_when_time_is_up(machine, simulate):
+    machine.compute = lambda config: (0.5 if config else 1.0) * (3 if machine.launches > 1 else 1)
+    result = simulate(knobs=["static_graph"], timeout_s=70)
+    assert result.recommended.speedup == pytest.approx(1.81, abs=0.01)
+    assert "Its only one took" in result.notes[0]
 
 
 @pytest.mark.parametrize("timeout_s", [None, 28])
