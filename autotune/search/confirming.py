@@ -5,6 +5,7 @@ import statistics
 
 from ..reports.units import format_config, format_ms
 from .blocks import CLEAR_GAIN
+from .budget import OutOfTime
 from .exploring import Explorer
 from .finalist import Finalist
 from .intervals import FEWEST_ROUNDS, MOST_ROUNDS, USUAL_ROUNDS, paired, unpaired
@@ -79,16 +80,18 @@ class Confirmer:
         cold_ms = None if last.switched else last.ms
         if cold_ms and cold_ms <= _COLD_WITHIN * finalist.step_ms:
             return
-        if not self._has_time_for_a_launch():
-            doubt = f" Its only one took {format_ms(cold_ms)} a step." if cold_ms else ""
+        try:
+            # That launch met a slower machine, or was not timed. This one has the baseline too.
+            self._budget.require(self._explorer.forecast.verifying_s())
+            self._explorer.runner.stop()
+            cold_ms, own_ms = self._blocks.ms(title, config), self._blocks.ms(title, self._own)
+        except OutOfTime:
+            doubt = f" Its first took {format_ms(cold_ms)} a step." if cold_ms else ""
             self.notes.append(
                 f"No time was left to check {format_config(config)} from a cold start.{doubt}"
             )
             return
-        # That launch met a slower machine, or was not timed. This one has the baseline too.
-        self._explorer.runner.stop()
-        cold_ms = self._blocks.ms(title, config)
-        if _COLD_WITHIN * self._blocks.ms(title, self._own) / cold_ms >= finalist.ratio.estimate:
+        if _COLD_WITHIN * own_ms / cold_ms >= finalist.ratio.estimate:
             return
         self.notes.append(
             f"From a cold start {format_config(config)} took {format_ms(cold_ms)}, and in the "
@@ -116,7 +119,7 @@ class Confirmer:
             settled = len(own) > 1 and (finalist.wins or not finalist.may_win or most)
             if (own and self._history.must_change) or (between and settled):
                 return
-            if not self._has_time_for_a_launch():
+            if not self._budget.allows(self._explorer.forecast.verifying_s()):
                 finalist.ratio = finalist.ratio if between else None
                 return
             self._explorer.runner.stop()
@@ -166,6 +169,3 @@ class Confirmer:
 
     def _has_time_for_a_round(self) -> bool:
         return self._budget.allows(self._explorer.forecast.closing_s(rounds=1))
-
-    def _has_time_for_a_launch(self) -> bool:
-        return self._budget.allows(self._explorer.forecast.verifying_s())

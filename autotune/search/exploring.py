@@ -23,6 +23,8 @@ from .space import Dimensions, Space, dimensions_of
 from .trial_runner import Config, Measurement, TrialRunner
 
 _TIMEOUT_S, _TIMEOUT_IN_BASELINES = 60.0, 10
+# A block that takes this many trials' time may be stopped, to leave enough for verification.
+_OVERDUE_TRIALS = 3
 # Where a block is quick, the baseline is timed this many times more.
 _QUICK_BLOCK_S, _NOISE_BLOCKS = 1.0, 6
 
@@ -36,6 +38,8 @@ class Explorer:
         self.limit = options.memory_limit_bytes
         self.on_trial: Callable[[], object] = lambda: None
         self.journal, self._folder = journal, folder
+        # The configs that had run before, and have failed in this run.
+        self.refuted: list[Config] = []
         self._values: dict[str, list[object]] = {}
 
     def prepare(self) -> None:
@@ -68,7 +72,9 @@ class Explorer:
             self._measure_noise(anchor.trial.config)
         self.prover = Prover(runner, self.space, history, self.blocks, self.options)
         self._proposer = Proposer(self.space, history, self.limit, self.options.seed)
-        self.forecast = Forecast(runner, self.space, history, self.blocks, self._proposer)
+        self.forecast = Forecast(
+            runner, self.space, history, self.blocks, self._proposer, self.budget
+        )
 
     def explore(self) -> Iterator[Config]:
         """Yields the fixed keys of each launch as it is done with it, while that still runs."""
@@ -83,9 +89,13 @@ class Explorer:
                 yield fixed
                 fixed = wanted
             try:
-                self._try(config)
+                patience_s = _OVERDUE_TRIALS * self.forecast.trial_s()
+                with self.budget.reserving(self._closing_s(relaunch=True), patience_s):
+                    self._try(config)
             except Unusable as error:
                 self.rule_out(error)
+            except OutOfTime:
+                break
             self.on_trial()
         yield fixed
 
@@ -104,6 +114,7 @@ class Explorer:
         assert entry is not None
         blame(entry, error.measured)
         entry.trial.reason = str(error)
+        self.refuted.append(error.config)
         self.amend(entry)
 
     def amend(self, entry: Entry) -> None:
@@ -160,9 +171,13 @@ class Explorer:
         self.space.declined += entry.declined
 
     def _has_time(self, seconds: float = 0.0) -> bool:
-        """Beside what it takes to confirm and verify the best so far, once there is one."""
-        has_finalist = any(best.trial.config for best in self.history.bests())
-        return self.budget.allows(seconds + has_finalist * self.forecast.closing_s())
+        return self.budget.allows(seconds + self._closing_s())
+
+    def _closing_s(self, relaunch: bool = False) -> float:
+        """What it takes to confirm and verify the best so far, once there is one."""
+        if not any(best.trial.config for best in self.history.bests()):
+            return 0.0
+        return self.forecast.closing_s() + relaunch * (self.runner.startup_s or 0)
 
     def _record(self, entry: Entry, measured: Measurement) -> None:
         self.history.add(entry, measured.summary)

@@ -6,6 +6,7 @@ from ..verification import streams
 from ..verification.search_verifier import needs_own_draws
 from ..verification.verifier import UPDATES
 from .blocks import Blocks
+from .budget import Budget
 from .consent import Tier
 from .history import History
 from .intervals import FEWEST_ROUNDS, USUAL_ROUNDS
@@ -32,10 +33,11 @@ class Forecast:
         history: History,
         blocks: Blocks,
         proposer: Proposer,
+        budget: Budget,
     ) -> None:
         assert history.anchor is not None
         self._runner, self._space, self._history = runner, space, history
-        self._blocks, self._proposer = blocks, proposer
+        self._blocks, self._proposer, self._budget = blocks, proposer, budget
         self._anchor = history.anchor
 
     def trial_s(self, launches: bool = False) -> float:
@@ -51,7 +53,8 @@ class Forecast:
         """What to keep back to confirm and verify the best so far, or a winner to come."""
         configs = self._finalists() or [{}]
         rounds_s = self._rounds_s(self._best_ms(), len(configs), rounds)
-        return _TO_SPARE * (rounds_s + self._launches_to_verify(configs) * self.verifying_s())
+        launches = self._launches_to_verify(configs) + _STREAM_LAUNCHES * self._reorder(configs)
+        return _TO_SPARE * (rounds_s + launches * self.verifying_s())
 
     def whole_s(self, most_trials: int) -> float:
         """All that is still to come, were the diagnosis right."""
@@ -101,12 +104,15 @@ class Forecast:
 
     def _epochs_s(self, configs: list[Config], step_ms: float) -> float:
         """To compare a stream's epoch under other workers. A short one takes less."""
-        effects = (self._history.consent.effects(each).values() for each in configs)
-        if not any("reordered" in each for each in effects):
+        if not self._reorder(configs):
             return 0
         # The config reads as many samples as the reference, at its own pace.
-        reading_s = streams.SECONDS * (1 + step_ms / (self._anchor.trial.step_ms or step_ms))
+        pace = step_ms / (self._anchor.trial.step_ms or step_ms)
+        reading_s = self._budget.reading_s(streams.SECONDS) * (1 + pace)
         return reading_s + _STREAM_LAUNCHES * self._launch_s(step_ms)
+
+    def _reorder(self, configs: list[Config]) -> bool:
+        return any("reordered" in self._history.consent.effects(each).values() for each in configs)
 
     def _finalists(self) -> list[Config]:
         return [best.trial.config for best in self._history.bests() if best.trial.config]

@@ -1,6 +1,5 @@
 """Puts a search's state into `search.json`, and writes the files beside it."""
 
-import contextlib
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,7 +13,7 @@ from ..provenance import TunedOn
 from ..reports import storage
 from ..reports.page import write_page
 from ..reports.recommended import recommended_yaml
-from ..reports.search import SCHEMA, Baseline, Change, Recommendation, SearchResult, Trial
+from ..reports.search import Baseline, Change, Recommendation, SearchResult, Trial
 from ..reports.summary import Summary
 from ..reports.tensorboard import write_search_events
 from ..reports.units import (
@@ -31,9 +30,8 @@ from .exploring import Explorer
 from .families import families
 from .finalist import Finalist
 from .history import beats
-from .journal import Journal
 from .objective import baseline_window
-from .space import MIN_GAIN, choice_of, margin_over
+from .space import choice_of, margin_over
 
 RESULT = "search.json"
 RECOMMENDED = "recommended.yaml"
@@ -173,26 +171,6 @@ def save_progress(folder: Path, result: SearchResult) -> None:
 def save_result(folder: Path, result: SearchResult) -> None:
     save_progress(folder, result)
     write_page(folder, result)
-
-
-def earlier_answer(folder: Path, journal: Journal) -> SearchResult | None:
-    """The gain that the last run of this search found. The journal keeps it while this one runs."""
-    with contextlib.suppress(ValueError):
-        stored = storage.read(folder / RESULT, SearchResult, SCHEMA)
-        if has_verdict(stored):
-            journal.set("answer", stored)
-    answer = journal.get("answer", SearchResult)
-    return answer if answer and (answer.recommended.config or answer.offered) else None
-
-
-def keep_earlier(result: SearchResult, earlier: SearchResult) -> bool:
-    """For a run that was cut short: unless it has found better, it takes the earlier answer."""
-    if (result.recommended.speedup or 0) > MIN_GAIN * (earlier.recommended.speedup or 1):
-        return False
-    for name in ("verdict", "baseline", "recommended", "best_exact", "offered", "families"):
-        setattr(result, name, getattr(earlier, name))
-    result.notes = ["This run was cut short, so the answer is the earlier one.", *earlier.notes]
-    return True
 
 
 def save_configs(folder: Path, result: SearchResult, baseline: Summary) -> None:

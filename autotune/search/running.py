@@ -10,7 +10,7 @@ from ..errors import AutotuneError, UsageError
 from ..folders import new_folder
 from ..launch.target import Target
 from ..reports.search import SearchResult
-from . import results
+from . import earlier_answer, results
 from .budget import Budget, OutOfTime
 from .deciding import Decider
 from .exploring import Explorer
@@ -32,7 +32,7 @@ def search(
     """After Ctrl-C, the result is marked `interrupted`, if there is one at all."""
     reporter = Reporter(target, folder, listener, budget)
     with _explorer(target, options, folder, reporter, budget) as explorer:
-        earlier = results.earlier_answer(folder, explorer.journal)
+        earlier = earlier_answer.load(folder, explorer.journal)
         try:
             explorer.prepare()
         except BaseException:
@@ -54,9 +54,11 @@ def search(
             decider.decision.notes.append(f"The search ended early, since {error}")
         result = results.final(explorer, decider.decision, interrupted)
         result.estimate_s = budget.estimate_s
-        kept = earlier and not decider.decision.complete and results.keep_earlier(result, earlier)
+        withdrawn = earlier and earlier_answer.withdraw_if_void(earlier, explorer)
+        replaced = withdrawn or decider.decision.complete
+        kept = earlier and not replaced and earlier_answer.keep(result, earlier)
         results.save_result(folder, result)
-        if not kept and (results.has_verdict(result) or not interrupted):
+        if not kept and (withdrawn or results.has_verdict(result) or not interrupted):
             results.save_configs(folder, result, explorer.baseline)
         return result
 

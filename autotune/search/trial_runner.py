@@ -144,6 +144,8 @@ class TrialRunner(Launcher):
             return self._reference[1], None
         self.stop()
         self._budget.require(self.startup_s or 0)
+        reading_s = self._budget.reading_s(request.epoch_seconds)
+        request = dataclasses.replace(request, epoch_seconds=reading_s)
         folder = numbered_folder(self._folder / "verify", title)
         plan = Plan(dict(config), str(folder), window and _after(request, window), True, request)
         with self.start(plan) as job:
@@ -199,7 +201,7 @@ class TrialRunner(Launcher):
             self._live, outcome = None, self._finish(live.job)
             self.adds_ranks(outcome)
             if outcome.failure and outcome.failure.kind == "timeout":
-                self._budget.require()
+                self._budget.require(self._budget.reserved_s)
             measured.failure, measured.cut_short = outcome.failure, not outcome.failure
             self.script_ends += measured.cut_short
             if measured.cut_short and measured.switched:
@@ -226,8 +228,8 @@ class TrialRunner(Launcher):
                 starting, self.startup_s = False, time.monotonic() - began
             self._on_progress(title, progress)
 
-        left_s = max(self._budget.left_s(), 1e-3)
-        job.watch(min(timeout_s or left_s, left_s), progressed, until)
+        limit_s = max(self._budget.block_limit_s(starting * (self.startup_s or 0)), 1e-3)
+        job.watch(min(timeout_s or limit_s, limit_s), progressed, until)
 
     def _finish(self, job: RunningJob) -> Outcome:
         outcome = job.finish()

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,7 +14,16 @@ from ..probes.runtime import seams
 from ..probes.runtime.events import Runtime
 
 # What the script, or a context that it is in, has set on the wrapper since it built it.
-_KEPT = (*vars(torch.nn.Module()), "require_backward_grad_sync")
+_KEPT = (*vars(torch.nn.Module()), "require_backward_grad_sync", "broadcast_buffers")
+
+
+@dataclass
+class _Built:
+    # The script's, and the parameters that it then trained.
+    arguments: dict[str, Any]
+    trained: list[torch.nn.Parameter]
+    # As the wrapper was last built, under the knobs of that time.
+    static_graph: bool
 
 
 class Reducers:
@@ -21,24 +31,28 @@ class Reducers:
 
     def __init__(self, runtime: Runtime) -> None:
         self._signature = inspect.signature(DistributedDataParallel.__init__)
-        # For each wrapper: the script's arguments, and the parameters that it then trained.
         self._built: Any = WeakIdKeyDictionary()
         seams.DDP_INIT.wrap(runtime.patcher, self._building)
 
     def rebuild(self) -> None:
-        for model, (arguments, trained) in list(self._built.items()):
-            kept = {name: vars(model)[name] for name in _KEPT}
+        for model, built in list(self._built.items()):
+            kept = {name: getattr(model, name) for name in _KEPT}
+            if model.static_graph and not built.static_graph:
+                built.arguments["static_graph"] = True  # The script has called `_set_static_graph`.
             private.drop_reducer(model)
             reducers.forget(model)
-            for parameter in trained if model.gradient_as_bucket_view else ():
+            for parameter in built.trained if model.gradient_as_bucket_view else ():
                 # A gradient that is a view would keep its whole bucket alive.
                 parameter.grad = None if parameter.grad is None else parameter.grad.clone()
-            with private.needing_gradients(trained):
-                DistributedDataParallel.__init__(model, **arguments | {"init_sync": False})
-            vars(model).update(kept)
+            with private.needing_gradients(built.trained):
+                DistributedDataParallel.__init__(model, **built.arguments | {"init_sync": False})
+            built.static_graph = model.static_graph
+            for name, value in kept.items():
+                object.__setattr__(model, name, value)
 
     def _building(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
         arguments = self._signature.bind(*args, **kwargs).arguments
         model = arguments.pop("self")
-        self._built.setdefault(model, (arguments, private.reduced_parameters(model)))
+        trained = private.reduced_parameters(model)
+        self._built.setdefault(model, _Built(arguments, trained, model.static_graph))

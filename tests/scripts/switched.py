@@ -16,6 +16,7 @@ parser = argparse.ArgumentParser()
 parser.add_argument("--workers", type=int, default=0)
 parser.add_argument("--persistent", action="store_true")
 parser.add_argument("--updates", type=int, default=10_000)
+parser.add_argument("--static", action="store_true", help="with an unused layer")
 parser.add_argument("--fault", help="what rank 1 does once its optimizer is fused")
 args = parser.parse_args()
 
@@ -63,6 +64,7 @@ def state():
         "workers": len(multiprocessing.active_children()),
         "loader": [loader.num_workers, loader.prefetch_factor, loader.persistent_workers],
         "ddp": [model.bucket_bytes_cap, model.gradient_as_bucket_view, model.static_graph],
+        "buffers": model.broadcast_buffers,
         "hook": "comm_hook" in logged,
         "fused": optimizer.param_groups[0]["fused"],
         "strides": [weight.stride(), optimizer.state[weight]["exp_avg"].stride()],
@@ -73,7 +75,11 @@ def state():
 dist.init_process_group("gloo")
 torch.manual_seed(0)
 seen, network = {}, Network()
+network.unused = nn.Linear(1, 1) if args.static else None
 model = nn.parallel.DistributedDataParallel(network)
+model.broadcast_buffers = False
+if args.static:
+    model._set_static_graph()
 optimizer = torch.optim.Adam(model.parameters())
 sampler = DistributedSampler(Pictures())
 loader = DataLoader(

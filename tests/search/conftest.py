@@ -46,6 +46,7 @@ class Machine:
     is_traced: object = lambda config: True
     compute: object = lambda config: 1.0
     fails: object = lambda config: None
+    hangs: object = lambda config: False
     starts_slowly: object = lambda config: False
     # Of each run in turn: whether it lies at the end of an epoch.
     drains: object = lambda count: False
@@ -123,6 +124,11 @@ def simulate(machine, tmp_path, monkeypatch):
                 self.start()
             machine.runs.append(config)
             machine.windows.append(window)
+            if machine.hangs(config):
+                self.fixed = None
+                machine.clock_s += min(self.timeout_s, self.budget.block_limit_s())
+                self.budget.require(self.budget.reserved_s)
+                return Measurement(self.launches, 1.0, failure=JobFailure("timeout", "it hung"))
             result = machine.measure(config)
             if isinstance(result, JobFailure):
                 self.fixed = fixed if result.declined and switched else None

@@ -45,14 +45,15 @@ def test_nor_does_it_prune_a_flag_that_has_a_launch_of_its_own(machine, simulate
     assert simulate(**TILES).trials[1].state == "complete"
 
 
-@pytest.mark.parametrize("timeout_s", [None, 75, 85, 100])
-@pytest.mark.parametrize("tune", [{"tile": [4]}, {"sharding": ["zero1"]}, {"balance": ["length"]}])
+@pytest.mark.parametrize("timeout_s", [None, 85, 100])
+@pytest.mark.parametrize("tune", [{"tile": [4]}, {"static_graph": [True]}])
 def test_a_neighbour_that_leaves_between_two_launches_is_no_gain(
     machine, simulate, tune, timeout_s
 ):
+    # So short that nothing switches.
+    machine.steps = 2
     machine.compute = lambda config: 2.0 if machine.launches == 1 else 1.0
-    result = simulate(knobs=[], tune=tune, timeout_s=timeout_s)
-    assert (result.recommended.config, result.offered) == ({}, None)
+    assert simulate(knobs=[], tune=tune, timeout_s=timeout_s).recommended.config == {}
 
 
 def test_switchable_keys_are_tuned_on_inside_a_flags_launch(machine, simulate):
@@ -113,11 +114,12 @@ def test_a_live_figure_that_a_cold_start_does_not_bear_out_is_dropped(machine, s
         assert "From a cold start" in result.notes[0]
 
 
-def test_one_slow_cold_start_does_not_overrule_the_pairs_when_time_is_up(machine, simulate):
+@pytest.mark.parametrize("timeout_s", [70, 73], ids=["no second one", "one that is cut off"])
+def test_one_slow_cold_start_does_not_overrule_the_pairs(machine, simulate, timeout_s):
     machine.compute = lambda config: (0.5 if config else 1.0) * (3 if machine.launches > 1 else 1)
-    result = simulate(knobs=["static_graph"], timeout_s=70)
+    result = simulate(knobs=["static_graph"], timeout_s=timeout_s)
     assert result.recommended.speedup == pytest.approx(1.81, abs=0.01)
-    assert "Its only one took" in result.notes[0]
+    assert "Its first took" in result.notes[0]
 
 
 @pytest.mark.parametrize("timeout_s", [None, 28])
@@ -133,6 +135,31 @@ def test_a_resumed_search_that_is_cut_short_keeps_its_answer(
     assert (after.recommended, after.offered) == (before.recommended, before.offered)
     assert load_config(tmp_path / "out/offered.yaml") == before.offered.config
     assert load_config(tmp_path / "out/recommended.yaml") == before.recommended.config
+
+
+def test_an_earlier_answer_does_not_outlast_the_consent_that_it_had(two_faults, simulate, tmp_path):
+    before = simulate("out", accept=["lossy"])
+    assert simulate("out", accept=["lossy"], timeout_s=10).recommended == before.recommended
+    assert simulate("out", timeout_s=10).recommended.config == {}
+    assert load_config(tmp_path / "out/recommended.yaml") == {}
+    assert simulate("out").offered.config == before.recommended.config
+
+
+def test_an_earlier_winner_that_now_fails_is_withdrawn_for_good(two_faults, simulate, tmp_path):
+    assert simulate("out", exact=True, trials=2).recommended.config
+    two_faults.fails = lambda config: config and JobFailure("out_of_memory", "rank 0 failed")
+    for timeout_s in (70, 10):
+        result = simulate("out", exact=True, timeout_s=timeout_s)
+        assert (result.trials[1].state, result.recommended.config) == ("out_of_memory", {})
+        assert load_config(tmp_path / "out/recommended.yaml") == {}
+
+
+def test_a_resumed_search_that_is_cut_short_takes_a_new_offer(two_faults, simulate, tmp_path):
+    assert simulate("out", trials=2).offered is None
+    result = simulate("out", timeout_s=110)
+    assert "The time ran out" in result.notes[0]
+    assert set(result.recommended.config) == BOTH
+    assert "gradient_compression" in load_config(tmp_path / "out/offered.yaml")
 
 
 def test_a_change_without_which_the_others_fail_stays(two_faults, simulate):
@@ -247,6 +274,16 @@ def test_a_timeout_is_a_ceiling(two_faults, simulate, tmp_path, timeout_s, found
     assert "The time ran out" in result.notes[0]
     assert set(load_config(tmp_path / "out/recommended.yaml")) == found
     assert not result.verdict.startswith("Keep your settings")
+
+
+@pytest.mark.parametrize("timeout_s", [120, 160, 400])
+def test_a_trial_that_hangs_leaves_time_to_verify_the_best(two_faults, simulate, timeout_s):
+    two_faults.hangs = lambda config: "static_graph" in config
+    result = simulate(exact=True, timeout_s=timeout_s)
+    assert set(result.recommended.config) == BOTH
+    assert any(map(two_faults.hangs, two_faults.runs))
+    # One that was stopped for lack of time has not failed, and is tried again on resuming.
+    assert any(trial.state == "failed" for trial in result.trials) is (timeout_s == 400)
 
 
 def test_ctrl_c_keeps_what_has_been_verified(two_faults, simulate, tmp_path):

@@ -8,13 +8,30 @@ import time
 import pytest
 
 from autotune.knobs import KNOBS
+from autotune.probes.fingerprint.format import Request
 from autotune.probes.schedule import Window
+from autotune.search.budget import OutOfTime
+from autotune.verification import streams
 from support.jobs import SCRIPTS
 from support.searches import runner_for
 
 SCRIPT = SCRIPTS / "switched.py"
 BLOCK = Window(warmup=3, steps=2, traced_steps=0)
 FUSED = {"fused_optimizer": True}
+ENDLESS = """
+import time, torch
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        while not time.sleep(0.01):
+            yield torch.randn(2)
+
+model = torch.nn.Linear(2, 1)
+optimizer = torch.optim.SGD(model.parameters())
+for batch in torch.utils.data.DataLoader(Stream()):
+    model(batch).sum().backward()
+    optimizer.step()
+"""
 # With what each changes in the script's sight.
 SWITCHES = [
     ({"num_workers": 2}, {"workers", "loader"}),
@@ -85,6 +102,13 @@ def test_a_launch_can_leave_the_config_that_it_began_with(jobs):
         switched = job.state_under(everything)
         job.runner.stop()
         assert job.state_under(everything) == switched
+        assert job.state_under({}) == own
+
+
+def test_a_static_graph_that_the_script_set_later_outlasts_a_new_reducer(jobs):
+    with running(jobs, "--static") as job:
+        own = job.state_under({})
+        assert job.state_under({"gradient_as_bucket_view": True})["ddp"][1:] == [True, True]
         assert job.state_under({}) == own
 
 
@@ -169,6 +193,26 @@ def test_a_trial_that_fails_on_one_rank_costs_one_launch(jobs, fault, kind):
             assert "a bad kernel" in failed.output
         job.runner.timeout_s = None
         assert (job.block({}).failure, job.runner.launches) == (None, 2)
+
+
+def test_a_block_that_hangs_leaves_the_time_that_is_reserved(jobs):
+    with running(jobs, "--fault", "hang") as job:
+        job.block({})
+        budget = job.runner._budget
+        budget.timeout_s = 10_000
+        with budget.reserving(budget.left_s() - 0.5, patience_s=1), pytest.raises(OutOfTime):
+            job.block(FUSED)
+        assert not job.runner.runs(1)
+        assert budget.left_s() > 9_000
+
+
+@pytest.mark.slow
+def test_a_stream_is_read_only_for_a_part_of_the_time_that_is_left(jobs):
+    runner, _ = runner_for(jobs, jobs.target(jobs.script(ENDLESS), ranks=None))
+    runner._budget.left_s = lambda: 20.0
+    request = Request(1, epoch_seconds=streams.SECONDS, epoch_samples=streams.SAMPLES)
+    (epoch,) = streams.epochs(runner.fingerprint("", {}, request, None)[0])
+    assert 1 < len(epoch.samples) < 500
 
 
 def test_a_block_that_the_scripts_end_cuts_off_is_timed_in_the_next_launch(jobs):
