@@ -22,6 +22,8 @@ class Progress:
     stage: Stage = "starting"
     done: int = 0
     total: int | None = None
+    # Many backward passes have gone by, and no update.
+    lacks_optimizer: bool = False
 
 
 @dataclass

@@ -70,8 +70,10 @@ def describe_speedup(recommendation: Recommendation) -> str:
         return "not confirmed against the baseline"
     text = format_speedup(recommendation.speedup)
     if recommendation.speedup_interval:
-        low, high = map(format_speedup, recommendation.speedup_interval)
-        text += f" (95% interval {low} to {high})"
+        low, high = recommendation.speedup_interval
+        # A proven gain must not read as none.
+        lowest = f"{low:.3f}x" if 1 < low < 1.01 else format_speedup(low)
+        text += f" (95% interval {lowest} to {format_speedup(high)})"
     return text
 
 
@@ -209,10 +211,11 @@ def _passed_over(trials: list[Trial]) -> list[Block]:
     for trial in trials:
         if trial.passed_over:
             by_reason[trial.passed_over].append(trial)
-    return [
-        Line(f"{_numbers(alike)} timed faster, but not recommended: {reason}")
-        for reason, alike in by_reason.items()
-    ]
+    blocks: list[Block] = []
+    for reason, alike in by_reason.items():
+        subject = f"Each of {_numbers(alike)}" if len(alike) > 1 else _numbers(alike)
+        blocks.append(Line(f"{subject} timed faster, but not recommended: {reason}"))
+    return blocks
 
 
 def _failures(result: SearchResult, folder: Path) -> list[Block]:

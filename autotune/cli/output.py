@@ -1,6 +1,7 @@
 """Where a command's words go: the result to stdout, and all else to stderr."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
@@ -35,6 +36,18 @@ def say_relaunching(target: "Target") -> None:
     )
 
 
+def warn_of(progress: "Progress") -> None:
+    if progress.lacks_optimizer:
+        _say_once(
+            "autotune: the script runs backward passes, but has stepped no torch.optim optimizer, "
+            "so nothing is being measured. If it updates its weights by hand, press Ctrl-C and "
+            "use autotune.Probe."
+        )
+
+
+_say_once = functools.cache(say)
+
+
 def print_json(document: object) -> None:
     print(storage.to_json(document), flush=True)
 
@@ -54,6 +67,7 @@ def progress_bar() -> Iterator[Callable[[str, "Progress"], None]]:
             if shown != title:
                 shown = title
                 say(f"{title} ...")
+            warn_of(progress)
 
         yield announce
         return
@@ -73,5 +87,6 @@ def progress_bar() -> Iterator[Callable[[str, "Progress"], None]]:
             bar.tasks[0].total = progress.total
             description = f"{title}: {progress.stage}"
             bar.update(task, description=description, completed=progress.done, count=count)
+            warn_of(progress)
 
         yield show

@@ -15,7 +15,7 @@ from ..reports.redaction import for_terminal
 from ..reports.search import SearchResult, Trial
 from ..reports.units import format_config, format_list, format_ms, format_value, one_line
 from ..search.progress import Outlook
-from .output import say, say_relaunching
+from .output import say, say_relaunching, warn_of
 
 _ROWS = 8
 
@@ -48,6 +48,7 @@ class SearchDisplay:
         if is_new and not self._is_live:
             say(f"{phase} ...{self._time_left()}")
         self._title, self._stage = title, progress.stage
+        warn_of(progress)
 
     def relaunching(self, target: Target) -> None:
         say_relaunching(target)

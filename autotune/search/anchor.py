@@ -63,6 +63,7 @@ def find_anchor(
         if not config and measured.failure and measured.failure.kind != "out_of_memory":
             timed_out = measured.failure.kind == "timeout"
             problem = _TOO_SLOW if timed_out else "the script does not run as it is"
+            problem = "the baseline cannot be measured" if runner.script_ends else problem
             logs = (history.folder.parent / (measured.log or "")).parent
             raise AutotuneError(
                 f"{problem}: {measured.failure.as_error()}\n\nIts output is in {logs}."

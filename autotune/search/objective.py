@@ -3,7 +3,6 @@
 import math
 import statistics
 from collections import defaultdict
-from itertools import pairwise
 
 from .. import knobs
 from ..analysis.memory import device_of, needed_bytes
@@ -20,7 +19,8 @@ _BLOCK_SECONDS, _BLOCK_STEPS = 0.12, (3, 12)
 # The first only starts the profiler up. They give the memory peak and the next diagnosis.
 _TRACED_STEPS = 2
 CLEARLY_WORSE, _HOPELESS = 1.3, 2.0
-_SPIKE = 1.25
+# A stall, over the median step and over the other slow ones.
+_SPIKE, _APART = 1.25, 1.1
 _LONGEST_PERIOD = 32
 _COSTLY_RESTART = 1.03
 
@@ -111,13 +111,17 @@ def period_of(summary: Summary, config: Config) -> int:
     if epoch and epoch <= _LONGEST_PERIOD and starts_slowly:
         return math.ceil(epoch)
     series = step_series(summary)
-    median = statistics.median(series) if series else 0.0
-    spikes = [index for index, ms in enumerate(series) if ms > _SPIKE * median]
-    gaps = {after - before for before, after in pairwise(spikes)}
-    # Two hiccups with quiet stretches around them are no period.
-    if len(gaps) == 1 and len(series) // (gap := gaps.pop()) <= len(spikes):
-        return min(gap, _LONGEST_PERIOD)
-    return 1
+    periods = range(2, min(len(series), _LONGEST_PERIOD + 1))
+    return max((p for p in periods if any(_stalls(series, p, at) for at in range(p))), default=1)
+
+
+def _stalls(series: list[float], period: int, first: int) -> bool:
+    """Whether these steps are all slow. Each after the second outweighs a hiccup elsewhere."""
+    own = series[first::period]
+    if len(own) < 2:
+        return False
+    others = sorted((ms for at, ms in enumerate(series) if at % period != first), reverse=True)
+    return min(own) > max(_SPIKE * statistics.median(series), _APART * others[len(own) - 2])
 
 
 def has_long_epochs(summary: Summary) -> bool:

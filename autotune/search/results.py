@@ -38,6 +38,7 @@ RECOMMENDED = "recommended.yaml"
 RECOMMENDED_EXACT = "recommended-exact.yaml"
 OFFERED = "offered.yaml"
 BY_HAND, BY_HAND_OFFERED = "by_hand.py", "by_hand_offered.py"
+_MUCH_EVALUATION = 0.1
 
 
 def so_far(explorer: Explorer) -> SearchResult:
@@ -79,7 +80,8 @@ def final(explorer: Explorer, decision: Decision, interrupted: bool) -> SearchRe
         cause = "The time ran out" if explorer.budget.ran_out else "The search stopped"
         cause = "The search was interrupted" if interrupted else cause
         held = "This is what had been verified by then, and its interval may be wider for it"
-        held = held if chosen else "No gain had been verified by then"
+        more = "" if interrupted or not explorer.budget.ran_out else ", so raise --timeout"
+        held = held if chosen else f"No gain had been verified by then{more}"
         result.notes.append(f"{cause} before it had done all that it would have. {held}.")
     if not (chosen or decision.complete):
         return result
@@ -100,6 +102,7 @@ def final(explorer: Explorer, decision: Decision, interrupted: bool) -> SearchRe
     if decision.offered:
         result.offered = _recommendation(explorer, decision.offered)
     result.verdict = _verdict_with_offer(result) or _verdict(result, explorer.limit)
+    result.verdict += _with_evaluation(explorer.baseline, chosen)
     result.families = families(explorer, result, finished=decision.complete)
     result.trials = list(_explained(explorer, decision))
     result.notes += [*_payback(explorer), *_caveats(explorer, result)]
@@ -199,7 +202,8 @@ def _recommendation(explorer: Explorer, finalist: Finalist) -> Recommendation:
         assert ratio is not None
         if explorer.space.without(config, name) == {}:
             # All else depends on it, so it has the share of the gain that those leave.
-            worth[name] = ratio.estimate / math.prod(finalist.worth.values())
+            others = (finalist.worth.get(each, 1) for each in choice_of(config) if each != name)
+            worth[name] = ratio.estimate / math.prod(others)
     if ratio and finalist.wins:
         worth = {name: min(each, ratio.estimate) for name, each in worth.items()}
     flags = [value for name, value in worth.items() if name not in config]
@@ -237,6 +241,21 @@ def _recommendation(explorer: Explorer, finalist: Finalist) -> Recommendation:
         verification=verification,
         changes=changes,
         needs=explorer.history.consent.missing(config),
+    )
+
+
+def _with_evaluation(baseline: Summary, chosen: Finalist | None) -> str:
+    """Where it recurs, as an agent's rollouts do, its share of the run is known."""
+    found = (each for each in baseline.interruptions if each.kind == "evaluation")
+    ms = sum(each.count * each.mean_ms for each in found if each.count > 1) / baseline.steps
+    share = ms / (baseline.step_ms + ms)
+    if not (chosen and chosen.ratio and chosen.wins and share >= _MUCH_EVALUATION):
+        return ""
+    whole = 1 / (share + (1 - share) / chosen.ratio.estimate)
+    return (
+        f" That leaves out evaluation or rollouts, which take {share:.0%} of the run: "
+        f"unless they gain too, {format_speedup(chosen.ratio.estimate)} is "
+        f"{format_speedup(whole)} in all."
     )
 
 

@@ -119,7 +119,7 @@ class TrialRunner(Launcher):
             clear = (summary.warmup_steps or 0) > UPDATES + 1
             if not measured.cut_short or (clear and summary.steps >= _FEWEST_BASELINE_STEPS):
                 return measured
-        elif measured.failure and measured.failure.kind != "error":
+        elif measured.failure and (measured.failure.kind != "error" or self.script_ends):
             return measured
         # It has ended too soon, or may have failed only because its random draws were fixed.
         return self.measure(title, config, config, window)

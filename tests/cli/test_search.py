@@ -152,6 +152,19 @@ def test_a_script_that_does_not_run_shows_its_own_traceback():
     assert "open('no-such-data.bin')" in error
 
 
+def test_a_script_without_an_optimizer_is_warned_of_and_runs_once():
+    Path("train.py").write_text(
+        "import time, torch\n"
+        "for _ in range(200):\n"
+        "    torch.ones(1, requires_grad=True).backward()\n"
+        "time.sleep(1)\n"
+    )
+    error = cli("search", "-o", "out", "train.py", expect=1, warm=True).stderr
+    assert error.count("has stepped no torch.optim optimizer") == 1
+    assert "cannot be measured: the script ended without taking an optimizer step" in error
+    assert [path.name for path in Path("out/launches").iterdir()] == ["00"]
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [

@@ -28,6 +28,8 @@ class Machine:
     load_ms: float = 0.0
     transfer_ms: float = 1.0
     micro_batches: int = 1
+    # In every fourth step.
+    inference_ms: float = 0.0
     # Between blocks, and of a pace that wanders from one block to the next.
     noise: float = 0.0
     drift: float = 0.0
@@ -77,8 +79,10 @@ class Machine:
         workers = config.get("num_workers", 0)
         data = max(self.load_ms / workers - 89 * scale, 0.1) if workers else self.load_ms + 0.1
         memory = {f"{name}_bytes": int(size * GIB) for name, size in sizes.items()}
+        times = {"data": data, "forward": 30 * scale, "backward": 50 * scale}
+        inference = {"inference": self.inference_ms} if self.inference_ms else {}
         records = job(
-            lambda rank, step: {"data": data, "forward": 30 * scale, "backward": 50 * scale},
+            lambda rank, step: times if step % 4 else times | inference,
             transfer_ms=self.transfer_ms / (2 if "gradient_compression" in config else 1),
             micro_batches=self.micro_batches,
             syncs=1 if config.get("defer_gradient_sync") else None,

@@ -24,6 +24,23 @@ def test_a_stall_on_every_eighth_step_is_in_every_trial(first):
     assert (schedule.trace - schedule.start) % 8 == 0
 
 
+@pytest.mark.parametrize(
+    ("extra_ms", "period"),
+    [
+        ({6: 400, 14: 400, 22: 400, 30: 400, 16: 40}, 8),
+        ({6: 400, 14: 400, 22: 400, 30: 400, 16: 900}, 8),
+        ({6: 400, 22: 400, 16: 40}, 16),
+        ({step: 100 if step % 8 else 500 for step in range(0, 32, 4)}, 8),
+        (dict.fromkeys(range(1, 32, 2), 100), 2),
+        ({3: 50, 10: 45, 21: 55, 23: 50}, 1),
+    ],
+    ids=["a small hiccup", "a large one", "two turns", "two stalls", "every other", "noise"],
+)
+def test_a_recurring_stall_is_told_from_noise(extra_ms, period):
+    records = job(lambda rank, step: {"data": 0.5 + extra_ms.get(step, 0)}, steps=32)
+    assert period_of(summary_of(records), {}) == period
+
+
 def test_two_hiccups_are_no_period():
     summary = summary_of(job(lambda rank, step: {"data": 400.0 * (step in (3, 5))}))
     assert period_of(summary, {}) == 1

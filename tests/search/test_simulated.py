@@ -108,6 +108,27 @@ def test_a_change_that_does_not_earn_its_place_is_taken_out(two_faults, simulate
     assert worth == pytest.approx({"num_workers": 2.94, "defer_gradient_sync": 1.93}, rel=0.02)
 
 
+def test_the_last_change_left_is_worth_the_whole_gain(machine, simulate):
+    lucky, real = lucky_once(machine, "static_graph", usually=1.0), "gradient_as_bucket_view"
+    machine.compute = lambda config: lucky(config) * (0.7 if real in config else 1.0)
+    result = simulate(knobs=[], tune={real: [True], "static_graph": [True]})
+    assert any("less the changes" in (trial.passed_over or "") for trial in result.trials)
+    (change,) = result.recommended.changes
+    assert change.worth == pytest.approx(result.recommended.speedup)
+
+
+@pytest.mark.parametrize("inference_ms", [8.0, 1075.0])
+def test_the_verdict_says_what_frequent_evaluation_leaves_of_a_gain(
+    machine, simulate, inference_ms
+):
+    machine.inference_ms = inference_ms
+    machine.compute = lambda config: 0.5 if config else 1.0
+    verdict = simulate(knobs=["static_graph"]).verdict
+    assert verdict.startswith("1.81x faster")
+    says = "take 75% of the run: unless they gain too, 1.81x is 1.13x in all."
+    assert verdict.endswith(says if inference_ms > 100 else "ms.")
+
+
 def test_a_faster_value_that_trains_another_model_is_never_recommended(two_faults, simulate):
     two_faults.is_wrong = lambda config: "defer_gradient_sync" in config
     result = simulate(exact=True)

@@ -1,6 +1,7 @@
 """What a measured rank goes through: its fingerprint, its timed block and, if live, more."""
 
 import dataclasses
+import itertools
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -23,6 +24,9 @@ from ..plan import REACHED, VARIABLE, Plan, dry_run_folder
 from .heartbeat import Heartbeat
 from .order_relay import OrderRelay
 
+# More than nearly any script accumulates.
+_PASSES_WITHOUT_UPDATE = 200
+
 
 class Measuring:
     def __init__(
@@ -38,6 +42,7 @@ class Measuring:
         self._flags, self._on_training = flags, on_training
         status.mark(folder, REACHED)
         self._heartbeat = Heartbeat(folder, runtime)
+        _report_missing_updates(runtime.scope(), folder)
         self._recording, self._timing = runtime.scope(), runtime.scope()
         self._recorder = plan.fingerprint and Recorder(self._recording, plan.fingerprint, folder)
         self._session: Session | None = None
@@ -108,6 +113,18 @@ class Measuring:
         order.window.keeps_workers &= self._switcher.has_loader_of(order.config)
         self._declined = self._switcher.switch(order.config, order.window.keeps_workers)
         self._time(order.window, folder)
+
+
+def _report_missing_updates(scope: Runtime, folder: Path) -> None:
+    """A loop that moves its weights by hand would train to its end, with nothing measured."""
+    passes = itertools.count(1)
+
+    def backward(call: object) -> None:
+        if next(passes) == _PASSES_WITHOUT_UPDATE:
+            status.report_progress(folder, status.Progress(lacks_optimizer=True))
+
+    scope.subscribe(["backward"], backward)
+    scope.on_update(lambda optimizer: scope.close())
 
 
 def _end_the_log() -> None:
