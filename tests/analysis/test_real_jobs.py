@@ -46,7 +46,10 @@ def test_garbage_collection_is_found_and_is_no_straggler(profile):
     summary = profile("--objects 60000 --forward-ms 2", steps=16)
     # Making the objects may cost more than collecting them, and is then the same line's finding.
     top = next(each for each in summary.findings if each.kind != "hot_spot")
-    assert (top.kind, top.cause, top.where) == ("gc_pause", "gc", summary.findings[0].where)
+    assert (top.kind, top.cause) == ("gc_pause", "gc")
+    (where,) = top.where
+    lines = (SCRIPTS / "faulty.py").read_text().splitlines()
+    assert "range(args.objects)" in lines[int(where.rpartition("faulty.py:")[2]) - 1]
 
 
 def test_a_job_that_fills_its_share_of_memory_is_under_pressure(profile):
