@@ -141,13 +141,14 @@ def _search(
 ) -> None:
     from ..reports.terminal import show_search
     from ..search import results, running
+    from ..search.verdict import has_answer, has_verdict
     from .search_display import SearchDisplay
 
     folder = running.search_folder(output)
     with SearchDisplay() as display:
         result = running.search(target, wanted, folder, display, budget)
     following = None
-    if result.interrupted or (results.has_answer(result) and not results.has_verdict(result)):
+    if result.interrupted or (has_answer(result) and not has_verdict(result)):
         again = [] if output else ["--output", str(folder)]
         following = shlex.join(["autotune", "search", *again, *sys.argv[2:]])
     elif result.recommended.config:
@@ -159,5 +160,5 @@ def _search(
         show_search(stdout(), result, folder, following)
     if result.interrupted:
         raise KeyboardInterrupt
-    if not results.has_answer(result):
+    if not has_answer(result):
         raise typer.Exit(1)

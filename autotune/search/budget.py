@@ -27,7 +27,7 @@ class Budget:
     ran_out: bool = False
     # The first estimate of the whole search, once there is a baseline.
     estimate_s: float | None = None
-    # During a trial: what it must leave, unless its block has run for less than the second.
+    # What the running trial must leave, and how long each of its blocks may take regardless.
     reserved_s: float = 0.0
     _patience_s: float = 0.0
 

@@ -7,8 +7,9 @@ from ..reports import storage
 from ..reports.search import SCHEMA, SearchResult
 from .exploring import Explorer
 from .journal import Journal
-from .results import RESULT, has_verdict
+from .results import RESULT
 from .space import MIN_GAIN
+from .verdict import has_verdict
 
 _KEY = "answer"
 

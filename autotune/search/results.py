@@ -17,12 +17,10 @@ from ..reports.search import Baseline, Change, Recommendation, SearchResult, Tri
 from ..reports.summary import Summary
 from ..reports.tensorboard import write_search_events
 from ..reports.units import (
-    format_bytes,
     format_config,
     format_count,
     format_list,
     format_ms,
-    format_speedup,
 )
 from ..reports.verification import NEED_CONSENT, Effect
 from .deciding import Decision
@@ -32,13 +30,13 @@ from .finalist import Finalist
 from .history import beats
 from .objective import baseline_window
 from .space import choice_of, margin_over
+from .verdict import has_answer, verdict_of
 
 RESULT = "search.json"
 RECOMMENDED = "recommended.yaml"
 RECOMMENDED_EXACT = "recommended-exact.yaml"
 OFFERED = "offered.yaml"
 BY_HAND, BY_HAND_OFFERED = "by_hand.py", "by_hand_offered.py"
-_MUCH_EVALUATION = 0.1
 
 
 def so_far(explorer: Explorer) -> SearchResult:
@@ -101,8 +99,7 @@ def final(explorer: Explorer, decision: Decision, interrupted: bool) -> SearchRe
             result.best_exact = keep
     if decision.offered:
         result.offered = _recommendation(explorer, decision.offered)
-    result.verdict = _verdict_with_offer(result) or _verdict(result, explorer.limit)
-    result.verdict += _with_evaluation(explorer.baseline, chosen)
+    result.verdict = verdict_of(result, explorer.baseline, explorer.limit)
     result.families = families(explorer, result, finished=decision.complete)
     result.trials = list(_explained(explorer, decision))
     result.notes += [*_payback(explorer), *_caveats(explorer, result)]
@@ -154,16 +151,6 @@ def _payback(explorer: Explorer) -> Iterator[str]:
         steps = format_count(math.ceil(trial.compile_ms / saved_ms), "step")
         outcome = f"It saved {format_ms(saved_ms)} a step, so that pays after {steps}."
     yield f"Compiling took {format_ms(trial.compile_ms)} in trial {trial.number}. {outcome}"
-
-
-def has_answer(result: SearchResult) -> bool:
-    """False if neither the script's own settings nor any that may be recommended fit in memory."""
-    return bool(result.recommended.config) or result.trials[0].state == "complete"
-
-
-def has_verdict(result: SearchResult) -> bool:
-    """False for a search that was stopped before it had verified or ruled out a gain."""
-    return bool(result.recommended.speedup or result.recommended.config or result.offered)
 
 
 def save_progress(folder: Path, result: SearchResult) -> None:
@@ -242,56 +229,3 @@ def _recommendation(explorer: Explorer, finalist: Finalist) -> Recommendation:
         changes=changes,
         needs=explorer.history.consent.missing(config),
     )
-
-
-def _with_evaluation(baseline: Summary, chosen: Finalist | None) -> str:
-    """Where it recurs, as an agent's rollouts do, its share of the run is known."""
-    found = (each for each in baseline.interruptions if each.kind == "evaluation")
-    ms = sum(each.count * each.mean_ms for each in found if each.count > 1) / baseline.steps
-    share = ms / (baseline.step_ms + ms)
-    if not (chosen and chosen.ratio and chosen.wins and share >= _MUCH_EVALUATION):
-        return ""
-    whole = 1 / (share + (1 - share) / chosen.ratio.estimate)
-    return (
-        f" That leaves out evaluation or rollouts, which take {share:.0%} of the run: "
-        f"unless they gain too, {format_speedup(chosen.ratio.estimate)} is "
-        f"{format_speedup(whole)} in all."
-    )
-
-
-def _verdict_with_offer(result: SearchResult) -> str | None:
-    offered = result.offered
-    if offered is None:
-        return None
-    config, step = format_config(offered.config), format_ms(offered.step_ms)
-    terms = f"if you accept that it is {format_list(offered.needs)}"
-    if not has_answer(result):
-        return f"It fits only with {config}, at {step} a step, {terms}."
-    if result.recommended.config:
-        return f"{_verdict(result, None)} A step takes {step} with {config}, {terms}."
-    return (
-        f"{format_speedup(offered.speedup)} faster with {config}, {terms}: a step goes from "
-        f"{format_ms(result.baseline.step_ms)} to {step}. Without consent, no gain was confirmed."
-    )
-
-
-def _verdict(result: SearchResult, limit: int | None) -> str:
-    chosen, own = result.recommended, result.trials[0]
-    trials, config = format_count(len(result.trials), "trial"), format_config(chosen.config)
-    if not has_answer(result):
-        peaks = [trial.peak_bytes for trial in result.trials if trial.peak_bytes]
-        least = f" The least that a trial needed was {format_bytes(min(peaks))}." if peaks else ""
-        within = f"in {format_bytes(limit)}" if limit else "in memory"
-        return (
-            f"Nothing in {trials} both fits {within} and is shown to train the same model.{least}"
-        )
-    if not chosen.config:
-        return f"Keep your settings: nothing in {trials} is reliably faster."
-    step = format_ms(chosen.step_ms)
-    if own.step_ms is None:
-        return f"The script runs out of memory as it is. It fits with {config}, at {step} a step."
-    change = f"{format_ms(result.baseline.step_ms)} to {step}"
-    if own.state != "complete":
-        memory = f"{format_bytes(own.peak_bytes)} to {format_bytes(chosen.peak_bytes)}"
-        return f"It fits with {config}: memory goes from {memory}, and a step from {change}."
-    return f"{format_speedup(chosen.speedup)} faster with {config}: a step goes from {change}."

@@ -19,6 +19,7 @@ from .options import Options
 from .progress import Listener, Outlook, Reporter, outlook_of
 from .subject import check_unchanged, subject_of
 from .trial_runner import TrialRunner
+from .verdict import has_verdict
 
 
 def search_folder(output: Path | None) -> Path:
@@ -58,7 +59,7 @@ def search(
         replaced = withdrawn or decider.decision.complete
         kept = earlier and not replaced and earlier_answer.keep(result, earlier)
         results.save_result(folder, result)
-        if not kept and (withdrawn or results.has_verdict(result) or not interrupted):
+        if not kept and (withdrawn or has_verdict(result) or not interrupted):
             results.save_configs(folder, result, explorer.baseline)
         return result
 

@@ -42,7 +42,6 @@ class Measuring:
         self._flags, self._on_training = flags, on_training
         status.mark(folder, REACHED)
         self._heartbeat = Heartbeat(folder, runtime)
-        _report_missing_updates(runtime.scope(), folder)
         self._recording, self._timing = runtime.scope(), runtime.scope()
         self._recorder = plan.fingerprint and Recorder(self._recording, plan.fingerprint, folder)
         self._session: Session | None = None
@@ -58,6 +57,7 @@ class Measuring:
             self._recorder.attach(self._began, self._recorded)
         if plan.window:
             self._time(plan.window, folder)
+        _report_missing_updates(runtime.scope(), folder)
 
     def _time(self, window: Window, folder: Path) -> None:
         self._timing = self._runtime.scope()
