@@ -105,6 +105,7 @@ def test_a_launch_can_leave_the_config_that_it_began_with(jobs):
         assert job.state_under({}) == own
 
 
+@pytest.mark.slow
 def test_a_static_graph_that_the_script_set_later_outlasts_a_new_reducer(jobs):
     with running(jobs, "--static") as job:
         own = job.state_under({})
@@ -195,6 +196,7 @@ def test_a_trial_that_fails_on_one_rank_costs_one_launch(jobs, fault, kind):
         assert (job.block({}).failure, job.runner.launches) == (None, 2)
 
 
+@pytest.mark.slow
 def test_a_block_that_hangs_leaves_the_time_that_is_reserved(jobs):
     with running(jobs, "--fault", "hang") as job:
         job.block({})
