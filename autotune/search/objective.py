@@ -1,5 +1,6 @@
 """What a trial is scored by, and how long it must run for that score to be true."""
 
+import functools
 import math
 import statistics
 from collections import defaultdict
@@ -110,12 +111,16 @@ def period_of(summary: Summary, config: Config) -> int:
     starts_slowly = workers or sustained_ms(summary) > _COSTLY_RESTART * summary.step_ms
     if epoch and epoch <= _LONGEST_PERIOD and starts_slowly:
         return math.ceil(epoch)
-    series = step_series(summary)
+    return _stall_period(tuple(step_series(summary)))
+
+
+@functools.cache  # Each block and each forecast asks for the baseline's.
+def _stall_period(series: tuple[float, ...]) -> int:
     periods = range(2, min(len(series), _LONGEST_PERIOD + 1))
     return max((p for p in periods if any(_stalls(series, p, at) for at in range(p))), default=1)
 
 
-def _stalls(series: list[float], period: int, first: int) -> bool:
+def _stalls(series: tuple[float, ...], period: int, first: int) -> bool:
     """Whether these steps are all slow. Each after the second outweighs a hiccup elsewhere."""
     own = series[first::period]
     if len(own) < 2:
