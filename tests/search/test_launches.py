@@ -46,12 +46,15 @@ def test_nor_does_it_prune_a_flag_that_has_a_launch_of_its_own(machine, simulate
 
 
 @pytest.mark.parametrize("timeout_s", [None, 85, 100])
-@pytest.mark.parametrize("tune", [{"tile": [4]}, {"static_graph": [True]}])
+@pytest.mark.parametrize(
+    ("tune", "steps"),
+    [({"tile": [4]}, 8), ({"static_graph": [True]}, 2)],
+    ids=["a flag", "a script too short to switch"],
+)
 def test_a_neighbour_that_leaves_between_two_launches_is_no_gain(
-    machine, simulate, tune, timeout_s
+    machine, simulate, tune, steps, timeout_s
 ):
-    # So short that nothing switches.
-    machine.steps = 2
+    machine.steps = steps
     machine.compute = lambda config: 2.0 if machine.launches == 1 else 1.0
     assert simulate(knobs=[], tune=tune, timeout_s=timeout_s).recommended.config == {}
 
