@@ -185,6 +185,12 @@ class Blocks:
     def are_cheap(self, to_confirm: bool = False) -> bool:
         return self._runner.script_ends < _MOST_SCRIPT_ENDS[to_confirm]
 
+    def cheap_s(self) -> float:
+        """About how long exploring can go on before the script has ended too often for repeats."""
+        runner = self._runner
+        launch_s = runner.script_s + (runner.startup_s or 0)
+        return (_MOST_SCRIPT_ENDS[0] - runner.script_ends) * launch_s if self.are_cheap() else 0
+
     def noise(self) -> float:
         """The standard deviation of a block, relative to the last of the same config."""
         last: dict[tuple[str, int], float] = {}

@@ -70,10 +70,10 @@ class Forecast:
         step_ms = self._best_ms() * max(1 - saved, _LEAST_LEFT)
         apart = self._own_launches(left)
         names = set(filter(self._switches, self._proposer.relevant(summary, launches=True)))
+        room = left - len(apart) if names else 0
+        firsts = min(len(names - tried) + len(remedies), room)
         # The sampler often runs out of mixes before it does of patience.
-        sampled = self._proposer.patience_left(len(names)) / 2
-        switched = len(names - tried) + len(remedies) + sampled
-        trials = min(switched, left - len(apart)) if names else 0
+        trials = min(firsts + self._proposer.patience_left(len(names)) / 2, room)
         wanted = {key: value for each in remedies for key, value in each.config.items()}
         finalists = self._finalists()
         # A winner to come is confirmed in rounds only if a job can switch to it.
@@ -81,12 +81,14 @@ class Forecast:
         configs = [*in_rounds, *apart[:1]]
         weighing_s = len(wanted) * 2 * self._blocks.seconds(step_ms) * (len(wanted) > 1)
         pairs = self._blocks.usual_pairs()
+        exploring_s = trials * self._trial_s(step_ms, pairs) + weighing_s
+        if (cheap_s := self._blocks.cheap_s()) < exploring_s:
+            pairs, exploring_s = 1, max(firsts * self._trial_s(step_ms), cheap_s)
         # Without a clear finding, there is an even chance of a small gain, which takes more rounds.
         sure = bool(saved >= _SURE_SAVING or finalists)
         rounds = max(pairs, FEWEST_ROUNDS) if sure else USUAL_ROUNDS * pairs
         rounds_s = self._rounds_s(step_ms, 1, rounds) if in_rounds else 0
         launches = self._launches_to_verify(configs) * (1 if sure else 0.5) + len(apart)
-        exploring_s = trials * self._trial_s(step_ms, pairs) + weighing_s
         verifying_s = launches * self.verifying_s(step_ms) + self._epochs_s(configs, step_ms)
         return exploring_s + rounds_s + verifying_s
 

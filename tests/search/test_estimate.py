@@ -26,6 +26,16 @@ def test_the_first_estimate_is_near_whether_or_not_a_gain_turns_up(
     assert median(each.wall_s / each.estimate_s for each in results) == pytest.approx(1, abs=0.3)
 
 
+def test_the_first_estimate_leaves_out_the_repeats_that_a_short_script_will_not_get(
+    machine, simulate
+):
+    machine.noise, machine.startup_s, machine.transfer_ms, machine.updates = 0.1, 6.0, 15.0, 45
+    results = [simulate(seed=seed) for seed in range(5)]
+    errors = [each.estimate_s / each.wall_s - 1 for each in results]
+    assert abs(median(errors)) < 0.3
+    assert max(errors) < 0.5
+
+
 def test_the_first_estimate_covers_the_reading_of_a_streams_epoch(machine, simulate):
     machine.load_ms = 250.0
     estimates = []
