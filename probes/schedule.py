@@ -32,8 +32,10 @@ class Window:
     sampled_steps: int | None = None
     # The first of them only starts the profiler up.
     traced_steps: int = 4
-    # False for a job that goes on being timed: no lines, and no trace of CUDA, which can stay slow.
+    # False for a search, which needs no lines.
     thorough: bool = True
+    # False for a job that goes on being timed: CUDA can stay slow after a trace (pytorch#146604).
+    traces_cuda: bool = True
     # When settled steps take longer than this, time only a few and trace none.
     give_up_ms: float | None = None
     # The script is known to repeat itself after this many steps, so whole periods are timed.

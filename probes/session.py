@@ -83,7 +83,7 @@ class Session:
         if self.peers is None:
             self.peers = Peers(self._namespace)
             self._training.device = training_device(self._training, optimizer)
-            if self._training.device.type != "cpu" and not self._window.thorough:
+            if self._training.device.type != "cpu" and not self._window.traces_cuda:
                 self._window = dataclasses.replace(self._window, traced_steps=0)
             self._on_first_update(self.peers)
         step = Step([])

@@ -134,6 +134,9 @@ class Blocks:
             for config, (ms, launch) in zip(configs, found, strict=True)
         ]
 
+    def has_job(self) -> bool:
+        return self._last_of_running_job() is not None
+
     def can_switch(self) -> bool:
         """Whether a job is running that can take the script's own settings."""
         last = self._last_of_running_job()

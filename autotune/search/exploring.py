@@ -69,6 +69,8 @@ class Explorer:
         self._pairing = Pairing(self.blocks, self._has_time)
         if first:
             self.blocks.add(anchor.trial.config, first)
+            if self.baseline.kernels:
+                runner.stop()  # The trace may have left it slow.
             self._measure_noise(anchor.trial.config)
         self.prover = Prover(runner, self.space, history, self.blocks, self.options)
         self._proposer = Proposer(self.space, history, self.limit, self.options.seed)
@@ -124,7 +126,8 @@ class Explorer:
     def _measure_noise(self, anchor: Config) -> None:
         """Blocks differ by more than the steps of one do, and that sets what a search costs."""
         quick = self.blocks.seconds(self.baseline.step_ms) <= _QUICK_BLOCK_S
-        if anchor or not (quick and self.space.switches and self.options.trials > 1):
+        switches = self.space.switches and self.blocks.can_switch()
+        if anchor or not (quick and switches and self.options.trials > 1):
             return
         try:
             for _ in range(_NOISE_BLOCKS):

@@ -84,6 +84,8 @@ class Forecast:
         exploring_s = trials * self._trial_s(step_ms, pairs) + weighing_s
         if (cheap_s := self._blocks.cheap_s()) < exploring_s:
             pairs, exploring_s = 1, max(firsts * self._trial_s(step_ms), cheap_s)
+        if trials and not self._blocks.has_job():
+            exploring_s += self._runner.startup_s or 0
         # Without a clear finding, there is an even chance of a small gain, which takes more rounds.
         sure = bool(saved >= _SURE_SAVING or finalists)
         rounds = max(pairs, FEWEST_ROUNDS) if sure else USUAL_ROUNDS * pairs

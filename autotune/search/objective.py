@@ -89,6 +89,7 @@ def block_window(
         max_steps=_BLOCK_STEPS[1],
         traced_steps=_TRACED_STEPS if traced else 0,
         thorough=False,
+        traces_cuda=False,
         give_up_ms=to_beat_ms and CLEARLY_WORSE * to_beat_ms,
         period=period_of(baseline, config),
         least_warmup=max(least_warmup, MIN_WARMUP - brief),

@@ -8,6 +8,7 @@ from typing import Any
 import optuna
 
 from ..knobs import KNOBS
+from ..knobs.common.values import on_cuda
 from ..reports.summary import Summary
 from .consent import Tier
 from .history import History
@@ -90,7 +91,13 @@ class Proposer:
 
     def gain(self, name: str, value: Any, summary: Summary) -> float:
         """The share of the step that this value may save."""
-        return 1.0 if name in self._space.tuned else KNOBS[name].gain(value, summary)
+        if name in self._space.tuned:
+            return 1.0
+        # On CUDA, only the baseline's trace tells a sharded model's communication from its compute.
+        setup = summary.setup
+        hidden = on_cuda(summary) and setup and setup.parallelism in ("fsdp", "tensor")
+        known = (summary, self._baseline) if hidden else (summary,)
+        return max(KNOBS[name].gain(value, each) for each in known)
 
     def relevant(self, summary: Summary, launches: bool = False) -> list[str]:
         """With `launches`, a value that needs one must be worth it."""

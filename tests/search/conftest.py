@@ -55,6 +55,9 @@ class Machine:
     is_wrong: object = lambda config: False
     reorders: object = lambda config: False
     on_run: object = lambda count: None
+    # Each changes a summary: any, and one for which CUDA was traced.
+    describe: object = lambda summary: None
+    describe_trace: object = lambda summary: None
     runs: list = field(default_factory=list)
     # Of each run.
     windows: list = field(default_factory=list)
@@ -98,6 +101,7 @@ class Machine:
             record.model.autocast_dtype = "bfloat16" if config.get("precision") == "bf16" else None
         summary = summary_of(records, config)
         summary.compile_ms = 30_000.0 if config.get("compile") else None
+        self.describe(summary)
         return summary
 
 
@@ -137,6 +141,8 @@ def simulate(machine, tmp_path, monkeypatch):
             if isinstance(result, JobFailure):
                 self.fixed = fixed if result.declined and switched else None
                 return Measurement(self.launches, 1.0, failure=result)
+            if window.traces_cuda:
+                machine.describe_trace(result)
             self.fixed, steps = fixed, block_steps(window, result.step_ms)
             self.spend(min(steps, self.updates_left) * result.step_ms / 1e3)
             self.updates_left -= steps

@@ -12,6 +12,7 @@ from autotune.search.finalist import Finalist
 from autotune.search.journal import Journal
 from autotune.search.judging import judge
 from autotune.search.memory_model import default_limit
+from autotune.search.objective import baseline_window, block_window
 from autotune.search.options import Options
 from autotune.search.trial_runner import Measurement
 from autotune.search.trimming import Trimmer
@@ -71,6 +72,14 @@ def test_each_block_has_its_own_config_s_time_and_memory(start):
         assert (measured.step_ms, gib(measured)) == (pytest.approx(ms, abs=0.1), size), config
         assert measured.summary.ranks[0].memory.reserved_bytes == size * GIB
     assert runner.job.gpu.contexts == {1}
+
+
+def test_a_search_traces_its_baseline_and_no_block(start):
+    job, options = start().job, Options()
+    baseline = job.block(window=baseline_window(options))
+    block = job.block(FUSED, block_window(options, summary_of([baseline]), FUSED, traced=True))
+    assert baseline.trace
+    assert not block.trace
 
 
 def test_a_switch_waits_for_the_kernels_of_the_last_config(start):
