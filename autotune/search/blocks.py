@@ -140,7 +140,7 @@ class Blocks:
     def can_switch(self) -> bool:
         """Whether a job is running that can take the script's own settings."""
         last = self._last_of_running_job()
-        return last is not None and not self._space.fixed_part(last.config)
+        return last is not None and self._space.is_live(last.config)
 
     def just_before(self, title: str, config: Config) -> float:
         """The running job's last block if it is this config's, or else a new one."""

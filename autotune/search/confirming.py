@@ -137,7 +137,7 @@ class Confirmer:
 
     def _stand_ins(self, others: list[Finalist]) -> list[Finalist]:
         """Those whose speed-up is known from pairs, and whose blocks so tell the baseline's."""
-        return [each for each in others if each.wins and not self._space.fixed_part(each.config)]
+        return [each for each in others if each.wins and self._space.is_live(each.config)]
 
     def _is_settled(self, finalist: Finalist, rounds: int) -> bool:
         ratio, budget = finalist.ratio, self._budget

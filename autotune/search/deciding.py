@@ -9,7 +9,7 @@ from .consent import Tier
 from .exploring import Explorer
 from .finalist import Finalist
 from .journal import Entry
-from .space import MIN_LOSSY_GAIN, choice_of
+from .space import MIN_LOSSY_GAIN, choice_of, ruled_out_values
 from .trial_runner import Config
 from .trimming import Trimmer
 
@@ -89,7 +89,7 @@ class Decider:
     def _contenders(self, fixed: Config) -> list[Finalist]:
         taken = [each.source.run for each in self._finalists]
         # Whatever needs a launch must beat the best that needs none.
-        among = (lambda config: True) if fixed else self._needs_no_launch
+        among = (lambda config: True) if fixed else self._space.is_live
         fresh = [
             Finalist(best, best.trial.config, best.trial.peak_bytes)
             for best in self._history.bests(among)
@@ -101,9 +101,6 @@ class Decider:
             # One that is verified is worth more than two that are not.
             return [] if self._finalists else fresh[:1]
         return fresh
-
-    def _needs_no_launch(self, config: Config) -> bool:
-        return not self._space.fixed_part(config)
 
     def _look_again(self) -> None:
         """If there is nothing to verify: at what an earlier run chose, and then at runners-up."""
@@ -134,7 +131,7 @@ class Decider:
             Finalist(entry, entry.trial.config, entry.trial.peak_bytes)
             for entry in self._history.ranked()
             if entry.verification and entry.trial.config not in taken
-            if self._needs_no_launch(entry.trial.config)
+            if self._space.is_live(entry.trial.config)
         ]
 
     def _trim(self, finalist: Finalist, earlier: list[Finalist]) -> None:
@@ -170,7 +167,7 @@ class Decider:
     def _holds(self, finalist: Finalist) -> bool:
         explorer, tier = self._explorer, self._tier(finalist)
         result = explorer.prover.check(finalist.config, timed=True)
-        if not result.passed:
+        if not result.passed or self._history.consent.ruled_out(finalist.config):
             self._reject(finalist.source, finalist.config)
             return False
         if entry := self._history.find(finalist.config):
@@ -180,7 +177,7 @@ class Decider:
         if self._tier(finalist) is not tier:
             return False
         try:
-            if finalist.ratio and self._needs_no_launch(finalist.config):
+            if finalist.ratio and self._space.is_live(finalist.config):
                 self._confirmer.check_cold(finalist, self._others(finalist))
             else:
                 self._confirmer.across_launches(finalist, self._others(finalist))
@@ -194,7 +191,8 @@ class Decider:
         result = self._explorer.prover.check(config)
         source.trial.state, source.trial.reason = "rejected", result.verdict
         source.trial.detail = result.detail
-        source.declined = self._explorer.prover.blame(config)
+        ruled_out = ruled_out_values(config, self._history.consent)
+        source.declined = ruled_out or self._explorer.prover.blame(config)
         self._explorer.amend(source)
         for entry in self._history.ranked():
             held = {**entry.trial.config, **choice_of(entry.trial.config)}

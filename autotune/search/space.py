@@ -12,6 +12,7 @@ from ..errors import Declined, UsageError
 from ..knobs import KNOBS
 from ..reports.search import DeclinedValue
 from ..reports.summary import Summary
+from ..reports.verification import Effect
 from .consent import Consent, Tier
 from .options import Options
 from .trial_runner import Config
@@ -64,10 +65,20 @@ def dimensions_of(baseline: Summary, options: Options) -> Dimensions:
         for value in list(values):
             if effect := consent.ruled_out(space.alone(key, value)):
                 values.remove(value)
-                reason = f"{effect}, and --exact"
-                found.declined.append(DeclinedValue(key=key, value=value, reason=reason))
+                found.declined.append(_ruled_out(key, value, effect))
     found.values = {key: values for key, values in found.values.items() if values}
     return found
+
+
+def ruled_out_values(config: Config, consent: Consent) -> list[DeclinedValue]:
+    """Those that `--exact` does not take, by what verification has shown of them."""
+    effect = consent.ruled_out(config)
+    effects = consent.effects(config).items()
+    return [_ruled_out(key, config[key], own) for key, own in effects if own == effect]
+
+
+def _ruled_out(key: str, value: Any, effect: Effect) -> DeclinedValue:
+    return DeclinedValue(key=key, value=value, reason=f"{effect}, and --exact")
 
 
 class Space:
@@ -129,8 +140,12 @@ class Space:
             live = {key: value for key, value in live.items() if key not in saving}
         return {key: value for key, value in config.items() if key not in live}
 
+    def is_live(self, config: Config) -> bool:
+        """Whether a job with the script's own settings can switch to it."""
+        return not self.fixed_part(config)
+
     def needs_launch(self, name: str, value: Any) -> bool:
-        return bool(self.fixed_part(self.alone(name, value)))
+        return not self.is_live(self.alone(name, value))
 
     def least_chance(self, name: str, value: Any) -> float:
         """For a launch of its own."""

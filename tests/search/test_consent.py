@@ -98,6 +98,15 @@ class TestStreams:
             result = simulate("out")
             assert (result.recommended.config, result.offered.needs) == ({}, ["reordered"])
 
+    def test_exact_offers_nothing_even_so(self, machine, simulate, tmp_path):
+        machine.reorders = lambda config: "num_workers" in config
+        for _ in ("first", "resumed"):
+            result = simulate("out", exact=True)
+            assert (result.recommended.config, result.offered) == ({}, None)
+            assert not (tmp_path / "out" / "offered.yaml").exists()
+            declined = {(each.key, each.value): each.reason for each in result.declined}
+            assert declined["num_workers", 1] == "reordered, and --exact"
+
 
 def test_each_family_is_accounted_for(two_faults, simulate):
     families = said(simulate())
