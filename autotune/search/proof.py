@@ -71,7 +71,8 @@ class Prover:
 
     def _launch(self, title: str, config: AnyConfig, request: Request) -> Run:
         window = None
-        altered = request.epoch_seconds or request.straggler or request.stream_workers is not None
+        altered = request.epoch_seconds or request.straggler or request.float32
+        altered = altered or request.stream_workers is not None
         # The reference's other runs are the first launch's, or may have lost their autocast.
         usable = config != self._anchor or request.draws == "natural"
         if config in self._to_time and usable and not altered:

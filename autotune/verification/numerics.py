@@ -14,13 +14,16 @@ from .tolerances import DECISIVE, MARGIN, NEGLIGIBLE, PER_TENSOR
 
 _SCALED = 0.2
 _NO_GRADIENT = "has no update with a finite gradient other than zero"
-_UNSTEADY = "differs from its own repeat by {}, even when it is seeded"
 
 Pick = Callable[[Run, Step], Tensors]
 
 
 class Inconclusive(Exception):
     """The reference is too unsteady for any difference to show. The message follows "it"."""
+
+
+class CoarseRounding(Inconclusive):
+    """TF32 or autocast may be the cause."""
 
 
 @dataclass
@@ -135,7 +138,7 @@ class Comparison:
                 elif passed:
                     break
                 elif error <= allowed:
-                    raise Inconclusive(_UNSTEADY.format(format_error(floor)))
+                    raise self._too_noisy(floor)
             allowed += tolerances.STORAGE * reading.relative(stored) if whole else 0
             check = _judge(name, reading, allowed, floor)
             if not check.passed:
@@ -172,7 +175,7 @@ class Comparison:
                 if passed:
                     break
                 if error <= bound + MARGIN * noise:
-                    raise Inconclusive(_UNSTEADY.format(format_error(noise)))
+                    raise self._too_noisy(noise)
             check = _judge(name, reading, bound, noise)
             if not check.passed:
                 return check
@@ -187,6 +190,11 @@ class Comparison:
         if not passed and pick is _gradients:
             raise Inconclusive(_NO_GRADIENT)
         return _worst(name, passed)
+
+    def _too_noisy(self, floor: float) -> Inconclusive:
+        rounds = self.reference.autocasts or "tf32" in self.reference.arithmetic
+        why = f"differs from its own repeat by {format_error(floor)}, even when it is seeded"
+        return CoarseRounding(why) if rounds else Inconclusive(why)
 
     def _skipped(self, update: int) -> bool:
         """Whether the config's loss scaling met an overflow, and left the weights alone."""
@@ -216,6 +224,15 @@ class Comparison:
         mean = statistics.fmean(found)
         detail = f"the gradient's norm is {math.exp(mean):.3g} times the reference's"
         return _check("gradient scale", abs(mean), allowed, noise, None, detail)
+
+
+def require_same_overflows(reference: Run, run: Run) -> None:
+    """A GradScaler settles at the edge of fp16's range, and rounding may tip one run over it."""
+    if not (reference.autocasts and "float16" in reference.arithmetic):
+        return
+    own, other = ([s.number for s in each.steps if s.has_gradient] for each in (reference, run))
+    if own and other and abs(own[0] - other[0]) == 1:
+        raise CoarseRounding("takes its first update at another loss scale")
 
 
 def _gradients(run: Run, step: Step) -> Tensors:

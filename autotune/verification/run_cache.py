@@ -34,6 +34,8 @@ class RunCache:
         self.to_react = 0
         # Of the config's runs: see `Request.stream_workers`.
         self.stream_workers: int | None = None
+        # Of all runs: see `Request.float32`.
+        self.float32 = False
         self._launch = launch
         self._outlasts_overflows = False
         # By title, config and request.
@@ -42,6 +44,7 @@ class RunCache:
     def request(self, draws: Draws, nudge: int = 0, start: int = 0) -> Request:
         request = Request(self.updates + self.to_react, draws, nudge, self.fixes_seeds, start=start)
         request.dropout_sites = self.locates_dropout and draws == "pinned" and not (nudge or start)
+        request.float32 = self.float32
         return request
 
     def reference_run(self, draws: Draws, nudge: int = 0, start: int = 0) -> Run:
@@ -91,4 +94,5 @@ class RunCache:
 
 
 def title_of(subject: str, request: Request) -> str:
-    return subject + _TITLES[request.draws] + (", other first weights" if request.start else "")
+    title = subject + _TITLES[request.draws] + (", in float32" if request.float32 else "")
+    return title + (", other first weights" if request.start else "")

@@ -1,14 +1,12 @@
 """Verifies in as few launches as it can, since a search has the reference with fixed draws."""
 
-import contextlib
-
 from msgspec.structs import replace
 
 from .. import knobs
 from ..knobs.base import Config
 from ..reports.verification import Verification
 from . import parts, structure, verdicts
-from .numerics import Inconclusive
+from .numerics import CoarseRounding, Inconclusive
 from .run_cache import Launch, RunCache
 from .runner import NoReference
 from .runs import Run
@@ -41,10 +39,14 @@ class SearchVerifier(ConfigChecker):
         config = blank.config
         if self._starts_fixed(config):
             self._seed_streams(config)
-            with contextlib.suppress(Inconclusive):
+            try:
                 evidence = self._pair(config).with_draws_fixed()
                 result = verdicts.compared(blank, self._without_autocast(config, evidence))
                 return result if self._may_redraw(config) else replace(result, effect="exact")
+            except CoarseRounding:
+                raise  # It would round as much with its own draws.
+            except Inconclusive:
+                pass
         return super()._judge(blank)
 
     def _starts_fixed(self, config: Config) -> bool:

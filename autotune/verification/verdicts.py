@@ -122,6 +122,11 @@ def _same(evidence: Evidence, checks: dict[str, Check]) -> str:
     return f"{verdict} This says nothing of final accuracy."
 
 
+def in_float32(result: Verification, why: str) -> Verification:
+    note = f"Both runs had autocast and TF32 off, since with them the reference {why}."
+    return replace(result, verdict=f"{result.verdict} {note}")
+
+
 def with_other_keys(whole: Verification, rest: Verification) -> Verification:
     """Add what the config showed without its lossy keys."""
     keys = format_list([f"`{key}`" for key in rest.config])

@@ -14,7 +14,7 @@ from ..probes.fingerprint.format import Draws, Request
 from ..probes.status import Progress
 from ..reports.verification import Check, Verification
 from . import parts, streams, structure, verdicts
-from .numerics import Inconclusive
+from .numerics import CoarseRounding, Comparison, Inconclusive, require_same_overflows
 from .pair import Pair, passes
 from .run_cache import RunCache
 from .runner import NoReference, RunFailed, Runner
@@ -34,6 +34,12 @@ class _ConfigPair(Pair):
 
     def changed_run(self, draws: Draws, start: int = 0, again: bool = False) -> Run:
         return self._runs.config_run(self._config, draws, start, again)
+
+    def compare(self, draws: Draws, start: int = 0) -> tuple[Comparison, Evidence]:
+        if not self.lossy:
+            reference = self.reference_run(draws, start=start)
+            require_same_overflows(reference, self.changed_run(draws, start))
+        return super().compare(draws, start)
 
 
 class ConfigChecker:
@@ -71,13 +77,28 @@ class ConfigChecker:
         used = knobs.used_by(config)
         self._runs.to_react = max((k.updates_to_react(config[k.key]) for k in used), default=0)
         try:
-            return self._judge(blank)
+            try:
+                return self._judge(blank)
+            except CoarseRounding as error:
+                return self._in_float32(blank, error)
         except NoReference as error:
             return verdicts.no_reference(blank, error.failure)
         except RunFailed as error:
             return verdicts.did_not_run(blank, error.failure)
         except Inconclusive as error:
             return verdicts.inconclusive(blank, str(error))
+
+    def _in_float32(self, blank: Verification, error: CoarseRounding) -> Verification:
+        """In a deep net, TF32 or half precision flips so many ReLUs as to hide any difference."""
+        if "precision" in parts.lossy_part({**blank.reference, **blank.config}):
+            raise error
+        self._runs.float32 = True
+        try:
+            return verdicts.in_float32(self._judge(blank), str(error))
+        except RunFailed:
+            raise error from None  # It does not fit, or has kernels that need half precision.
+        finally:
+            self._runs.float32 = False
 
     def _judge(self, blank: Verification) -> Verification:
         runs, config = self._runs, blank.config

@@ -48,6 +48,8 @@ class Request:
     dropout_sites: bool = False
     # Give each stream this many workers, whatever the script's flags say.
     stream_workers: int | None = None
+    # Turn autocast and TF32 off, whatever the draws are.
+    float32: bool = False
 
 
 @dataclass

@@ -64,7 +64,7 @@ class Recorder:
         self._runtime.wrap(torch.serialization, "save", self._save, torch)
         when_imported("safetensors.torch", self._watch_safetensors)
         self._runtime.wrap(torch.autocast, "__enter__", self._autocast)
-        if request.draws == "unrounded":
+        if request.draws == "unrounded" or request.float32:
             runtime.patcher.wrap(torch.autocast, "__init__", _without_autocast)
         self._sites = DropoutSites() if request.dropout_sites else None
         self._fingerprint.dropout_sites = [] if request.dropout_sites else None
@@ -111,6 +111,8 @@ class Recorder:
         new = self._parameters.meet(call.subject)
         if cuda.is_capturing():
             return
+        if self._request.float32:
+            _turn_tf32_off()  # This late, since the script may turn it on as it starts.
         for weight in () if self._fingerprint.first_weights else new:
             if self._request.start:
                 shift_weight(weight, self._request.start)
@@ -273,6 +275,14 @@ def _without_autocast(
     cache_enabled: bool | None = None,
 ) -> None:
     original(context, device_type, dtype, False, cache_enabled)
+
+
+def _turn_tf32_off() -> None:
+    """Through torch's old settings and its new ones, since it raises where the two disagree."""
+    cudnn: Any = torch.backends.cudnn
+    torch.set_float32_matmul_precision("highest")
+    cudnn.allow_tf32 = False
+    cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "ieee"
 
 
 def _sketches(tensors: Named) -> Sketches:
