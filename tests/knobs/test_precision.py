@@ -18,6 +18,28 @@ def test_the_model_runs_in_the_chosen_type_and_clips_true_gradients(jobs):
         assert each["weights"] == same_weights(plain, within=5e-3)
 
 
+def test_an_output_in_the_other_half_type_is_widened_too(jobs):
+    script = toy_script(
+        jobs,
+        "",
+        """
+        class Recurrent(nn.Linear):
+            def forward(self, inputs):
+                with torch.autocast("cpu", torch.float16, torch.is_autocast_enabled("cpu")):
+                    return super().forward(inputs)
+
+        network = Recurrent(4, 4)
+        optimizer = torch.optim.SGD(network.parameters(), 0.1)
+        output = network(torch.ones(2, 4))
+        output.sum().backward()
+        optimizer.step()
+        assert output.dtype == torch.float32, output.dtype
+        toy.report(network)
+        """,
+    )
+    assert reports(jobs, script, ranks=1, config={"precision": "bf16"})
+
+
 def weighted(jobs, weight, step="optimizer.step()", before=""):
     return toy_script(
         jobs,

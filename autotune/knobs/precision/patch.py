@@ -40,7 +40,7 @@ class Autocasting:
         with torch.autocast(device, self._dtype):
             output = call(model, *args, **kw)
         # The script's loss and metrics were written for float32, and `.numpy()` has no bfloat16.
-        return _widened(output, self._dtype)
+        return _widened(output)
 
     @never_compiled
     def _device_to_cast_on(self, model: nn.Module, inputs: object) -> str | None:
@@ -99,18 +99,19 @@ def _has_ampere_formats(device: torch.device) -> bool:
 
 
 @never_compiled
-def _widened(value: Any, dtype: torch.dtype | None) -> Any:
+def _widened(value: Any) -> Any:
+    """Both half types: under autocast, an operator may choose its own."""
     if isinstance(value, torch.Tensor):
-        return value.float() if value.dtype == dtype else value
+        return value.float() if value.dtype in (torch.float16, torch.bfloat16) else value
     if isinstance(value, list | tuple):
-        items = [_widened(item, dtype) for item in value]
+        items = [_widened(item) for item in value]
         return getattr(value, "_make", type(value))(items)
     if isinstance(value, dict):
         value = copy(value)
         for key, item in list(value.items()):
-            value[key] = _widened(item, dtype)
+            value[key] = _widened(item)
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = copy(value)
         for field in dataclasses.fields(value):
-            object.__setattr__(value, field.name, _widened(getattr(value, field.name), dtype))
+            object.__setattr__(value, field.name, _widened(getattr(value, field.name)))
     return value
