@@ -45,7 +45,7 @@ def find_anchor(
     options: Options,
     record: Callable[[Entry, Measurement], None],
 ) -> Measurement:
-    """Its launch is left running."""
+    """Its launch is left running, where that can go on being timed."""
     window, launches = baseline_window(options), history.folder.parent / "launches"
     # Lazily, since each trial may decline a value of the later ones.
     for config in (_allowed_part(each, history, options) for each in ({}, *_LADDER)):

@@ -69,8 +69,6 @@ class Explorer:
         self._pairing = Pairing(self.blocks, self._has_time)
         if first:
             self.blocks.add(anchor.trial.config, first)
-            if self.baseline.kernels:
-                runner.stop()  # The trace may have left it slow.
             self._measure_noise(anchor.trial.config)
         self.prover = Prover(runner, self.space, history, self.blocks, self.options)
         self._proposer = Proposer(self.space, history, self.limit, self.options.seed)

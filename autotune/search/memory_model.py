@@ -9,6 +9,8 @@ from .trial_runner import Config
 
 # Other batches, evaluation and fragmentation all need some room that a trial does not see.
 _MARGIN = 0.95
+# What lies outside the allocator differs between launches, and grows as kernels are loaded.
+_DRIFT = 0.005
 
 
 def default_limit(baseline: Summary) -> int | None:
@@ -19,7 +21,9 @@ def default_limit(baseline: Summary) -> int | None:
         for memory in device
         if memory.capacity_bytes
     ]
-    return max(int(_MARGIN * min(shares)), peak_bytes(baseline) or 0) if shares else None
+    if not shares:
+        return None
+    return int(max(_MARGIN * min(shares), (peak_bytes(baseline) or 0) + _DRIFT * min(shares)))
 
 
 def least_bytes(baseline: Summary, config: Config) -> float:

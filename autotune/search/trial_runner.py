@@ -14,6 +14,7 @@ from typing import Any
 
 from ..errors import AutotuneError
 from ..knobs.base import Config as AnyConfig
+from ..knobs.common.values import on_cuda
 from ..launch import orders
 from ..launch.local.failures import JobFailure, first_decline, log_of, tail_of
 from ..launch.local.results import read_records
@@ -39,6 +40,10 @@ _REFERENCE = Request(UPDATES, "fixed")
 _FEWEST_BASELINE_STEPS = 6
 # Of a block's batches.
 _MOST_DRAINED = 0.25
+_NO_TRACE = (
+    "The script failed under torch's profiler, so the search could not see an idle GPU or "
+    "FSDP's communication."
+)
 
 
 @dataclass
@@ -108,6 +113,12 @@ class TrialRunner(Launcher):
 
     def first(self, title: str, config: Config, window: Window) -> Measurement:
         """Takes the reference's fingerprint on the way, where the script is long enough."""
+        measured = self._first(title, config, window)
+        if measured.summary and on_cuda(measured.summary):
+            self.stop()  # The trace may have left it slow.
+        return measured
+
+    def _first(self, title: str, config: Config, window: Window) -> Measurement:
         folder = self._new_folder()
         plan = Plan(
             dict(config), str(folder), _after(_REFERENCE, window), True, _REFERENCE, None, {}
@@ -119,6 +130,9 @@ class TrialRunner(Launcher):
             clear = (summary.warmup_steps or 0) > UPDATES + 1
             if not measured.cut_short or (clear and summary.steps >= _FEWEST_BASELINE_STEPS):
                 return measured
+        elif _failed_while_tracing_cuda(folder):
+            self.notes[_NO_TRACE] = None
+            window = dataclasses.replace(window, traces_cuda=False)
         elif measured.failure and (measured.failure.kind != "error" or self.script_ends):
             return measured
         # It has ended too soon, or may have failed only because its random draws were fixed.
@@ -258,6 +272,12 @@ class TrialRunner(Launcher):
         folder = next(each for each in folders if not each.exists())
         folder.mkdir(parents=True)
         return folder
+
+
+def _failed_while_tracing_cuda(folder: Path) -> bool:
+    """Ranks save their timed steps before they trace."""
+    records = read_records(folder)
+    return any(each.device.startswith("cuda") and not each.cut_short for each in records)
 
 
 def _after(request: Request, window: Window) -> Window:

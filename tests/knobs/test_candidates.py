@@ -7,7 +7,7 @@ import pytest
 
 from autotune.config import check_config
 from autotune.errors import Declined, UsageError
-from autotune.knobs import KNOBS
+from autotune.knobs import KNOBS, switchable
 from autotune.knobs.common.traded_flags import recognised_flags
 from autotune.reports.summary import (
     PARTS,
@@ -173,3 +173,16 @@ def test_configs_that_come_to_the_same_are_equal():
 def test_the_knobs_import_without_torch():
     code = "import sys, autotune.knobs.by_hand; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"activation_checkpointing": True},
+        {"bucket_cap_mb": 2},
+        {"accumulation_steps": 4, "accumulation_args": []},
+    ],
+)
+def test_what_a_compiled_graph_would_hide_cannot_switch_beside_compile(config):
+    assert switchable(config, baseline()) == config
+    assert switchable(config | {"compile": True}, baseline()) == {"compile": True}

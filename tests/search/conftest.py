@@ -160,7 +160,10 @@ def simulate(machine, tmp_path, monkeypatch):
             return measured
 
         def first(self, title, config, window):
-            return self.measure(title, config, config, replace(window, least_warmup=9))
+            measured = self.measure(title, config, config, replace(window, least_warmup=9))
+            if measured.summary and measured.summary.kernels:
+                self.stop()
+            return measured
 
         def fingerprint(self, title, config, request, window):
             self.stop()

@@ -4,18 +4,20 @@ import math
 
 import pytest
 
-from autotune.reports.summary import Finding, Operator
+from autotune.reports.summary import Finding, Network, Operator
 
 KERNELS = [Operator(name="gemm", calls=900, ms=20, most_ms=20, most_on_rank=0)]
+
+
+def finding(kind):
+    return Finding(kind=kind, severity="warning", ranks=[0, 1], message="")
 
 
 @pytest.fixture
 def launch_bound(machine):
     def describe_trace(summary):
         summary.kernels = KERNELS
-        summary.findings.append(
-            Finding(kind="launch_bound", severity="warning", ranks=[0, 1], message="")
-        )
+        summary.findings.append(finding("launch_bound"))
 
     machine.describe_trace = describe_trace
     return machine
@@ -27,7 +29,7 @@ def test_cuda_graphs_are_tried_on_a_job_that_is_bound_by_its_launches(launch_bou
     assert simulate(exact=True).recommended.config == {"compile": "reduce-overhead"}
 
 
-def test_no_block_is_timed_in_the_launch_that_was_traced(launch_bound, simulate):
+def test_the_trace_costs_one_launch(launch_bound, simulate):
     launches = []
 
     def compute(config):
@@ -53,12 +55,17 @@ def test_the_trace_costs_no_launch_where_nothing_can_switch(launch_bound, simula
     assert simulate(knobs=[]).launches == 1
 
 
-def test_fsdp_s_communication_still_counts_once_a_trial_without_a_trace_leads(machine, simulate):
+@pytest.mark.parametrize("ranks", [2, 8])
+def test_fsdp_s_communication_still_counts_once_a_trial_without_a_trace_leads(
+    machine, simulate, ranks
+):
     def describe(summary):
         summary.setup.parallelism, summary.setup.fsdp2 = "fsdp", True
+        summary.world_size, summary.network = ranks, Network(backend="nccl", hosts=1)
 
     def describe_trace(summary):
         summary.kernels = KERNELS
+        summary.findings.append(finding("communication_bound"))
         for rank in summary.ranks:
             rank.budget_ms |= {"forward": 15.0, "backward": 25.0, "comm_transfer": 41.0}
 

@@ -12,7 +12,7 @@ from autotune.search.finalist import Finalist
 from autotune.search.journal import Journal
 from autotune.search.judging import judge
 from autotune.search.memory_model import default_limit
-from autotune.search.objective import baseline_window, block_window
+from autotune.search.objective import baseline_window, block_window, peak_bytes
 from autotune.search.options import Options
 from autotune.search.trial_runner import Measurement
 from autotune.search.trimming import Trimmer
@@ -24,6 +24,22 @@ from support.virtual_training import WINDOW, Costs, live_job
 
 FUSED, BF16 = {"fused_optimizer": True}, {"precision": "bf16"}
 RECOMPUTED = {"activation_checkpointing": True}
+TWO_RANKS = f"""
+    import os, sys
+    import torch, torch.distributed as dist
+    from torch.nn.parallel import DistributedDataParallel
+    sys.path.insert(0, {str(SCRIPTS.parent)!r})
+    from support.virtual_gpu import VirtualGpu
+    from support.virtual_training import Script
+
+    dist.init_process_group("gloo")
+    with VirtualGpu(index=0, uuid=f"GPU-{{dist.get_rank()}}").installed() as gpu:
+        script = Script(gpu, wrap=DistributedDataParallel)
+        while True:
+            script.step()
+            if "crash" in sys.argv and torch.autograd._profiler_enabled():
+                os._exit(139)
+"""
 
 
 class Runner:
@@ -118,24 +134,28 @@ def test_trimming_keeps_a_slow_change_that_the_limit_needs(
     assert finalist.peak_bytes <= explorer.limit
 
 
-def test_two_ranks_that_each_see_one_gpu_switch_together(jobs):
-    script = jobs.script(
-        f"""
-        import sys
-        import torch.distributed as dist
-        from torch.nn.parallel import DistributedDataParallel
-        sys.path.insert(0, {str(SCRIPTS.parent)!r})
-        from support.virtual_gpu import VirtualGpu
-        from support.virtual_training import Script
+def test_a_job_that_nearly_fills_its_gpu_has_room_for_what_the_driver_adds(start):
+    runner = start(resident_bytes=61 * GIB)
+    baseline = runner.measure("", {}).summary
+    runner.job.gpu.allocator.other_processes += GIB // 8
+    measured = runner.measure("", {})
+    assert 76 * GIB < peak_bytes(baseline) < measured.peak_bytes < default_limit(baseline)
 
-        dist.init_process_group("gloo")
-        with VirtualGpu(index=0, uuid=f"GPU-{{dist.get_rank()}}").installed() as gpu:
-            script = Script(gpu, wrap=DistributedDataParallel)
-            while True:
-                script.step()
-        """
-    )
-    runner, _ = runner_for(jobs, jobs.target(script))
+
+@pytest.mark.parametrize("crashes", [False, True])
+def test_the_baseline_s_launch_ends_with_its_trace_and_outlives_a_crash_in_it(jobs, crashes):
+    runner, _ = runner_for(jobs, jobs.target(jobs.script(TWO_RANKS), *["crash"] * crashes))
+    try:
+        measured = runner.first("", {}, baseline_window(Options()))
+        assert not runner.runs(measured.launch)
+    finally:
+        runner.stop(at_once=True)
+    assert (measured.step_ms, runner.launches) == (pytest.approx(150, abs=0.1), 1 + crashes)
+    assert any("under torch's profiler" in note for note in runner.notes) is crashes
+
+
+def test_two_ranks_that_each_see_one_gpu_switch_together(jobs):
+    runner, _ = runner_for(jobs, jobs.target(jobs.script(TWO_RANKS)))
     try:
         blocks = [runner.measure("", config, {}, WINDOW) for config in ({}, FUSED | BF16, {})]
     finally:

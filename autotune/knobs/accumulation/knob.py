@@ -16,7 +16,7 @@ from ..common.traded_flags import (
     traded_values,
     with_ranks,
 )
-from ..common.values import check_count, compiles, setup_of
+from ..common.values import check_count, runs_compiled, setup_of
 from .constants import ARGS_KEY, BATCH_NORM, STEPS_KEY
 
 if TYPE_CHECKING:
@@ -234,7 +234,7 @@ class AccumulationArgs(Knob[Sequence[str]]):
 
 
 def _splits_live(config: Config, baseline: "Summary") -> bool:
-    return not (config.get(ARGS_KEY) or compiles(baseline))
+    return not (config.get(ARGS_KEY) or runs_compiled(config, baseline))
 
 
 def traded_flags(config: Config) -> list[TradedFlag]:

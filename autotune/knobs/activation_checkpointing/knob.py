@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from ..base import Config
 from ..common.compute import ComputeSwitch
 from ..common.sources import source_of
-from ..common.values import compiles
+from ..common.values import runs_compiled
 
 if TYPE_CHECKING:
     from ...probes.runtime.events import Runtime
@@ -45,7 +45,7 @@ def recomputed(block, *inputs):
         return [True]
 
     def can_switch(self, value: Any, config: Config, baseline: "Summary") -> bool:
-        return not compiles(baseline)
+        return not runs_compiled(config, baseline)
 
     def install(self, value: Any, config: Config, runtime: "Runtime") -> None:
         from .patch import Recomputing, forbid_recomputing

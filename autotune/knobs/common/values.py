@@ -1,6 +1,6 @@
 """Checks of values, and questions to the baseline, that several knobs share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from ...errors import Declined
@@ -34,6 +34,11 @@ def on_cuda(baseline: "Summary") -> bool:
 
 def compiles(baseline: "Summary") -> bool:
     return bool(baseline.setup and baseline.setup.compiled)
+
+
+def runs_compiled(config: Mapping[str, object], baseline: "Summary") -> bool:
+    """Dynamo then keeps its graphs through a switch that changes nothing that it guards."""
+    return compiles(baseline) or bool(config.get("compile"))
 
 
 def training_loaders(baseline: "Summary") -> list["Loader"]:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...remedies.buckets import CAPS_MB, MIB, MOST_BUCKETS, bucket_layout
 from ..base import Config, Footprint, Knob, share_of
-from ..common.values import check_switch, compiles, ddp_argument, ddp_setup_of
+from ..common.values import check_switch, ddp_argument, ddp_setup_of, runs_compiled
 
 if TYPE_CHECKING:
     from ...probes.runtime.events import Runtime
@@ -86,7 +86,7 @@ class BucketCap(_Argument):
 
     def can_switch(self, value: float, config: Config, baseline: "Summary") -> bool:
         # Dynamo has split its graphs by the first bucket size.
-        return not compiles(baseline) and super().can_switch(value, config, baseline)
+        return not runs_compiled(config, baseline) and super().can_switch(value, config, baseline)
 
     def gain(self, value: float, summary: "Summary") -> float:
         """Buckets hide the transfer behind the backward pass, so the shorter of them bounds it."""

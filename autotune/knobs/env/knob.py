@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ..base import Config, Knob
+from ..base import Config, Knob, share_of
 from ..common.values import on_cuda
 from .constants import KEY
 from .overrides import in_loader_worker, say_overridden
@@ -67,6 +67,12 @@ class Env(Knob[Mapping[str, object]]):
     def candidates(self, baseline: "Summary") -> Sequence[Mapping[str, object]]:
         found = [*_for_the_link(baseline), *_threads(baseline)]
         return [each for each in found if not _in_force(each, baseline)]
+
+    def gain(self, value: Mapping[str, object], summary: "Summary") -> float:
+        """Another link may do away with a transfer. Another way to use it only trims one."""
+        if not all(map(library_of, value)):
+            return super().gain(value, summary)
+        return share_of(summary, "comm_transfer") / (1 if any("SOCK" in n for n in value) else 3)
 
     def normalise(self, config: dict[str, Any], baseline: "Summary") -> None:
         if self.key in config and not config[self.key]:
@@ -161,7 +167,8 @@ def _for_the_link(baseline: "Summary") -> Iterator[Variables]:
         yield from _interfaces(network)
     if nccl:
         # Only all-reduce has a tree, and NCCL fails a collective that is left with no algorithm.
-        if baseline.world_size > 2:
+        sharded = baseline.setup and baseline.setup.parallelism == "fsdp"
+        if baseline.world_size > 2 and not sharded:
             yield from ({"NCCL_ALGO": f"allreduce:{name}"} for name in ("ring", "tree"))
         yield from ({"NCCL_MIN_CTAS": channels} for channels in (16, 32))
         # Never LL128: forced on hardware that lacks it, it corrupts data.
