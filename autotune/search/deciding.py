@@ -189,9 +189,9 @@ class Decider:
     def _reject(self, source: Entry, config: Config) -> None:
         """With it goes every trial that holds the value to blame."""
         result = self._explorer.prover.check(config)
-        source.trial.state, source.trial.reason = "rejected", result.verdict
-        source.trial.detail = result.detail
         ruled_out = ruled_out_values(config, self._history.consent)
+        source.trial.state, source.trial.detail = "rejected", result.detail
+        source.trial.reason = ruled_out[0].reason if result.passed else result.verdict
         source.declined = ruled_out or self._explorer.prover.blame(config)
         self._explorer.amend(source)
         for entry in self._history.ranked():

@@ -19,6 +19,7 @@ from ..runtime.ranks import Peers
 from ..runtime.tensors import dtype_name, parameters_of, tensors_in
 from ..state.watch import THOROUGH
 from . import draws
+from .compile_cache import isolate_compile_cache
 from .dropout_sites import DropoutSites
 from .format import Fingerprint, Request, Sketches, Update, fingerprint_path, keeps_sketches
 from .graphs import GraphReplays
@@ -66,6 +67,8 @@ class Recorder:
         self._runtime.wrap(torch.autocast, "__enter__", self._autocast)
         if request.draws == "unrounded" or request.float32:
             runtime.patcher.wrap(torch.autocast, "__init__", _without_autocast)
+        if request.float32:
+            isolate_compile_cache(runtime.patcher, "float32")
         self._sites = DropoutSites() if request.dropout_sites else None
         self._fingerprint.dropout_sites = [] if request.dropout_sites else None
         pinned = request.draws != "natural"

@@ -106,6 +106,7 @@ class TestStreams:
             assert not (tmp_path / "out" / "offered.yaml").exists()
             declined = {(each.key, each.value): each.reason for each in result.declined}
             assert declined["num_workers", 1] == "reordered, and --exact"
+            assert result.trials[1].reason == "reordered, and --exact"
 
 
 def test_each_family_is_accounted_for(two_faults, simulate):

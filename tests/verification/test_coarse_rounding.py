@@ -108,6 +108,16 @@ def test_one_overflow_more_is_no_difference_and_hides_none(jobs):
     assert "the gradient is 2 times the reference's" in doubled.verdict
 
 
+@pytest.mark.parametrize("draws", ["natural", "fixed"])
+def test_such_a_run_shares_no_compiled_graph_with_another(tmp_path, draws):
+    tags = set()
+    for float32 in (False, True):
+        with contextlib.closing(new_runtime()) as runtime:
+            Recorder(runtime, Request(5, draws, float32=float32), tmp_path)
+            tags.add(torch.compiler.config.cache_key_tag)
+    assert len(tags) == 2
+
+
 def test_such_a_run_has_no_tf32_whatever_the_script_has_set(tmp_path, request):
     cudnn = torch.backends.cudnn
     request.addfinalizer(lambda: setattr(cudnn, "allow_tf32", True))
