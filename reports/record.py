@@ -20,6 +20,18 @@ class Timing(Struct, kw_only=True):
     cpus: float | None = None
 
 
+class Steadying(Struct, frozen=True, kw_only=True):
+    """What keeps a deep net from amplifying rounding. The names are those of `Request`."""
+
+    float32: bool = False
+    smooth: bool = False
+
+    def describe(self) -> str:
+        """Empty if it changes nothing."""
+        changes = ["autocast and TF32 off"] * self.float32
+        return ", and ".join(changes + ["any ReLU and max-pool smoothed"] * self.smooth)
+
+
 class Record(Struct, kw_only=True):
     schema: int = SCHEMA
     # For the reader only. Paths are relative to the working folder, or cut to their last part.
@@ -32,6 +44,8 @@ class Record(Struct, kw_only=True):
     updates: int
     # See `Request.fixed_seeds`.
     fixed_seeds: bool = False
+    # Of all its runs but one.
+    steadying: Steadying = Steadying()
     # The largest distance of a gradient from that of the script's own repeat, relative to its size.
     noise_floor: float | None = None
     timing: Timing
@@ -43,6 +57,8 @@ def describe_record(record: Record) -> str:
     text = f"Recorded up to {format_count(record.updates, 'update')} on "
     text += f"{format_count(record.world_size, 'rank')}, "
     text += f"with a noise floor of {format_error(record.noise_floor)}."
+    if changes := record.steadying.describe():
+        text += f" That is with {changes}, since the script amplifies rounding too much otherwise."
     if not record.timing.step_ms:
         return f"{text} The script ends too soon for its steps to be timed."
     return f"{text} A step takes {format_ms(statistics.geometric_mean(record.timing.step_ms))}."

@@ -9,6 +9,7 @@ from ..config import check_config
 from ..knobs.base import Config
 from ..launch.local.failures import JobFailure
 from ..probes.fingerprint.format import Draws
+from ..reports.units import format_list
 from ..reports.verification import Check, Verification
 from ..verification import parts, structure, tolerances, verdicts
 from ..verification.numerics import Comparison, Inconclusive
@@ -20,7 +21,7 @@ from ..verification.verdicts import Evidence
 from .causes import describe_difference, first_difference
 from .dropout import require_same_dropout, with_dropout_seen
 from .matching import unmatched_tensor, with_names_of
-from .packing import OTHER_START, Key
+from .packing import OTHER_START, UNSTEADIED, Key
 from .repeats import repeat_of
 from .store import Stored
 from .timing import TimingRunner, describe_speedup, speedup
@@ -67,6 +68,15 @@ class _EditPair(Pair):
         if rerouted and passes(others):
             return [*others, _samples_by_gradients(others)]
         return checks
+
+    def without_steadying(self) -> Evidence | None:
+        """None unless the runs match without a floor, or differ in what float32 would hide."""
+        reference, run = self.reference_run("natural"), self.changed_run("natural")
+        before, now = (sorted(each.arithmetic - {"tf32"}) for each in (reference, run))
+        if before == now or self.lossy:
+            return self.without_floor("natural")
+        detail = f"it computes in {format_list(now)}, and no longer in {format_list(before)}"
+        return Evidence(run, [Check(name="precision", passed=False, detail=detail)], bounded=False)
 
     def evidence(self) -> Evidence:
         evidence = self.with_least_pinning()
@@ -126,13 +136,27 @@ def against(stored: Stored, runner: Runner, config: Config) -> Verification:
     return result
 
 
+def _evidence(stored: Stored, cache: RunCache, config: Config) -> Evidence:
+    """Leaves `cache.steadying` as it was for the runs that decided."""
+    pair, cache.steadying = _EditPair(stored, cache, config), None
+    if own := stored.runs.get(UNSTEADIED):
+        as_it_is = _EditPair(dataclasses.replace(stored, runs={Key("natural"): own}), cache, config)
+        if evidence := as_it_is.without_steadying():
+            return evidence
+        way = stored.record.steadying
+        cache.steadying = replace(way, float32=False) if parts.lowers_precision(config) else way
+    return pair.evidence()
+
+
 def _judge(stored: Stored, cache: RunCache, blank: Verification, config: Config) -> Verification:
     pair = _EditPair(stored, cache, config)
     try:
-        evidence = pair.evidence()
+        evidence = _evidence(stored, cache, config)
     except Inconclusive as error:
         return verdicts.inconclusive(blank, str(error))
     result, reference = verdicts.compared(blank, evidence), pair.reference_run("natural")
+    if cache.steadying:
+        result = verdicts.steadied(result, cache.steadying, "amplifies rounding too much")
     if not result.passed:
         result.difference = first_difference(result.checks, reference, evidence.run)
         result.verdict += f" {describe_difference(result.difference)}"

@@ -9,6 +9,7 @@ _KINDS: dict[str, DifferenceKind] = {
     "updates": "schedule",
     "learning rate": "schedule",
     "first weights": "start",
+    "precision": "precision",
     "ranks": "gradient sync",
     "weight change": "optimizer",
     "checkpoints": "checkpoint",

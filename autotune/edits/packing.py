@@ -28,6 +28,11 @@ class Key(NamedTuple):
     draws: Draws
     nudge: int = 0
     start: int = 0
+    unsteadied: bool = False
+
+
+# The script as it is, in a record whose other runs are steadied.
+UNSTEADIED = Key("natural", unsteadied=True)
 
 
 class _Step(Struct):
@@ -66,6 +71,7 @@ class _Run(Struct):
     idle_optimizers: int
     checkpoints: list[_Checkpoint]
     start: int = 0
+    unsteadied: bool = False
     dropout_sites: list[list[DropoutSite]] | None = None
 
 
@@ -81,7 +87,7 @@ def unpack(content: bytes) -> dict[Key, Run]:
     runs: dict[Key, Run] = {}
     try:
         for run in msgspec.msgpack.decode(gzip.decompress(content), type=list[_Run]):
-            key = Key(run.draws, run.nudge, run.start)
+            key = Key(run.draws, run.nudge, run.start, run.unsteadied)
             runs[key] = _unpack_run(run, _base_of(key, runs))
     except (OSError, EOFError, LookupError, zlib.error, msgspec.MsgspecError) as error:
         raise ValueError(str(error)) from error
@@ -127,6 +133,7 @@ def _pack_run(key: Key, run: Run, base: Run | None) -> _Run:
         draws=key.draws,
         nudge=key.nudge,
         start=key.start,
+        unsteadied=key.unsteadied,
         world_size=run.world_size,
         arithmetic=sorted(run.arithmetic),
         first_weights=tensors(run.first_weights, base.first_weights if base and key.nudge else {}),

@@ -15,8 +15,9 @@ from ..verification.pair import PINNINGS, checks_of, matters, require_repeatable
 from ..verification.run_cache import RunCache
 from ..verification.runner import RunFailed, Runner
 from ..verification.runs import Run, distances, ratio, sizes, total
+from ..verification.steadying import require_low_floor, steadily
 from .dropout import with_dropout_seen
-from .packing import OTHER_START, Key
+from .packing import OTHER_START, UNSTEADIED, Key
 from .store import without_absolute_paths, write_record
 from .timing import TimingRunner
 
@@ -31,7 +32,7 @@ def record(runner: Runner, config: Config, updates: int) -> Record:
     cache.locates_dropout = True
     logs = f"The script's output is in {runner.folder}: delete that to record there again."
     try:
-        runs = _runs(cache)
+        found = steadily(cache, lambda: _runs(cache), not parts.lowers_precision(config))
         timed.complete()
     except RunFailed as error:
         raise error.failure.declined or AutotuneError(
@@ -39,6 +40,9 @@ def record(runner: Runner, config: Config, updates: int) -> Record:
         ) from None
     except Inconclusive as error:
         raise AutotuneError(f"nothing was recorded, since the script {error}. {logs}") from None
+    runs = found.result
+    if found.why:
+        runs[UNSTEADIED] = cache.reference_run("natural")
     reference = runs[Key("natural")]
     described = Record(
         command=without_absolute_paths(runner.launcher.target.arguments()),
@@ -47,6 +51,7 @@ def record(runner: Runner, config: Config, updates: int) -> Record:
         world_size=reference.world_size,
         updates=cache.updates,
         fixed_seeds=cache.fixes_seeds,
+        steadying=found.way,
         noise_floor=_noise_floor(reference, runs[Key("natural", 1)]),
         timing=timed.timing,
     )
@@ -65,6 +70,8 @@ def _runs(cache: RunCache) -> dict[Key, Run]:
     def keep(draws: Draws) -> Comparison:
         reference, repeat = cache.reference_run(draws), cache.reference_run(draws, nudge=1)
         require_repeatable(reference, repeat)
+        if cache.steadying is None:
+            require_low_floor(reference, repeat)
         # If not even its own repeat can be judged, no edit could be.
         checks_of(Comparison(reference, repeat, repeat), lossy=False)
         mirrored = cache.reference_run(draws, nudge=-1)

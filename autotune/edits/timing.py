@@ -33,7 +33,8 @@ class TimingRunner:
 
     def run(self, title: str, config: Config, request: Request) -> Run:
         """A run with its own draws and start goes on after its fingerprint, and is timed."""
-        if request.draws != "natural" or request.start or config != self._config:
+        altered = request.draws != "natural" or request.start or request.float32 or request.smooth
+        if altered or config != self._config:
             return self._runner.run(title, config, request)
         recorded = request.updates + 1
         window = dataclasses.replace(_WINDOW, least_warmup=recorded + MIN_WARMUP)

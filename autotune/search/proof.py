@@ -71,7 +71,7 @@ class Prover:
 
     def _launch(self, title: str, config: AnyConfig, request: Request) -> Run:
         window = None
-        altered = request.epoch_seconds or request.straggler or request.float32
+        altered = request.epoch_seconds or request.straggler or request.float32 or request.smooth
         altered = altered or request.stream_workers is not None
         # The reference's other runs are the first launch's, or may have lost their autocast.
         usable = config != self._anchor or request.draws == "natural"

@@ -22,8 +22,8 @@ class Inconclusive(Exception):
     """The reference is too unsteady for any difference to show. The message follows "it"."""
 
 
-class CoarseRounding(Inconclusive):
-    """TF32 or autocast may be the cause."""
+class AmplifiedRounding(Inconclusive):
+    """Rounding may be the cause, which a deep net amplifies."""
 
 
 @dataclass
@@ -138,7 +138,7 @@ class Comparison:
                 elif passed:
                     break
                 elif error <= allowed:
-                    raise self._too_noisy(floor)
+                    raise differs_from_repeat(floor)
             allowed += tolerances.STORAGE * reading.relative(stored) if whole else 0
             check = _judge(name, reading, allowed, floor)
             if not check.passed:
@@ -175,7 +175,7 @@ class Comparison:
                 if passed:
                     break
                 if error <= bound + MARGIN * noise:
-                    raise self._too_noisy(noise)
+                    raise differs_from_repeat(noise)
             check = _judge(name, reading, bound, noise)
             if not check.passed:
                 return check
@@ -190,11 +190,6 @@ class Comparison:
         if not passed and pick is _gradients:
             raise Inconclusive(_NO_GRADIENT)
         return _worst(name, passed)
-
-    def _too_noisy(self, floor: float) -> Inconclusive:
-        rounds = self.reference.autocasts or "tf32" in self.reference.arithmetic
-        why = f"differs from its own repeat by {format_error(floor)}, even when it is seeded"
-        return CoarseRounding(why) if rounds else Inconclusive(why)
 
     def _skipped(self, update: int) -> bool:
         """Whether the config's loss scaling met an overflow, and left the weights alone."""
@@ -226,13 +221,19 @@ class Comparison:
         return _check("gradient scale", abs(mean), allowed, noise, None, detail)
 
 
+def differs_from_repeat(floor: float) -> AmplifiedRounding:
+    return AmplifiedRounding(
+        f"differs from its own repeat by {format_error(floor)}, even when it is seeded"
+    )
+
+
 def require_same_overflows(reference: Run, run: Run) -> None:
     """A GradScaler settles at the edge of fp16's range, and rounding may tip one run over it."""
     if not (reference.autocasts and "float16" in reference.arithmetic):
         return
     own, other = ([s.number for s in each.steps if s.has_gradient] for each in (reference, run))
     if own and other and abs(own[0] - other[0]) == 1:
-        raise CoarseRounding("takes its first update at another loss scale")
+        raise AmplifiedRounding("takes its first update at another loss scale")
 
 
 def _gradients(run: Run, step: Step) -> Tensors:

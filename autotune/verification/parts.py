@@ -23,6 +23,10 @@ def lossy_part(config: Config) -> dict[str, Any]:
     return {key: config[key] for key in lossy}
 
 
+def lowers_precision(config: Config) -> bool:
+    return "precision" in lossy_part(config)
+
+
 def without_lossy_keys(config: Config) -> dict[str, Any]:
     return _valid_part(config, [key for key in config if key not in lossy_part(config)])
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from ..knobs.base import Config
 from ..probes.fingerprint.format import Draws, Request
+from ..reports.record import Steadying
 from . import structure
 from .runner import NoReference, RunFailed
 from .runs import Run
@@ -34,8 +35,10 @@ class RunCache:
         self.to_react = 0
         # Of the config's runs: see `Request.stream_workers`.
         self.stream_workers: int | None = None
-        # Of all runs: see `Request.float32`.
-        self.float32 = False
+        # Of all runs. None until a comparison has asked for it.
+        self.steadying: Steadying | None = None
+        # Whether the reference has been seen to use autocast or TF32.
+        self.rounds_coarsely = False
         self._launch = launch
         self._outlasts_overflows = False
         # By title, config and request.
@@ -44,12 +47,15 @@ class RunCache:
     def request(self, draws: Draws, nudge: int = 0, start: int = 0) -> Request:
         request = Request(self.updates + self.to_react, draws, nudge, self.fixes_seeds, start=start)
         request.dropout_sites = self.locates_dropout and draws == "pinned" and not (nudge or start)
-        request.float32 = self.float32
+        if self.steadying:
+            request.float32, request.smooth = self.steadying.float32, self.steadying.smooth
         return request
 
     def reference_run(self, draws: Draws, nudge: int = 0, start: int = 0) -> Run:
         request = self.request(draws, nudge, start)
-        return self.run_as_reference(title_of(f"reference{_REPEATS[nudge]}", request), request)
+        run = self.run_as_reference(title_of(f"reference{_REPEATS[nudge]}", request), request)
+        self.rounds_coarsely |= run.autocasts or "tf32" in run.arithmetic
+        return run
 
     def config_run(self, config: Config, draws: Draws, start: int = 0, again: bool = False) -> Run:
         request = self.request(draws, start=start)
@@ -95,4 +101,5 @@ class RunCache:
 
 def title_of(subject: str, request: Request) -> str:
     title = subject + _TITLES[request.draws] + (", in float32" if request.float32 else "")
+    title += ", smoothed" if request.smooth else ""
     return title + (", other first weights" if request.start else "")

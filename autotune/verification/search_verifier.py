@@ -6,7 +6,7 @@ from .. import knobs
 from ..knobs.base import Config
 from ..reports.verification import Verification
 from . import parts, structure, verdicts
-from .numerics import CoarseRounding, Inconclusive
+from .numerics import AmplifiedRounding, Inconclusive
 from .run_cache import Launch, RunCache
 from .runner import NoReference
 from .runs import Run
@@ -43,7 +43,7 @@ class SearchVerifier(ConfigChecker):
                 evidence = self._pair(config).with_draws_fixed()
                 result = verdicts.compared(blank, self._without_autocast(config, evidence))
                 return result if self._may_redraw(config) else replace(result, effect="exact")
-            except CoarseRounding:
+            except AmplifiedRounding:
                 raise  # It would round as much with its own draws.
             except Inconclusive:
                 pass

@@ -35,6 +35,8 @@ STORAGE = 2.5e-7
 LOSSY_FIRST, LOSSY_LATER, LOSSY_MOVEMENT = 0.1, 0.25, 0.75
 LOSSY_TENSOR = 0.75
 LOSSY_UPDATES = 5
+# Rounding that a deep net amplifies turns the gradient, and changes its norm by less than this.
+TURNED_NORM = 0.25
 
 # Against other random draws: a distance of more than this many times theirs is a difference, and
 # so is a gradient's norm that is off by this share plus this many standard errors, up to the last.

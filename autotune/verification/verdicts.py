@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from ..knobs import effect_of
 from ..launch.local.failures import JobFailure
 from ..probes.fingerprint.format import Draws
+from ..reports.record import Steadying
 from ..reports.units import format_config, format_count, format_list
 from ..reports.verification import Check, Effect, Verification
 from ..reports.verification_outline import format_error
@@ -27,7 +28,7 @@ _ORDER = (
         "loss",
         "ranks",
     ),
-    *("gradient scale", "gradient", "unclipped gradient", "weight change", "buffers"),
+    *("precision", "gradient scale", "gradient", "unclipped gradient", "weight change", "buffers"),
     *("dropout", "checkpoints", "saved state"),
 )
 _HOW: dict[Draws, str] = {
@@ -122,8 +123,10 @@ def _same(evidence: Evidence, checks: dict[str, Check]) -> str:
     return f"{verdict} This says nothing of final accuracy."
 
 
-def in_float32(result: Verification, why: str) -> Verification:
-    note = f"Both runs had autocast and TF32 off, since with them the reference {why}."
+def steadied(result: Verification, way: Steadying, why: str) -> Verification:
+    if not (changes := way.describe()):
+        return result
+    note = f"Both runs had {changes}, since otherwise the reference {why}."
     return replace(result, verdict=f"{result.verdict} {note}")
 
 

@@ -14,11 +14,12 @@ from ..probes.fingerprint.format import Draws, Request
 from ..probes.status import Progress
 from ..reports.verification import Check, Verification
 from . import parts, streams, structure, verdicts
-from .numerics import CoarseRounding, Comparison, Inconclusive, require_same_overflows
+from .numerics import Comparison, Inconclusive, require_same_overflows
 from .pair import Pair, passes
 from .run_cache import RunCache
 from .runner import NoReference, RunFailed, Runner
 from .runs import Run
+from .steadying import require_low_floor, require_no_turn, steadily
 from .verdicts import Evidence
 
 UPDATES = 5
@@ -39,7 +40,16 @@ class _ConfigPair(Pair):
         if not self.lossy:
             reference = self.reference_run(draws, start=start)
             require_same_overflows(reference, self.changed_run(draws, start))
-        return super().compare(draws, start)
+        comparison, evidence = super().compare(draws, start)
+        is_open = passes(evidence.checks) or self._possible_flip(evidence)
+        if self._runs.steadying is None and is_open and not (self.lossy or start):
+            require_low_floor(comparison.reference, comparison.repeat)
+        return comparison, evidence
+
+    def _explained(self, comparison: Comparison, evidence: Evidence) -> Evidence:
+        if self._runs.steadying is None and self.lossy and parts.lowers_precision(self._config):
+            require_no_turn(comparison.reference, evidence.run, evidence.checks)
+        return super()._explained(comparison, evidence)
 
 
 class ConfigChecker:
@@ -76,29 +86,16 @@ class ConfigChecker:
         blank = self._blank(config)
         used = knobs.used_by(config)
         self._runs.to_react = max((k.updates_to_react(config[k.key]) for k in used), default=0)
+        may_widen = not parts.lowers_precision({**blank.reference, **config})
         try:
-            try:
-                return self._judge(blank)
-            except CoarseRounding as error:
-                return self._in_float32(blank, error)
+            found = steadily(self._runs, lambda: self._judge(blank), may_widen)
+            return verdicts.steadied(found.result, found.way, found.why)
         except NoReference as error:
             return verdicts.no_reference(blank, error.failure)
         except RunFailed as error:
             return verdicts.did_not_run(blank, error.failure)
         except Inconclusive as error:
             return verdicts.inconclusive(blank, str(error))
-
-    def _in_float32(self, blank: Verification, error: CoarseRounding) -> Verification:
-        """In a deep net, TF32 or half precision flips so many ReLUs as to hide any difference."""
-        if "precision" in parts.lossy_part({**blank.reference, **blank.config}):
-            raise error
-        self._runs.float32 = True
-        try:
-            return verdicts.in_float32(self._judge(blank), str(error))
-        except RunFailed:
-            raise error from None  # It does not fit, or has kernels that need half precision.
-        finally:
-            self._runs.float32 = False
 
     def _judge(self, blank: Verification) -> Verification:
         runs, config = self._runs, blank.config

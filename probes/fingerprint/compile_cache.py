@@ -1,4 +1,4 @@
-"""Keeps the graphs of a run with pinned draws, or in float32, apart from those of every other run.
+"""Keeps the graphs of a run whose arithmetic we have altered apart from every other run's.
 
 torch.compile's caches know `F.dropout` by its name. Without this, a run with dropout off would be
 given the script's own graph, and a later real run a graph with no dropout.

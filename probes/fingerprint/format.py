@@ -50,6 +50,8 @@ class Request:
     stream_workers: int | None = None
     # Turn autocast and TF32 off, whatever the draws are.
     float32: bool = False
+    # Replace ReLUs and max-pools with smooth functions.
+    smooth: bool = False
 
 
 @dataclass

@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
-from ..runtime import seams
 from ..runtime.events import Runtime
 from ..runtime.patching import Function
 from . import private
+from .torchscript import after_first_optimizer
 
 # Steps of the golden ratio spread evenly. The first is 0.55, which keeps a layer that is dropped
 # less than half of the time, whether the script asks `rand() < p` or floors `1 - p + rand()`.
@@ -23,20 +23,8 @@ _PERIOD, _STEP, _FIRST = 65536, 40503, 36045
 
 
 def fix(runtime: Runtime, on_draw: Callable[[], None]) -> None:
-    """From when the first optimizer is built: TorchScript has looked its functions up by then.
-
-    `on_draw` is not called for draws in compiled graphs.
-    """
-    waiting = True
-
-    def building(original: Function, /, *args: Any, **kwargs: Any) -> None:
-        nonlocal waiting
-        original(*args, **kwargs)
-        if waiting:
-            waiting = False
-            _replace(runtime, on_draw)
-
-    seams.OPTIMIZER_INIT.wrap(runtime.patcher, building)
+    """`on_draw` is not called for draws in compiled graphs."""
+    after_first_optimizer(runtime, partial(_replace, runtime, on_draw))
 
 
 def _replace(runtime: Runtime, on_draw: Callable[[], None]) -> None:

@@ -29,6 +29,7 @@ from .samples import Samples
 from .saves import describe_save
 from .seeding import fix_seeds
 from .sketch import sketch, sketch_state
+from .smoothing import smooth
 from .straggler import plant_straggler
 from .streams import Streams
 
@@ -69,6 +70,8 @@ class Recorder:
             runtime.patcher.wrap(torch.autocast, "__init__", _without_autocast)
         if request.float32:
             isolate_compile_cache(runtime.patcher, "float32")
+        if request.smooth:
+            smooth(runtime)
         self._sites = DropoutSites() if request.dropout_sites else None
         self._fingerprint.dropout_sites = [] if request.dropout_sites else None
         pinned = request.draws != "natural"

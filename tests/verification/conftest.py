@@ -2,8 +2,12 @@ import functools
 
 import pytest
 
+from autotune.launch.supervisor.launcher import Launcher
 from autotune.launch.target import Target
-from autotune.verification import Verifier
+from autotune.probes.fingerprint.format import Request
+from autotune.verification import SearchVerifier, Verifier
+from autotune.verification.runner import Runner
+from autotune.verification.verifier import UPDATES
 from support.changes import TAGGER
 
 
@@ -26,3 +30,21 @@ def verifier(shared_verifiers, jobs):
         return shared_verifiers(flags, script, ranks, updates)
 
     return find
+
+
+@pytest.fixture
+def search_check(jobs):
+    def verify(target, config):
+        """Also the launches that it takes, beyond the one in which a search times its trials."""
+        launcher = Launcher(target, (), lambda target: None)
+        runner = Runner(launcher, jobs.new_folder(), 240, lambda title, progress: None)
+        launches = []
+
+        def launch(title, config, request):
+            if (config, request) != ({}, Request(UPDATES, "fixed")):
+                launches.append(title)
+            return runner.run(title, config, request)
+
+        return SearchVerifier(launch, {}).check(config), launches
+
+    return verify

@@ -1,5 +1,6 @@
 """`verify --record` and `verify --against`, on real ranks."""
 
+import functools
 import json
 import shutil
 
@@ -17,6 +18,7 @@ from autotune.verification.runner import Runner
 from support.jobs import SCRIPTS
 
 EDITED = SCRIPTS / "verification" / "edited.py"
+DEEP = SCRIPTS / "verification" / "deep.py"
 SECRET = "sk-9fQ2xLr7Vb3nT8wZ"
 
 
@@ -201,3 +203,37 @@ def test_launches_that_agree_still_leave_room_for_the_machines_drift():
     assert said([20.0] * 3, [10.0] * 3).startswith("It is faster")
     assert said([20.0] * 3, [5.0, 10.0, 20.0]).startswith("No change")
     assert "other hardware" in said([10.0] * 3, [20.0] * 3, cpus=8)
+
+
+@pytest.fixture(scope="module")
+def deep(tmp_path_factory):
+    @functools.cache
+    def recorded(flags=""):
+        folder = tmp_path_factory.mktemp("record")
+        record(runner(folder, flags, DEEP), {}, 5)
+        return folder
+
+    return recorded
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("recorded", "edit", "kind"),
+    [
+        ("", "--channels-last", None),
+        ("", "--fault stale-gradient", "model or loss"),
+        ("", "--activation LeakyReLU", "model or loss"),
+        ("", "--autocast", "precision"),
+        ("--autocast", "--autocast --channels-last", None),
+        ("--autocast", "--autocast --scale 1.01", "loss scale"),
+        ("--autocast", "", "precision"),
+    ],
+)
+def test_a_net_that_amplifies_rounding_is_recorded_and_hides_no_edit(
+    deep, compare, recorded, edit, kind
+):
+    result = compare(deep(recorded), edit, script=DEEP)
+
+    assert result.outcome == ("different" if kind else "same"), result.verdict
+    assert (result.difference and result.difference.kind) == kind
+    assert result.speedup is not None
