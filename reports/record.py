@@ -44,7 +44,7 @@ class Record(Struct, kw_only=True):
     updates: int
     # See `Request.fixed_seeds`.
     fixed_seeds: bool = False
-    # Of all its runs but one.
+    # Of all its runs but two.
     steadying: Steadying = Steadying()
     # The largest distance of a gradient from that of the script's own repeat, relative to its size.
     noise_floor: float | None = None

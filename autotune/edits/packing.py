@@ -28,11 +28,8 @@ class Key(NamedTuple):
     draws: Draws
     nudge: int = 0
     start: int = 0
+    # The script as it is, in a record whose other runs are steadied.
     unsteadied: bool = False
-
-
-# The script as it is, in a record whose other runs are steadied.
-UNSTEADIED = Key("natural", unsteadied=True)
 
 
 class _Step(Struct):
@@ -77,7 +74,7 @@ class _Run(Struct):
 
 def pack(runs: Mapping[Key, Run]) -> bytes:
     """Each further run must have its reference among them."""
-    ordered = sorted(runs, key=lambda key: key != Key(key.draws))
+    ordered = sorted(runs, key=lambda key: bool(key.nudge or key.start))
     packed = [_pack_run(key, runs[key], _base_of(key, runs)) for key in ordered]
     return gzip.compress(msgspec.msgpack.encode(packed), mtime=0)
 
@@ -95,7 +92,7 @@ def unpack(content: bytes) -> dict[Key, Run]:
 
 
 def _base_of(key: Key, runs: Mapping[Key, Run]) -> Run | None:
-    return runs[Key(key.draws)] if key.nudge or key.start else None
+    return runs[key._replace(nudge=0, start=0)] if key.nudge or key.start else None
 
 
 def _pack_run(key: Key, run: Run, base: Run | None) -> _Run:

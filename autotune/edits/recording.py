@@ -17,7 +17,7 @@ from ..verification.runner import RunFailed, Runner
 from ..verification.runs import Run, distances, ratio, sizes, total
 from ..verification.steadying import require_low_floor, steadily
 from .dropout import with_dropout_seen
-from .packing import OTHER_START, UNSTEADIED, Key
+from .packing import OTHER_START, Key
 from .store import without_absolute_paths, write_record
 from .timing import TimingRunner
 
@@ -41,8 +41,8 @@ def record(runner: Runner, config: Config, updates: int) -> Record:
     except Inconclusive as error:
         raise AutotuneError(f"nothing was recorded, since the script {error}. {logs}") from None
     runs = found.result
-    if found.why:
-        runs[UNSTEADIED] = cache.reference_run("natural")
+    for nudge in (0, 1) if found.why else ():
+        runs[Key("natural", nudge, unsteadied=True)] = cache.reference_run("natural", nudge)
     reference = runs[Key("natural")]
     described = Record(
         command=without_absolute_paths(runner.launcher.target.arguments()),
@@ -70,7 +70,7 @@ def _runs(cache: RunCache) -> dict[Key, Run]:
     def keep(draws: Draws) -> Comparison:
         reference, repeat = cache.reference_run(draws), cache.reference_run(draws, nudge=1)
         require_repeatable(reference, repeat)
-        if cache.steadying is None:
+        if cache.may_steady:
             require_low_floor(reference, repeat)
         # If not even its own repeat can be judged, no edit could be.
         checks_of(Comparison(reference, repeat, repeat), lossy=False)

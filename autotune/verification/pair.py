@@ -58,7 +58,7 @@ class Pair(abc.ABC):
         require_repeatable(reference, repeat)
         comparison = Comparison(reference, repeat, run)
         checks = self.checks(comparison)
-        if not self.lossy and _near_miss(checks):
+        if not self.lossy and near_miss(checks):
             comparison.mirrored = self.reference_run(draws, -1, start)
             checks = self.checks(comparison)
         return comparison, Evidence(run, checks, self.lossy, draws)
@@ -99,7 +99,7 @@ class Pair(abc.ABC):
 
     def _possible_flip(self, evidence: Evidence) -> Check | None:
         """A flip changes the share of one sample, and never scales the whole."""
-        miss = None if self.lossy else _near_miss(evidence.checks)
+        miss = None if self.lossy else near_miss(evidence.checks)
         return miss if miss and not miss.factor else None
 
     def _without_flip(self, comparison: Comparison, evidence: Evidence) -> Evidence | None:
@@ -203,7 +203,7 @@ def fails_only(checks: list[Check], names: set[str]) -> bool:
     return bool(failed) and failed <= names
 
 
-def _near_miss(checks: list[Check]) -> Check | None:
+def near_miss(checks: list[Check]) -> Check | None:
     if not fails_only(checks, NUMBERS):
         return None
     first = min((check for check in checks if not check.passed), key=lambda c: c.update or 0)

@@ -35,8 +35,8 @@ class RunCache:
         self.to_react = 0
         # Of the config's runs: see `Request.stream_workers`.
         self.stream_workers: int | None = None
-        # Of all runs. None until a comparison has asked for it.
-        self.steadying: Steadying | None = None
+        # Of all runs, and whether a comparison may ask for another instead of deciding.
+        self.steadying, self.may_steady = Steadying(), True
         # Whether the reference has been seen to use autocast or TF32.
         self.rounds_coarsely = False
         self._launch = launch
@@ -47,8 +47,7 @@ class RunCache:
     def request(self, draws: Draws, nudge: int = 0, start: int = 0) -> Request:
         request = Request(self.updates + self.to_react, draws, nudge, self.fixes_seeds, start=start)
         request.dropout_sites = self.locates_dropout and draws == "pinned" and not (nudge or start)
-        if self.steadying:
-            request.float32, request.smooth = self.steadying.float32, self.steadying.smooth
+        request.float32, request.smooth = self.steadying.float32, self.steadying.smooth
         return request
 
     def reference_run(self, draws: Draws, nudge: int = 0, start: int = 0) -> Run:

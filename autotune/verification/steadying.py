@@ -45,10 +45,10 @@ def steadily(runs: RunCache, compare: Callable[[], T], may_widen: bool) -> Stead
                     raise  # Rounding is not the cause.
                 except (RunFailed, Inconclusive):
                     continue  # It may not fit in float32, or need autocast or ReLU's zeros.
-        runs.steadying = Steadying()
+        runs.steadying, runs.may_steady = Steadying(), False
         return Steadied(compare(), Steadying())
     finally:
-        runs.steadying = None
+        runs.steadying, runs.may_steady = Steadying(), True
 
 
 def require_low_floor(reference: Run, repeat: Run) -> None:

@@ -42,12 +42,13 @@ class _ConfigPair(Pair):
             require_same_overflows(reference, self.changed_run(draws, start))
         comparison, evidence = super().compare(draws, start)
         is_open = passes(evidence.checks) or self._possible_flip(evidence)
-        if self._runs.steadying is None and is_open and not (self.lossy or start):
+        if self._runs.may_steady and is_open and not (self.lossy or start):
             require_low_floor(comparison.reference, comparison.repeat)
         return comparison, evidence
 
     def _explained(self, comparison: Comparison, evidence: Evidence) -> Evidence:
-        if self._runs.steadying is None and self.lossy and parts.lowers_precision(self._config):
+        may_smooth = self._runs.may_steady and not self._runs.steadying.smooth
+        if may_smooth and self.lossy and parts.lowers_precision(self._config):
             require_no_turn(comparison.reference, evidence.run, evidence.checks)
         return super()._explained(comparison, evidence)
 

@@ -5,7 +5,6 @@ pattern depends only on the position within a sample, and takes nothing from any
 """
 
 import math
-import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -14,8 +13,7 @@ import torch
 
 from ..runtime.events import Runtime
 from ..runtime.patching import Function
-from . import private
-from .torchscript import after_first_optimizer
+from .in_model import after_first_optimizer, in_model
 
 # Steps of the golden ratio spread evenly. The first is 0.55, which keeps a layer that is dropped
 # less than half of the time, whether the script asks `rand() < p` or floors `1 - p + rand()`.
@@ -31,7 +29,7 @@ def _replace(runtime: Runtime, on_draw: Callable[[], None]) -> None:
     def replace(owner: object, name: str, fixed: Function) -> None:
         def drawing(original: Function, /, *args: Any, **kwargs: Any) -> Any:
             special = "out" in kwargs or kwargs.get("requires_grad")
-            if special or not (torch.compiler.is_compiling() or _in_model(runtime)):
+            if special or not (torch.compiler.is_compiling() or in_model(runtime)):
                 return original(*args, **kwargs)
             if not torch.compiler.is_compiling():
                 on_draw()
@@ -45,13 +43,6 @@ def _replace(runtime: Runtime, on_draw: Callable[[], None]) -> None:
     replace(torch, "bernoulli", _bernoulli)
     replace(torch.Tensor, "bernoulli", _bernoulli)
     replace(torch.Tensor, "bernoulli_", lambda tensor, p=0.5: tensor.copy_(_bernoulli(tensor, p)))
-
-
-def _in_model(runtime: Runtime) -> bool:
-    if private.in_backward():
-        return True  # A checkpoint recomputes, on CUDA in another thread.
-    on_thread = threading.get_ident() == runtime.thread
-    return on_thread and bool(runtime.stack) and runtime.stack[-1].phase == "forward"
 
 
 def _uniform(like: torch.Tensor) -> torch.Tensor:

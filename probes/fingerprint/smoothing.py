@@ -12,9 +12,9 @@ import torch
 from torch.nn import functional
 
 from ..runtime.events import Runtime
-from ..runtime.patching import Function, Patcher
+from ..runtime.patching import Function
 from .compile_cache import isolate_compile_cache
-from .torchscript import after_first_optimizer
+from .in_model import after_first_optimizer, in_model
 
 # CELU bends over this much of its input, which a normalisation layer leaves at about 1.
 _ALPHA = 4.0
@@ -30,31 +30,28 @@ _ACTIVATIONS: dict[str, dict[str, float]] = {
 
 def smooth(runtime: Runtime) -> None:
     isolate_compile_cache(runtime.patcher, "smooth")
-    after_first_optimizer(runtime, partial(_replace, runtime.patcher))
+    after_first_optimizer(runtime, partial(_replace, runtime))
 
 
-def _replace(patcher: Patcher) -> None:
+def _replace(runtime: Runtime) -> None:
+    def replace(owner: object, name: str, smoothed: Function) -> None:
+        def calling(original: Function, /, input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            # Outside the model, a ReLU is likely to be the very point of a loss, as in a hinge.
+            if input.is_floating_point() and (torch.compiler.is_compiling() or in_model(runtime)):
+                return smoothed(original, input, *args, **kwargs)
+            return original(input, *args, **kwargs)
+
+        runtime.patcher.wrap(owner, name, calling)
+
     for owner in (torch, torch.Tensor):
-        patcher.wrap(owner, "relu", _relu(inplace=False))
-        patcher.wrap(owner, "relu_", _relu(inplace=True))
+        # In place, CELU keeps only its output for the backward pass, as ReLU does.
+        replace(owner, "relu", lambda original, input: torch.celu_(input.clone(), _ALPHA))
+        replace(owner, "relu_", lambda original, input: torch.celu_(input, _ALPHA))
     for number, (name, defaults) in enumerate(_ACTIVATIONS.items(), 1):
-        patcher.wrap(functional, name, _activation(number, defaults))
-    patcher.wrap(functional, "relu6", _relu6)
+        replace(functional, name, _activation(number, defaults))
+    replace(functional, "relu6", _relu6)
     for dims in (1, 2, 3):
-        patcher.wrap(functional, f"max_pool{dims}d", _pool(getattr(functional, f"avg_pool{dims}d")))
-
-
-def _celu(input: torch.Tensor, inplace: bool, kind: float = 0) -> torch.Tensor:
-    """Each kind of activation gets a curve of its own, so that a change to another one shows."""
-    # In place it keeps only its output for the backward pass, and so fits where ReLU does.
-    return torch.celu_(input if inplace else input.clone(), _ALPHA + math.sin(kind))
-
-
-def _relu(inplace: bool) -> Function:
-    def relu(original: Function, /, input: torch.Tensor) -> Any:
-        return _celu(input, inplace) if input.is_floating_point() else original(input)
-
-    return relu
+        replace(functional, f"max_pool{dims}d", _pool(getattr(functional, f"avg_pool{dims}d")))
 
 
 def _relu6(original: Function, /, input: torch.Tensor, inplace: bool = False) -> Any:
@@ -62,10 +59,16 @@ def _relu6(original: Function, /, input: torch.Tensor, inplace: bool = False) ->
 
 
 def _activation(number: int, defaults: dict[str, float]) -> Function:
+    """Each kind gets a curve of its own, so that a change to another one shows."""
+
     def activation(original: Function, /, input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         given = defaults | dict(zip([*defaults, "inplace"], args, strict=False)) | kwargs
         kind = number + sum(100 * place * given[name] for place, name in enumerate(defaults, 1))
-        return _celu(input, bool(given.get("inplace")), kind)
+        alpha = _ALPHA + math.sin(kind)
+        # Unlike ReLU's, its output is the script's to change in place.
+        if given.get("inplace"):
+            return input.copy_(torch.celu(input.clone(), alpha))
+        return torch.celu(input, alpha)
 
     return activation
 
@@ -87,6 +90,8 @@ def _pool(average: Function) -> Function:
                 input, kernel_size, stride, padding, dilation, ceil_mode, return_indices
             )
         # The curve tells it from an average that the script takes itself.
-        return _celu(average(input, kernel_size, stride or kernel_size, padding, ceil_mode), True)
+        return torch.celu(
+            average(input, kernel_size, stride or kernel_size, padding, ceil_mode), _ALPHA
+        )
 
     return pool

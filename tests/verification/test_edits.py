@@ -237,3 +237,22 @@ def test_a_net_that_amplifies_rounding_is_recorded_and_hides_no_edit(
     assert result.outcome == ("different" if kind else "same"), result.verdict
     assert (result.difference and result.difference.kind) == kind
     assert result.speedup is not None
+
+
+@pytest.mark.slow
+def test_float32_hides_no_edit_that_only_spoils_the_script_s_own_rounding(deep, compare):
+    folder = deep("--autocast --depth 4")
+    result = compare(folder, "--autocast --depth 4 --fault offset-input", script=DEEP)
+
+    assert read_record(folder).record.steadying.float32
+    assert result.outcome == "different", result.verdict
+    assert "TF32 off" not in result.verdict
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("when", ["early", "late"])
+def test_an_edit_is_not_blamed_for_what_smoothing_does_to_it(deep, compare, when):
+    result = compare(deep(), f"--channels-last --torchscript {when}", script=DEEP)
+
+    assert result.outcome == "inconclusive", result.verdict
+    assert "smoothed" in result.verdict

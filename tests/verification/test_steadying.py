@@ -10,7 +10,11 @@ from autotune.launch.target import Target
 from autotune.probes.fingerprint.format import Request
 from autotune.probes.fingerprint.recorder import Recorder
 from autotune.probes.runtime.sources import new_runtime
+from autotune.reports.record import Steadying
 from autotune.verification import Verifier
+from autotune.verification.numerics import AmplifiedRounding
+from autotune.verification.run_cache import RunCache
+from autotune.verification.steadying import steadily
 from support.jobs import SCRIPTS
 from support.virtual_gpu import VirtualGpu
 from support.virtual_training import Script
@@ -33,6 +37,21 @@ AT_THE_EDGE = """
         scaler.scale(loss).backward()
         scaler.step(optimizer)
         scaler.update()
+"""
+# Its scores share an offset beside which bf16 cannot tell the margin.
+HINGE = """
+    import torch
+    from torch import nn
+
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(32, 64), nn.Tanh(), nn.Linear(64, 1))
+    nn.init.constant_(model[2].bias, 100.0)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for _ in range(20):
+        better, worse = model(torch.randn(64, 32)), model(torch.randn(64, 32))
+        optimizer.zero_grad()
+        (0.05 - better + worse).relu().mean().backward()
+        optimizer.step()
 """
 CHANNELS_LAST, BF16 = {"channels_last": True}, {"precision": "bf16"}
 DEEP = SCRIPTS / "verification" / "deep.py"
@@ -103,6 +122,13 @@ def test_what_bf16_does_spoil_still_fails(search_check, jobs, fault):
 
 
 @pytest.mark.slow
+def test_a_loss_is_not_smoothed(search_check, jobs):
+    result, _ = search_check(jobs.target(jobs.script(HINGE), ranks=None), BF16)
+
+    assert result.outcome == "different", result.verdict
+
+
+@pytest.mark.slow
 def test_a_search_does_not_try_the_script_s_own_draws_first(search_check, jobs):
     result, launches = search_check(jobs.target(DEEP, "--autocast", ranks=None), CHANNELS_LAST)
 
@@ -144,3 +170,16 @@ def test_such_a_run_has_no_tf32_whatever_the_script_has_set(tmp_path, request):
 
     assert (cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32) == (False, False)
     assert cudnn.conv.fp32_precision == cudnn.rnn.fp32_precision == "ieee"
+
+
+def test_a_floor_that_steadying_does_not_lower_leaves_the_runs_as_they_are():
+    runs, ways = RunCache(None, {}, 5), []
+    runs.rounds_coarsely = True
+
+    def compare():
+        ways.append(runs.steadying.describe())
+        if runs.may_steady:
+            raise AmplifiedRounding("differs from its own repeat")
+
+    assert steadily(runs, compare, may_widen=True).way == Steadying()
+    assert list(map(bool, ways)) == [False, True, False]

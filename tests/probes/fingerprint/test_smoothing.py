@@ -6,16 +6,17 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from autotune.probes.fingerprint.smoothing import smooth
+from autotune.probes.fingerprint import smoothing
 from autotune.probes.runtime.sources import new_runtime
 
 VALUES = torch.linspace(-8, 8, 32).view(1, 2, 4, 4)
 
 
 @pytest.fixture
-def smoothed():
+def smoothed(monkeypatch):
+    monkeypatch.setattr(smoothing, "in_model", lambda runtime: True)
     with contextlib.closing(new_runtime()) as runtime:
-        smooth(runtime)
+        smoothing.smooth(runtime)
         torch.optim.SGD([nn.Parameter(torch.zeros(1))], lr=1)
         yield
 
@@ -35,6 +36,16 @@ def test_no_gradient_jumps_at_zero_and_the_input_changes_only_in_place(smoothed,
 
         assert leaf.grad[:2].tolist() == pytest.approx([1, 1], abs=1e-3)
         assert torch.equal(input, output if inplace else leaf)
+
+
+@pytest.mark.parametrize(
+    "layer", [nn.SiLU(), nn.SiLU(True), nn.LeakyReLU(), nn.MaxPool2d(2)], ids=str
+)
+def test_an_output_may_be_changed_in_place_where_torch_allows_it(smoothed, layer):
+    leaf = VALUES.clone().requires_grad_()
+    layer(leaf.clone()).add_(1).sum().backward()
+
+    assert (leaf.grad > 0).all()
 
 
 def test_different_functions_stay_different(smoothed):
