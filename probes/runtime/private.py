@@ -4,9 +4,10 @@
 fail when torch moves one of them.
 """
 
+import contextlib
 import json
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FrameType
 from typing import Any, TypeVar, cast
 
@@ -33,6 +34,19 @@ PREPARE_TRACE = "_prepare_trace"
 def never_compiled(function: Function) -> Function:
     """Hide a function and all that it calls from torch.compile, without importing Dynamo yet."""
     return cast(Function, torch._compile._disable_dynamo(function))
+
+
+@contextlib.contextmanager
+def collectives_outside_graphs() -> Iterator[None]:
+    """Dynamo would swap each for a functional one, through which a gradient flows."""
+    from torch._dynamo.variables.functions import CollectiveFunctionRewriteVariable
+
+    rewriter: Any = CollectiveFunctionRewriteVariable
+    own, rewriter.can_rewrite = vars(rewriter)["can_rewrite"], staticmethod(lambda function: False)
+    try:
+        yield
+    finally:
+        rewriter.can_rewrite = own
 
 
 def skip_frames(code: CodeType, callees_too: bool = False) -> None:

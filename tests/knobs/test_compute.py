@@ -200,3 +200,45 @@ def test_a_block_that_counts_its_calls_is_not_recomputed(jobs):
         """,
     )
     assert "Block sets `calls`" in declined(jobs, script, config=RECOMPUTE, ranks=1)
+
+
+CONTRASTIVE = """
+    import sys
+
+    class Contrastive(nn.Linear):
+        def forward(self, inputs):
+            own = super().forward(inputs)
+            every = [torch.zeros_like(own) for _ in range(dist.get_world_size())]
+            dist.all_gather(every, own)
+            every[dist.get_rank()] = own
+            features = torch.cat(every)
+            return (features @ features.T).logsumexp(1).mean()
+
+    torch.manual_seed(0)
+    model = Contrastive(4, 4)
+    if "remedy" in sys.argv:
+        from autotune.remedies.compiled import compile_training
+        compile_training(model)
+    if "by-hand" in sys.argv:
+        from by_hand import compiled
+        compiled(model)
+    model = DDP(model)
+    torch.manual_seed(1 + dist.get_rank())
+    model(torch.randn(3, 4)).backward()
+    torch.optim.SGD(model.parameters(), lr=0.1).step()
+    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    toy.report(gradient=model.module.weight.grad.flatten().tolist(), graphs=graphs)
+"""
+
+
+@slow
+@pytest.mark.parametrize("way", ["key", "remedy", "by-hand"])
+def test_compiling_sends_no_gradient_through_a_collective(jobs, monkeypatch, way):
+    monkeypatch.setenv("TOY_COMPILER", "aot_eager")
+    script, config = toy_script(jobs, CONTRASTIVE), COMPILE if way == "key" else {}
+    (jobs.project / "by_hand.py").write_text(by_hand(COMPILE))
+
+    plain, tuned = reports(jobs, script)[0], reports(jobs, script, way, config=config)[0]
+
+    assert tuned["graphs"] > 0
+    assert tuned["gradient"] == pytest.approx(plain["gradient"], abs=1e-6)

@@ -197,7 +197,7 @@ class TestCompileModes:
         monkeypatch.setattr(compiling, "compilations", lambda: (len(seen.modes), 0))
         monkeypatch.setattr(compiling.private, "compile_backward_with_forward", lambda: None)
         yield seen
-        compiling._compiled_call_in.cache_clear()
+        compiling.compiled_call.cache_clear()
 
     def test_what_outlives_an_update_is_not_overwritten(self, compiler):
         def train(model):

@@ -12,8 +12,15 @@ if TYPE_CHECKING:
     from ...reports.summary import Summary
 
 _CODE = '''
+import torch
+import torch.distributed as dist
+
+
 def compiled(model):
     """Call it before the DDP wrap. Unlike torch.compile, it keeps a checkpoint's keys.{more}"""
+    # In a graph, a collective that the model calls would pass gradients on, and so change them.
+    for name in ("all_gather", "all_gather_into_tensor", "all_reduce", "all_to_all_single"):
+        setattr(dist, name, torch.compiler.disable(getattr(dist, name)))
     {call}
     return model
 '''
@@ -49,7 +56,7 @@ class Compile(Knob[bool | str]):
         return "resampled"
 
     def hand_edit(self, value: bool | str, config: Config) -> str:
-        edit = f"{_call(value)}  # before the DDP wrap"
+        edit = f"{_call(value)}  # before the DDP wrap; torch.compiler.disable its collectives"
         if value in GRAPH_MODES:
             edit += "; begin each update with torch.compiler.cudagraph_mark_step_begin()"
         return edit if value else f"# without: {edit}"

@@ -57,14 +57,14 @@ def compile_models(runtime: Runtime, mode: str | None) -> None:
     def new_runner(model: nn.Module) -> Function | None:
         own = any(map(is_compiled, model.modules()))
         if mode is None:
-            return None if own else compiled_call()
+            return None if own else compiled_call(None)
         if own:
             obstacle: str | None = "the script compiles it itself, in a mode of its own"
         else:
             obstacle = replays.obstacle(model) if replays else None
         if obstacle:
             fall_back(KEY, obstacle, f"for {type(model).__name__}")
-        return None if obstacle else _compiled_call_in(mode)
+        return None if obstacle else compiled_call(mode)
 
     def calling(call: Function, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if (runner := runner_of(model)) is None:
@@ -99,14 +99,6 @@ def stay_eager(runtime: Runtime) -> None:
         return original(*args, **kwargs)
 
     runtime.patcher.wrap(torch, "compile", compiling)
-
-
-@functools.cache
-def _compiled_call_in(mode: str) -> Function:
-    def run(function: Function, args: Any, kwargs: Any) -> Any:
-        return function(*args, **kwargs)
-
-    return torch.compile(run, mode=mode)
 
 
 def _failure(error: Exception) -> str:
