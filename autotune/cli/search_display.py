@@ -76,6 +76,10 @@ class SearchDisplay:
         ] or ["  no key, since none applies to this script"]
         if outlook.idle:
             lines.append(f"  and {format_list(outlook.idle)} only if the bottleneck moves there.")
+        lines.append(
+            "The time depends on what is found: a gain mostly takes one to four launches to "
+            f"verify, of about {_about(outlook.launch_seconds)} each."
+        )
         return "\n".join(lines)
 
     def _draw(self) -> Group:

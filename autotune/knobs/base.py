@@ -59,6 +59,8 @@ class Knob(ABC, Generic[Value]):
     # True if it draws no random numbers, and never changes when or how often a sample is made or
     # a module is run. A search then verifies it with the draws fixed, which saves a launch.
     leaves_draws: ClassVar[bool] = False
+    # True if the forward pass may round otherwise with it, which takes a deep net longer to verify.
+    rounds_forward: ClassVar[bool] = False
 
     @abstractmethod
     def check(self, value: object) -> None:

@@ -2,6 +2,8 @@
 
 import itertools
 
+from ..knobs import used_by
+from ..knobs.common.values import on_cuda
 from ..verification import streams
 from ..verification.search_verifier import needs_own_draws
 from ..verification.verifier import UPDATES
@@ -23,6 +25,8 @@ _TO_SPARE = 1.15
 _SURE_SAVING = 0.1
 # Beside the config's own: the reference twice, to see whether its order repeats, and both epochs.
 _STREAM_LAUNCHES = 4
+# The noise floor that calls for steadied runs, and then such a run of the reference and the config.
+_STEADYING_LAUNCHES = 3
 
 
 class Forecast:
@@ -75,17 +79,11 @@ class Forecast:
         # The sampler often runs out of mixes before it does of patience.
         trials = min(firsts + self._proposer.patience_left(len(names)) / 2, room)
         wanted = {key: value for each in remedies for key, value in each.config.items()}
+        exploring_s, pairs = self._exploring(step_ms, firsts, trials, len(wanted))
         finalists = self._finalists()
         # A winner to come is confirmed in rounds only if a job can switch to it.
         in_rounds = finalists or ([wanted] if names else [])
         configs = [*in_rounds, *apart[:1]]
-        weighing_s = len(wanted) * 2 * self._blocks.seconds(step_ms) * (len(wanted) > 1)
-        pairs = self._blocks.usual_pairs()
-        exploring_s = trials * self._trial_s(step_ms, pairs) + weighing_s
-        if (cheap_s := self._blocks.cheap_s()) < exploring_s:
-            pairs, exploring_s = 1, max(firsts * self._trial_s(step_ms), cheap_s)
-        if trials and not self._blocks.has_job():
-            exploring_s += self._runner.startup_s or 0
         # Without a clear finding, there is an even chance of a small gain, which takes more rounds.
         sure = bool(saved >= _SURE_SAVING or finalists)
         rounds = max(pairs, FEWEST_ROUNDS) if sure else USUAL_ROUNDS * pairs
@@ -93,6 +91,19 @@ class Forecast:
         launches = self._launches_to_verify(configs) * (1 if sure else 0.5) + len(apart)
         verifying_s = launches * self.verifying_s(step_ms) + self._epochs_s(configs, step_ms)
         return exploring_s + rounds_s + verifying_s
+
+    def _exploring(
+        self, step_ms: float, firsts: int, trials: float, changes: int
+    ) -> tuple[float, float]:
+        """The seconds of live trials and of weighing the changes, and the pairs that each gets."""
+        weighing_s = changes * 2 * self._blocks.seconds(step_ms) * (changes > 1)
+        pairs = self._blocks.usual_pairs()
+        seconds = trials * self._trial_s(step_ms, pairs) + weighing_s
+        if (cheap_s := self._blocks.cheap_s()) < seconds:
+            pairs, seconds = 1, max(firsts * self._trial_s(step_ms), cheap_s)
+        if trials and not self._blocks.has_job():
+            seconds += self._runner.startup_s or 0
+        return seconds, pairs
 
     def _own_launches(self, most: int) -> list[Config]:
         """Every value that the user tunes gets one. Otherwise a key's first mostly settles it."""
@@ -129,8 +140,17 @@ class Forecast:
         # A stream that seeds itself takes two launches more, and about every other one does.
         stream = bool(left and reference and any(reference.streams))
         baseline_again = bool(configs) and all(map(self._space.fixed_part, configs))
+        # Time that is kept for an offer's too would cost the trials that find the recommendation.
+        deep = _STEADYING_LAUNCHES * any(map(self._amplifies_rounding, left[:1]))
         # One launch does for both.
-        return len(configs) + (own_draws or baseline_again) + stream
+        return len(configs) + (own_draws or baseline_again) + stream + deep
+
+    def _amplifies_rounding(self, config: Config) -> bool:
+        """Nets with convolutions and BatchNorm mostly do. On a GPU, no two runs round alike."""
+        baseline = self._history.summary(self._anchor)
+        deep = baseline.setup and baseline.setup.convolutions and baseline.setup.batch_norm
+        rounds = on_cuda(baseline) or any(knob.rounds_forward for knob in used_by(config))
+        return bool(deep and rounds)
 
     def _trial_s(self, step_ms: float, pairs: float = 1) -> float:
         """Every other trial needs a block of the rival before its first pair."""

@@ -26,6 +26,8 @@ class Outlook:
     trials: int
     # For the whole search, with the baseline and the verification.
     seconds: float
+    # What each launch of the verification adds.
+    launch_seconds: float
 
 
 class Listener(Protocol):
@@ -46,6 +48,7 @@ def outlook_of(explorer: Explorer) -> Outlook:
         [] if history.must_change else [name for name in values if name not in relevant],
         explorer.options.trials,
         explorer.budget.spent_s() + _seconds_left(explorer),
+        explorer.forecast.verifying_s(),
     )
 
 

@@ -42,6 +42,8 @@ class Machine:
     # After so many the script ends.
     updates: float = math.inf
     streams: bool = False
+    # Beyond the config's own, for each verification.
+    more_launches: int = 0
     # The first launch's fingerprint.
     reference: object = None
     # Each takes a config.
@@ -194,6 +196,8 @@ def simulate(machine, tmp_path, monkeypatch):
             if needs_own_draws(config):
                 self.launch("reference", self.reference, Request(5))
             self.launch("config", config, Request(5))
+            for _ in range(machine.more_launches):
+                self.launch("reference, smoothed", self.reference, Request(5, smooth=True))
             machine.verified.append((config, self.reference))
             runs = not isinstance(machine.measure(self.reference), JobFailure)
             passed = runs and not machine.is_wrong(config)

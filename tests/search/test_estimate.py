@@ -105,3 +105,15 @@ def test_a_search_that_is_late_still_tries_fp16_where_bf16_is_declined(
     machine.fails = lambda c: c.get("precision") in ("bf16", "tf32") and declining("precision")
     machine.compute = lambda config: 0.5 if config else 1.0
     assert simulate(knobs=["precision"]).offered.config == {"precision": "fp16"}
+
+
+def test_a_timeout_leaves_the_launches_that_verify_a_deep_net(machine, simulate):
+    def describe(summary):
+        summary.setup.convolutions = summary.setup.batch_norm = True
+
+    machine.describe, machine.more_launches = describe, 3
+    machine.noise, machine.startup_s, machine.transfer_ms = 0.05, 10.0, 15.0
+    machine.compute = lambda config: 0.7 if "channels_last" in config else 1.0
+    results = [simulate(seed=seed, timeout_s=90) for seed in range(3)]
+
+    assert all("channels_last" in each.recommended.config for each in results)

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 class ChannelsLast(ComputeSwitch):
     key = KEY
+    rounds_forward = True
     relieves = ("forward", "backward")
     switches = "reducer"
     edit = "model.to(memory_format=torch.channels_last)  # before the DDP wrap"

@@ -33,6 +33,7 @@ _WITH_GRAPHS = """
 
 class Compile(Knob[bool | str]):
     key = KEY
+    rounds_forward = True
     switches = "step"
     examples = (True, "reduce-overhead")
     relieves = COMPUTE

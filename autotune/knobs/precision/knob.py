@@ -41,6 +41,7 @@ _IN_FRAMEWORKS = {
 
 class Precision(Knob[str]):
     key = KEY
+    rounds_forward = True
     switches = "step"
     examples = ("fp32", "tf32", "bf16", "fp16")
     relieves = ("forward", "backward", "memory")
