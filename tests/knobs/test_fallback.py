@@ -41,3 +41,10 @@ def test_a_trial_is_declined_even_if_the_script_catches_the_error(jobs):
     window = Window(warmup=1, steps=3, traced_steps=0)
 
     assert "a guard fired" in declined(jobs, script, config=CONFIG, window=window)
+
+
+def test_a_key_is_declined_where_the_script_catches_the_error_and_exits(jobs):
+    script = guarded(jobs, "step == 0")
+    script.write_text(script.read_text().replace("pass", "import sys; sys.exit(1)"))
+
+    assert "a guard fired" in declined(jobs, script, config=CONFIG)

@@ -5,20 +5,16 @@ so nothing ever happens in them. Other children of the script are left out: see 
 """
 
 import atexit
-import contextlib
 import faulthandler
 import functools
 import os
-import signal
 import sys
 import time
-import traceback
 from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType, TracebackType
+from types import ModuleType
 from typing import TYPE_CHECKING
 
-from ...errors import Declined
 from ...probes import status
 from ...probes.fingerprint.seeding import seed_by_default
 from ...probes.flags import ScriptFlags
@@ -27,6 +23,7 @@ from ...provenance import warn_if_elsewhere
 from .. import scratch
 from ..plan import APPLIED, CONFIRMATION, LOGGED_VARIABLE, RESTARTED, WATCHING_OFF, Plan, log_path
 from .children import Lineage
+from .exceptions import report_exceptions
 
 if TYPE_CHECKING:
     from ...probes.runtime.events import Runtime
@@ -53,7 +50,7 @@ def start() -> Lineage:
             _log_to_file(folder, int(os.environ["RANK"]))
         # A crash in C code would otherwise leave no trace in the log.
         faulthandler.enable(2, all_threads=False)
-    _report_exceptions(folder, lineage, saves=bool(plan.window))
+    report_exceptions(folder, lineage, saves=bool(plan.window))
     scratch.enter()
     if plan.fingerprint:
         seed_by_default()
@@ -176,41 +173,3 @@ def _log_to_file(folder: Path, rank: int) -> None:
         for stream, number in ((sys.stdout, 1), (sys.stderr, 2)):
             stream.flush()
             os.dup2(log.fileno(), number)
-
-
-def _report_exceptions(folder: Path | None, lineage: Lineage, saves: bool) -> None:
-    previous = sys.excepthook
-
-    def hook(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
-        declined = error if isinstance(error, Declined) else None
-        if folder and not lineage.left_out and not isinstance(error, KeyboardInterrupt):
-            if saves:
-                # A launcher ends the other ranks when one fails, before they have saved.
-                with contextlib.suppress(ValueError):
-                    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-            rank = os.environ.get(LOGGED_VARIABLE) or os.environ.get("RANK", "")
-            failure = status.Failure(
-                time=time.time(),
-                rank=int(rank) if rank.isdigit() else None,
-                error="".join(traceback.format_exception_only(error)).strip(),
-                traceback=_without_our_frames(error),
-                key=declined.key if declined else None,
-                reason=declined.reason if declined else None,
-            )
-            scratch.note_failure(error)
-            status.report_failure(folder, failure)
-        if declined:
-            print(f"autotune: {declined}", file=sys.stderr)
-        else:
-            previous(kind, error, frames)
-
-    sys.excepthook = hook
-
-
-def _without_our_frames(error: BaseException) -> str:
-    """The traceback that the script would have printed, unless the error is ours."""
-    ours = (str(Path(__file__).parents[1]), str(Path(status.__file__).parent))
-    described = traceback.TracebackException.from_exception(error)
-    kept = [frame for frame in described.stack[:-1] if not frame.filename.startswith(ours)]
-    described.stack = traceback.StackSummary.from_list([*kept, *described.stack[-1:]])
-    return "".join(described.format()).strip()
