@@ -4,8 +4,11 @@ So they keep their fused kernels, and can have sharded and whole parameters side
 """
 
 import contextlib
+import sys
+import traceback
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -56,25 +59,54 @@ def _stand_in(parameter: torch.Tensor) -> torch.Tensor:
     return shard
 
 
+def _listed(tensors: Any) -> list[Any]:
+    return list(map(successor_of, [tensors] if torch.is_tensor(tensors) else tensors))
+
+
 class Gradients:
     def __init__(self, sharder: ShardOwner[Any]) -> None:
         self._sharder = sharder
+        # The call stack of the latest `get_total_norm`, and of those that clipping has followed.
+        self._measured_at: object = None
+        self._before_clipping: set[object] = set()
         utils = torch.nn.utils
         for name in ("clip_grad_norm_", "clip_grad_value_"):
             sharder.wrap(utils.clip_grad, name, self._clipping, utils)
         sharder.wrap(utils.clip_grad, private.TOTAL_NORM, self._measuring)
         sharder.wrap(utils.clip_grad, private.CLIP_WITH_NORM, self._scaling)
+        sharder.wrap(utils, "get_total_norm", self._measuring_apart)
+        sharder.wrap(utils, "clip_grads_with_norm_", self._scaling_apart)
         sharder.wrap(torch.amp.GradScaler, private.UNSCALE, self._unscaling)
         seams.OPTIMIZER_ZERO_GRAD.wrap(sharder.runtime.patcher, self._zeroing)
         sharder.wrap(torch.nn.Module, "zero_grad", self._zeroing)
 
     def _clipping(self, original: Function, /, parameters: Any, *args: Any, **kwargs: Any) -> Any:
-        listed = [parameters] if torch.is_tensor(parameters) else parameters
-        listed = list(map(successor_of, listed))
+        listed = _listed(parameters)
         if not any(map(private.is_sharded, listed)):
             return original(listed, *args, **kwargs)
         with self._sharder.update("clips its gradients"), implicit_replication():
             return original(listed, *args, **kwargs)
+
+    def _measuring_apart(
+        self,
+        original: Function,
+        /,
+        tensors: Any,
+        norm_type: float = 2.0,
+        error_if_nonfinite: bool = False,
+        foreach: bool | None = None,
+    ) -> Any:
+        """Accelerate clips in two calls. A norm without clipping may be one rank's alone."""
+        listed = _listed(tensors)
+        calls = traceback.walk_stack(sys._getframe())
+        self._measured_at = tuple((frame.f_code, line) for frame, line in calls)
+        on_all = self._measured_at in self._before_clipping and any(map(private.is_sharded, listed))
+        with self._sharder.update("clips its gradients") if on_all else contextlib.nullcontext():
+            return self._measuring(original, listed, norm_type, error_if_nonfinite, foreach)
+
+    def _scaling_apart(self, original: Function, /, parameters: Any, *args: Any, **kw: Any) -> None:
+        self._before_clipping.add(self._measured_at)
+        self._scaling(partial(original, **kw), _listed(parameters), *args)
 
     def _measuring(
         self, original: Function, tensors: Any, order: float, strict: bool, foreach: bool | None

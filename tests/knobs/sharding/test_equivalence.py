@@ -3,6 +3,9 @@
 import pytest
 import torch
 
+from autotune.verification import Verifier
+from support.knobs import reports, toy_script
+
 slow = pytest.mark.slow
 
 
@@ -46,6 +49,7 @@ def test_plain_and_sharded_runs_resume_from_each_other(train, value, habits):
     ("habits", "optimizer", "ranks", "values"),
     [
         ("own_clipping,barrier,recompute", "SGD", 3, ("zero1", "zero2", "zero3", "tensor")),
+        ("two_call_clipping", "SGD", 2, ("zero2", "zero3", "tensor")),
         ("average,barrier,wrap_first,find_unused,default_device", "AdamW", 4, ("hybrid",)),
         ("scaler,wrap_first", "Adagrad", 2, ("zero1", "zero3", "tensor")),
         ("closure,find_unused", "RMSprop", 2, ("zero1", "zero2", "tensor")),
@@ -86,3 +90,30 @@ def test_on_cuda(train, value, backend):
         pytest.skip("needs two CUDA devices")
     words = ("--habits", f"average,scaler,barrier,{backend}", "--device", "cuda")
     assert_same(train(*words, sharding=value), train(*words), tolerance=1e-4)
+
+
+TWO_CALLS = """
+    from autotune.knobs.sharding.full_state.tensors import FullTensors
+
+    gathers, own = [], FullTensors.get
+    FullTensors.get = lambda *args: gathers.append(step) or own(*args)
+    blocks = [nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(2)]
+    model = DDP(nn.Sequential(*blocks))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for step in range(7):
+        optimizer.zero_grad()
+        model(torch.randn(4, 8)).square().sum().backward()
+        norm = nn.utils.get_total_norm([each.grad for each in model.parameters()])
+        nn.utils.clip_grads_with_norm_(model.parameters(), 0.5, norm)
+        optimizer.step()
+    toy.report(gathered_in=sorted(set(gathers)))
+"""
+
+
+@slow
+def test_clipping_as_accelerate_does_stays_on_the_shards_and_verifies(jobs):
+    script, config = toy_script(jobs, TWO_CALLS), {"sharding": "zero3"}
+    result = Verifier(jobs.target(script), jobs.new_folder()).check(config)
+
+    assert result.outcome == "same", result.verdict
+    assert reports(jobs, script, config=config) == [{"gathered_in": [0]}] * 2

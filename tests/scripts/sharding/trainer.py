@@ -124,6 +124,12 @@ def main():
             for parameter in model.parameters():
                 if parameter.grad is not None:
                     parameter.grad.data.mul_(min(1, 0.5 / norm))
+        elif "two_call_clipping" in habits:
+            if rank == 0:
+                alone = nn.utils.get_total_norm(p.grad for p in parameters if p.grad is not None)
+                seen[f"logged {step}"] = float(alone)
+            norm = nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
+            nn.utils.clip_grads_with_norm_(parameters, max_norm=0.5, total_norm=norm)
         else:
             norm = nn.utils.clip_grad_norm_(parameters, 0.5)
         if rank == 0 and float(norm) < float("inf"):
