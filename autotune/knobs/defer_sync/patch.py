@@ -5,7 +5,6 @@ anything looks at them. Averaging is linear, so the result is the same.
 """
 
 import sys
-import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import FrameType
@@ -21,6 +20,7 @@ from ...probes.runtime.frames import line_of
 from ...probes.runtime.private import has_comm_hook
 from ..common import late_sync, private
 from ..common.agreement import Agreement
+from ..common.call_stack import call_stack
 from ..common.fallback import fall_back
 from ..common.models import Replicas, require_by_first_update
 from ..common.values import NO_DDP
@@ -166,8 +166,7 @@ class Deferring:
         if not state.unsynced:
             return
         assert state.agreement is not None
-        calls = traceback.walk_stack(sys._getframe())
-        reader = tuple((frame.f_code, line) for frame, line in calls)
+        reader = call_stack()
         if reader in state.lone_reads:
             return
         # A collective that only some ranks enter would hang, or pair with another of the script's.

@@ -4,8 +4,6 @@ So they keep their fused kernels, and can have sharded and whole parameters side
 """
 
 import contextlib
-import sys
-import traceback
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
@@ -18,6 +16,7 @@ from torch.optim import Optimizer
 
 from ...probes.runtime import seams
 from ...probes.runtime.patching import Function
+from ..common.call_stack import CallStack, call_stack
 from . import private
 from .full_state.shard_owner import ShardOwner
 from .kept import successor_of
@@ -67,8 +66,8 @@ class Gradients:
     def __init__(self, sharder: ShardOwner[Any]) -> None:
         self._sharder = sharder
         # The call stack of the latest `get_total_norm`, and of those that clipping has followed.
-        self._measured_at: object = None
-        self._before_clipping: set[object] = set()
+        self._measured_at: CallStack = ()
+        self._before_clipping: set[CallStack] = set()
         utils = torch.nn.utils
         for name in ("clip_grad_norm_", "clip_grad_value_"):
             sharder.wrap(utils.clip_grad, name, self._clipping, utils)
@@ -98,8 +97,7 @@ class Gradients:
     ) -> Any:
         """Accelerate clips in two calls. A norm without clipping may be one rank's alone."""
         listed = _listed(tensors)
-        calls = traceback.walk_stack(sys._getframe())
-        self._measured_at = tuple((frame.f_code, line) for frame, line in calls)
+        self._measured_at = call_stack()
         on_all = self._measured_at in self._before_clipping and any(map(private.is_sharded, listed))
         with self._sharder.update("clips its gradients") if on_all else contextlib.nullcontext():
             return self._measuring(original, listed, norm_type, error_if_nonfinite, foreach)
