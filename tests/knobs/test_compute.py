@@ -204,12 +204,13 @@ def test_a_block_that_counts_its_calls_is_not_recomputed(jobs):
 
 CONTRASTIVE = """
     import sys
+    from torch.distributed import all_gather
 
     class Contrastive(nn.Linear):
         def forward(self, inputs):
             own = super().forward(inputs)
             every = [torch.zeros_like(own) for _ in range(dist.get_world_size())]
-            dist.all_gather(every, own)
+            all_gather(every, own)
             every[dist.get_rank()] = own
             features = torch.cat(every)
             return (features @ features.T).logsumexp(1).mean()

@@ -11,16 +11,15 @@ if TYPE_CHECKING:
     from ...probes.runtime.events import Runtime
     from ...reports.summary import Summary
 
+# No framework's own option to compile is printed, since none keeps collectives out of the graph.
 _CODE = '''
-import torch
-import torch.distributed as dist
+from torch.distributed._functional_collectives import traceable_collective_remaps
 
 
 def compiled(model):
     """Call it before the DDP wrap. Unlike torch.compile, it keeps a checkpoint's keys.{more}"""
     # In a graph, a collective that the model calls would pass gradients on, and so change them.
-    for name in ("all_gather", "all_gather_into_tensor", "all_reduce", "all_to_all_single"):
-        setattr(dist, name, torch.compiler.disable(getattr(dist, name)))
+    traceable_collective_remaps.clear()
     {call}
     return model
 '''
@@ -65,19 +64,6 @@ class Compile(Knob[bool | str]):
     def hand_code(self, value: bool | str, config: Config) -> str | None:
         more = _WITH_GRAPHS if value in GRAPH_MODES else ""
         return _CODE.format(call=_call(value), more=more) if value else None
-
-    def in_framework(self, value: bool | str, config: Config, framework: str) -> str | None:
-        # Neither marks the start of an update, without which CUDA graphs break accumulation.
-        if not value or value in GRAPH_MODES:
-            return None
-        if framework == "transformers":
-            mode = "" if value is True else f', torch_compile_mode="{value}"'
-            return f"TrainingArguments(torch_compile=True{mode})"
-        if framework != "accelerate":
-            return None
-        if value is True:
-            return 'Accelerator(dynamo_backend="inductor")'
-        return f'Accelerator(dynamo_plugin=TorchDynamoPlugin(backend="inductor", mode="{value}"))'
 
     def warning(self, value: bool | str, config: Config) -> str | None:
         again = "Each start compiles again, and so may a new input shape."
