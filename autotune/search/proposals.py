@@ -86,8 +86,9 @@ class Proposer:
         return self._history.must_change or bool(named & choice_of(fixed).keys())
 
     def patience_left(self, dimensions: int) -> int:
-        """How many mixes the sampler will try, if none of them wins."""
-        return max(_PATIENCE - max(self._sampled_since.values(), default=0), 0) * (dimensions > 1)
+        """How many mixes the sampler will try, if none of them wins. Two keys have only one."""
+        left = _PATIENCE - max(self._sampled_since.values(), default=0)
+        return max(min(left, dimensions - 1), 0)
 
     def gain(self, name: str, value: Any, summary: Summary) -> float:
         """The share of the step that this value may save."""

@@ -74,6 +74,13 @@ def test_a_key_that_needs_launches_is_counted_for_one_unless_it_is_tuned(machine
     assert two.estimate_s - one.estimate_s == pytest.approx(machine.startup_s, rel=0.05)
 
 
+def test_two_keys_are_counted_for_one_mix_at_most(machine, simulate):
+    knobs = ["static_graph", "gradient_as_bucket_view"]
+    four, twenty = (simulate(knobs=knobs, trials=trials) for trials in (4, 20))
+    assert len(twenty.trials) == 4
+    assert twenty.estimate_s == pytest.approx(four.estimate_s)
+
+
 def test_a_search_over_flags_alone_is_not_counted_for_blocks_in_pairs(machine, simulate):
     machine.startup_s, machine.noise = 1.0, 0.05
     machine.compute = lambda config: 0.7 if config else 1.0
