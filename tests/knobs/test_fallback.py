@@ -1,3 +1,5 @@
+import pytest
+
 from autotune.probes.schedule import Window
 from support.knobs import declined, fallen_back, toy_script
 
@@ -43,8 +45,9 @@ def test_a_trial_is_declined_even_if_the_script_catches_the_error(jobs):
     assert "a guard fired" in declined(jobs, script, config=CONFIG, window=window)
 
 
-def test_a_key_is_declined_where_the_script_catches_the_error_and_exits(jobs):
+@pytest.mark.parametrize("ending", ["sys.exit(1)", "raise ValueError('no') from sys.exception()"])
+def test_a_key_is_declined_where_the_script_catches_the_error_and_ends(jobs, ending):
     script = guarded(jobs, "step == 0")
-    script.write_text(script.read_text().replace("pass", "import sys; sys.exit(1)"))
+    script.write_text(script.read_text().replace("pass", f"import sys; {ending}"))
 
     assert "a guard fired" in declined(jobs, script, config=CONFIG)

@@ -21,7 +21,7 @@ def report_exceptions(folder: Path | None, lineage: Lineage, saves: bool) -> Non
     previous = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
-        declined = error if isinstance(error, Declined) else None
+        declined = _decline_behind(error)
         if folder and not lineage.left_out and not isinstance(error, KeyboardInterrupt):
             if saves:
                 # A launcher ends the other ranks when one fails, before they have saved.
@@ -45,12 +45,18 @@ def report_exceptions(folder: Path | None, lineage: Lineage, saves: bool) -> Non
 
     def exiting(original: Function, /, *args: object) -> None:
         """Hydra, like many a script, prints what it has caught and exits, so no hook sees it."""
-        if isinstance(error := sys.exception(), Declined):
-            hook(Declined, error, error.__traceback__)
+        if declined := _decline_behind(sys.exception()):
+            hook(Declined, declined, declined.__traceback__)
         original(*args)
 
     sys.excepthook = hook
     Patcher().wrap(sys, "exit", exiting)
+
+
+def _decline_behind(error: BaseException | None) -> Declined | None:
+    """Hydra's `instantiate` raises an error of its own from whatever it meets."""
+    cause = error.__cause__ if error else None
+    return next((each for each in (error, cause) if isinstance(each, Declined)), None)
 
 
 def _without_our_frames(error: BaseException) -> str:
