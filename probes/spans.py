@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
-from .records import AMID_LOSS, Phase, Span, Step
+from .records import AMID_LOSS, GRADIENT_SYNC, Phase, Span, Step
 from .runtime.clock import Clock, Mark, seconds_of
 
 # What a span is: its phase, label and process group.
@@ -13,6 +13,8 @@ Marks = list[tuple[Mark, Kind]]
 # Labels of optimizer spans that may lie between a forward pass and its backward pass.
 STEP, CLOSURE, ZERO_GRAD = "step", "closure", "zero_grad"
 RESTART = "restart"
+# Labels the end of a backward pass inside the one in which a gradient sync is due.
+PERHAPS_SYNC = "perhaps_sync"
 _OTHER: Kind = ("other", "", "")
 
 
@@ -80,6 +82,7 @@ def spans_of(marks: Marks, pauses: list[tuple[Mark, Kind | None]], clock: Clock)
         )
         for (start, (phase, label, group)), (end, _) in pairwise(starts)
     ]
+    _place_syncs(spans)
     _count_loss_as_forward(spans)
     for span in spans:
         if span.phase != "comm" and span.label in (STEP, CLOSURE, ZERO_GRAD):
@@ -97,6 +100,19 @@ def _with_pauses(
         if kind and kind[0] != "gc":
             current = kind
         yield mark, kind or current
+
+
+def _place_syncs(spans: list[Span]) -> None:
+    """DDP waits at the end of the pass that has its last gradient. The others end at once."""
+    ends: list[Span] = []
+    for span in spans:
+        if span.label == PERHAPS_SYNC or (ends and span.label == GRADIENT_SYNC):
+            ends.append(span)
+            sync, group = span.label == GRADIENT_SYNC, span.group
+            span.phase, span.label, span.group = "backward", "", ""
+            if sync:
+                longest, ends = max(ends, key=lambda each: each.ms), []
+                longest.phase, longest.label, longest.group = "comm", GRADIENT_SYNC, group
 
 
 def _count_loss_as_forward(spans: list[Span]) -> None:

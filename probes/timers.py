@@ -11,6 +11,7 @@ from time import process_time
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
+import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
@@ -18,11 +19,11 @@ from .data import loader_label
 from .model import outermost
 from .observer import Observer
 from .records import FULL_COLLECTION, GRADIENT_SYNC, Phase, RankRecord, Step
-from .runtime import private
+from .runtime import private, seams
 from .runtime.clock import Clock, HostClock, Mark, clock_for
 from .runtime.events import Call, has_closure
 from .runtime.ranks import distributed
-from .spans import CLOSURE, RESTART, STEP, ZERO_GRAD, Kind, LogReader, spans_of
+from .spans import CLOSURE, PERHAPS_SYNC, RESTART, STEP, ZERO_GRAD, Kind, LogReader, spans_of
 
 TIMED: tuple[Phase, ...] = (
     *("data", "forward", "inference", "backward", "optimizer", "comm", "checkpoint"),
@@ -45,6 +46,9 @@ class Timers(Observer):
         # For each model, the DDP wrappers in it, weakly, each with the kind of its gradient sync.
         self._ddp: WeakKeyDictionary[object, list[tuple[Any, list[Kind]]]] = WeakKeyDictionary()
         self._syncing: list[Kind] | None = None
+        # The depth of the backward pass in which that sync is due, if not in one inside it.
+        self._sync_depth = 0
+        self._inner_wait = False
         self._training = False
         self._running = True
         self._cpu_began: float | None = None
@@ -55,7 +59,10 @@ class Timers(Observer):
         self.subscribe(TIMED, self._idling, self._ended)
         self.subscribe(["forward"], ended=self._forward_ended)
         self.subscribe(["backward"], self._backward_began)
-        self.runtime.on_gradients_ready(self._gradients_ready)
+        ready = self.guard(self._gradients_ready)
+        self.runtime.on_gradients_ready(ready)
+        self.runtime.on_inner_backward(ready, self.guard(self._inner_backward_ended))
+        self.after(seams.DDP_POST_FORWARD, self._ddp_forward_ended)
         if self.times_collections:
             collecting = self.guard(self._collecting)
             gc.callbacks.append(collecting)
@@ -136,14 +143,24 @@ class Timers(Observer):
         root = outermost(call)
         if (models := self._ddp.get(root)) is None:
             models = self._ddp[root] = [
-                (ref(each), [("comm", GRADIENT_SYNC, self._group(each.process_group))])
+                (ref(each), self._sync_of(each))
                 for each in root.modules()
                 if isinstance(each, DistributedDataParallel)
             ]
         for reference, sync in models:
             model = reference()
             if model is not None and model.require_backward_grad_sync:
-                self._syncing = sync
+                self._syncing, self._sync_depth = sync, 0
+
+    def _ddp_forward_ended(self, output: object, args: tuple[Any, ...], kwargs: object) -> None:
+        """GradCache runs the model only in the backward pass, where a call has no event."""
+        if private.in_backward() and torch.is_grad_enabled() and self._running:
+            model = args[0]
+            self._syncing = self._sync_of(model) if model.require_backward_grad_sync else None
+            self._sync_depth = self.runtime.inner_passes + 1
+
+    def _sync_of(self, model: DistributedDataParallel) -> list[Kind]:
+        return [("comm", GRADIENT_SYNC, self._group(model.process_group))]
 
     def _backward_began(self, call: Call) -> None:
         """Lightning's manual optimization runs backward inside DDP's forward, and has it sync."""
@@ -152,12 +169,20 @@ class Timers(Observer):
             self._forward_ended(call)
 
     def _gradients_ready(self) -> None:
-        if self._syncing and self.failure is None:
-            try:
-                self._log += self._mark(), self._syncing
-            except Exception as error:
-                self.fail(error)
-        self._syncing = None
+        if not self._syncing:
+            return
+        depth = self.runtime.inner_passes
+        self._inner_wait = depth > 0
+        if depth > self._sync_depth:
+            self._log += self._mark(), [("comm", PERHAPS_SYNC, self._syncing[0][2])]
+        else:
+            self._log += self._mark(), self._syncing
+            self._syncing = None
+
+    def _inner_backward_ended(self) -> None:
+        if self._inner_wait:
+            self._inner_wait = False
+            self._log += self._mark(), len(self._stack)
 
     def _collecting(self, event: str, details: dict[str, int]) -> None:
         # A collection can start inside any other callback, so its marks are kept apart.

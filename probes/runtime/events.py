@@ -64,6 +64,8 @@ class Runtime:
         # False inside a call that makes a module call no forward pass of its own.
         self.expects_forward = True
         self.wants_gradients_ready = False
+        # How many backward passes are running inside the outermost.
+        self.inner_passes = 0
         # True while an iterator is started that only takes over the rest of an epoch.
         self.resumes_epoch = False
         self._began: dict[Phase, list[Subscriber]] = {phase: [] for phase in get_args(Phase)}
@@ -71,6 +73,8 @@ class Runtime:
         self._on_error: dict[Subscriber, OnError] = {}
         self._updated: list[Callable[[Any], object]] = []
         self._gradients_ready: list[Callable[[], object]] = []
+        self._inner_ready: list[Callable[[], object]] = []
+        self._inner_ended: list[Callable[[], object]] = []
         self._installed: set[object] = set()
         self._closer: Any = None
         self._steps_since_closer: dict[int, int] = {}
@@ -127,6 +131,16 @@ class Runtime:
         self._gradients_ready.append(callback)
         self.wants_gradients_ready = True
 
+    def on_inner_backward(self, ready: Callable[[], object], ended: Callable[[], object]) -> None:
+        """As `on_gradients_ready`, and at its end, for a pass inside another, which has no events.
+
+        Reentrant checkpointing runs one for each block, and GradCache for each part of a batch.
+        """
+        self._install("backward")
+        self._inner_ready.append(ready)
+        self._inner_ended.append(ended)
+        self.wants_gradients_ready = True
+
     def wrap(self, owner: object, name: str, around: Function, *also: object) -> None:
         """`Patcher.wrap`, for a function that compiled code may call: no graph starts in ours."""
         private.skip_frames(around.__code__)
@@ -137,12 +151,24 @@ class Runtime:
         self.patcher.undo()
         for listed in (*self._began.values(), *self._ended.values()):
             listed.clear()
-        self._updated.clear()
-        self._gradients_ready.clear()
+        for each in (self._updated, self._gradients_ready, self._inner_ready, self._inner_ended):
+            each.clear()
         self.wants_gradients_ready = False
 
     def gradients_ready(self) -> None:
-        for callback in self._gradients_ready:
+        for callback in self._inner_ready if self.inner_passes else self._gradients_ready:
+            callback()
+
+    def run_inner(self, call: Call, function: Function) -> Any:
+        self.inner_passes += 1
+        try:
+            return function(*call.args, **call.kwargs)
+        finally:
+            self.inner_passes -= 1
+            self._end_inner()
+
+    def _end_inner(self) -> None:
+        for callback in self._inner_ended:
             callback()
 
     def run(self, call: Call, function: Function) -> Any:
@@ -230,6 +256,11 @@ class _Scope(Runtime):
         self._root.on_gradients_ready(callback)
         self.patcher.on_undo(partial(_discard, self._gradients_ready, callback))
 
+    def on_inner_backward(self, ready: Callable[[], object], ended: Callable[[], object]) -> None:
+        self._root.on_inner_backward(ready, ended)
+        self.patcher.on_undo(partial(_discard, self._inner_ready, ready))
+        self.patcher.on_undo(partial(_discard, self._inner_ended, ended))
+
     def run(self, call: Call, function: Function) -> Any:
         return self._root.run(call, function)
 
@@ -247,6 +278,8 @@ def _discard(callbacks: list[Any], callback: object) -> None:
 
 private.skip_frames(_Scope.__getattr__.__code__)
 private.skip_frames(Runtime.run.__code__)
+private.skip_frames(Runtime.run_inner.__code__)
+private.skip_frames(Runtime._end_inner.__code__, callees_too=True)
 private.skip_frames(Runtime.begin.__code__, callees_too=True)
 private.skip_frames(Runtime.end.__code__, callees_too=True)
 private.skip_frames(Runtime.gradients_ready.__code__, callees_too=True)

@@ -106,6 +106,11 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def in_backward() -> bool:
+    """Whether autograd is running a pass on this thread, which on CUDA is not the caller's."""
+    return torch._C._current_graph_task_id() != -1
+
+
 def hooks_of(tensor: Any) -> dict[object, Any]:
     """Where `register_hook` keeps a tensor's hooks. Making its handle costs several times more."""
     if tensor._backward_hooks is None:

@@ -89,6 +89,7 @@ STREAM_FETCH = Seam(private.StreamFetcher, "fetch")
 DDP_INIT = Seam(DistributedDataParallel, "__init__")
 DDP_BUILD_REDUCER = Seam(DistributedDataParallel, "_ddp_init_helper")
 DDP_FORWARD = Seam(DistributedDataParallel, "forward")
+DDP_POST_FORWARD = Seam(DistributedDataParallel, "_post_forward")
 DDP_SYNC_BUFFERS = Seam(DistributedDataParallel, "_sync_module_buffers")
 DDP_JOIN_HOOK = Seam(DistributedDataParallel, "join_hook")
 DDP_REGISTER_HOOKS = (

@@ -140,23 +140,25 @@ def _backward(runtime: Runtime) -> None:
 
     def build(original: Function) -> Function:
         def backward(*args: Any, **kwargs: Any) -> Any:
-            if is_compiling() or get_ident() != runtime.thread:
+            if is_compiling():
                 return original(*args, **kwargs)
-            if runtime.stack and _inside(runtime, "backward"):
-                return original(*args, **kwargs)  # Reentrant checkpointing.
+            inner = bool(runtime.stack) and _inside(runtime, "backward")
+            if not (private.in_backward() if inner else get_ident() == runtime.thread):
+                return original(*args, **kwargs)
             losses = args[0] if args else kwargs.get("tensors")
             loss: Any = losses[0] if isinstance(losses, _SEQUENCES) and losses else losses
             hooked = runtime.wants_gradients_ready and isinstance(loss, torch.Tensor)
             hooks = private.hooks_of(loss) if hooked and loss.requires_grad else {}
             hooks[queue] = queue
             try:
-                return runtime.run(Call("backward", "", losses, args, kwargs), original)
+                run = runtime.run_inner if inner else runtime.run
+                return run(Call("backward", "", losses, args, kwargs), original)
             finally:
                 hooks.pop(queue, None)
 
         return backward
 
-    for function in (queue, private.hooks_of):
+    for function in (queue, private.hooks_of, private.in_backward):
         private.skip_frames(function.__code__, callees_too=True)
     _wrap(runtime, torch.autograd, "backward", build)
 
