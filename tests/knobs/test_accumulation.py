@@ -58,6 +58,24 @@ def test_a_model_that_cannot_be_split(jobs, forward, reason):
     assert reason in message
 
 
+def test_reentrant_checkpointing_under_ddp_is_not_split(jobs):
+    script = toy_script(
+        jobs,
+        """
+        from torch.utils.checkpoint import checkpoint
+
+        class Recomputing(toy.Network):
+            def forward(self, points):
+                return self.head(checkpoint(self.blocks, self.stem(points), use_reentrant=True))
+
+        model = DDP(Recomputing())
+        toy.loss_of(model, next(iter(toy.loader_of(toy.Points())))).backward()
+        torch.optim.SGD(model.parameters()).step()
+        """,
+    )
+    assert "use_reentrant=False" in declined(jobs, script, config=SPLIT)
+
+
 def test_a_split_keeps_fewer_activations_and_a_loss_across_the_batch(jobs):
     script = toy_script(
         jobs,

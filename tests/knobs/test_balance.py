@@ -49,6 +49,13 @@ def test_it_follows_a_straggler_that_moves_through_prefetching_workers(jobs):
     assert sizes[10] < 8 < sizes[21]
 
 
+def test_it_sees_a_straggler_where_ddp_waits_inside_reentrant_checkpointing(jobs):
+    flags = "--steps 11 --habit recomputes"
+    found = run(jobs, f"{flags} --slow-ms 25", SPEED)
+    assert_same_training(found, run(jobs, flags))
+    assert found[1]["sizes"][10] < 8
+
+
 @pytest.mark.parametrize(
     ("flags", "ranks"),
     [

@@ -5,6 +5,7 @@ The script still sees one call with the whole batch, so its loss, counters and s
 
 import contextlib
 import dataclasses
+import sys
 from collections.abc import Iterator, Sequence
 from copy import copy
 from typing import Any
@@ -41,7 +42,7 @@ class Splitting:
         self._shared: Any = WeakIdKeyDictionary()
         self._whole: Any = WeakIdKeyDictionary()
         around_models(runtime, self._calling, inside_ddp=True)
-        runtime.subscribe(["backward"], self._backward)
+        runtime.subscribe(["backward"], self._backward, self._backward_ended)
         require_by_first_update(
             runtime,
             STEPS_KEY,
@@ -66,6 +67,15 @@ class Splitting:
                     f"the script itself takes more than {self._steps} micro-batches. To merge "
                     "them, name its flags in `accumulation_args`",
                 )
+
+    def _backward_ended(self, call: Call) -> None:
+        error = None if call.returned or not self._shared else sys.exception()
+        if isinstance(error, RuntimeError) and "ready only once" in str(error):
+            raise Declined(
+                STEPS_KEY,
+                "under DDP, a block with reentrant checkpointing cannot run once for each part. "
+                "Give `checkpoint` the argument `use_reentrant=False`",
+            ) from error
 
     def _updated(self, optimizer: object) -> None:
         if self._passes:

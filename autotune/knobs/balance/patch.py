@@ -81,9 +81,10 @@ class Balancing:
         runtime.subscribe(
             ["backward"], _declining(self._backward), _declining(self._backward_ended)
         )
-        runtime.subscribe(["comm"], _declining(self._comm), self._comm_ended)
+        runtime.subscribe(["comm"], _declining(self._comm), lambda call: self._resume())
         self._tape = Tape(runtime)
         runtime.on_gradients_ready(lambda: self._watch.stop())
+        runtime.on_inner_backward(self._pause, self._resume)
         runtime.on_update(self._update)
         require_by_first_update(runtime, KEY, lambda: self._called, NO_DDP)
         require_by_first_update(runtime, KEY, lambda: self._balancer, NO_LOADER)
@@ -132,7 +133,7 @@ class Balancing:
             self._calls[-1].returned(call.result, len(self._deal.indices))
 
     def _comm(self, call: Call) -> None:
-        self._paused = self._watch.stop()
+        self._pause()
         # Only just after a batch was trained on, since an evaluation may gather what it likes.
         if not (deal := self._deal) or (self._batches.fresh and not self._calls):
             return
@@ -148,8 +149,12 @@ class Balancing:
                     "which needs batches of one size"
                 )
 
-    def _comm_ended(self, call: Call) -> None:
+    def _pause(self) -> None:
+        self._paused = self._watch.stop()
+
+    def _resume(self) -> None:
         if self._paused:
+            self._paused = False
             self._watch.start()
 
     def _backward(self, call: Call) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torch.utils.checkpoint
 import toy
 from torch import nn
 from torch.nn import functional
@@ -57,6 +58,7 @@ class Tagger(nn.Module):
     def __init__(self):
         super().__init__()
         self.words, self.head = nn.Embedding(WORDS, WIDTH), nn.Linear(WIDTH, WORDS)
+        self.words.requires_grad_("recomputes" not in HABITS)
 
     def forward(self, words):
         slow = step < args.recovers_at and rank == int(step < args.moves_at)
@@ -69,6 +71,9 @@ class Tagger(nn.Module):
             hidden = hidden + hidden.mean(1, keepdim=True)
         if "centres" in HABITS:
             hidden = hidden - hidden[:, :1].mean(0).detach()
+        if "recomputes" in HABITS:
+            hidden = hidden.detach().requires_grad_()
+            return torch.utils.checkpoint.checkpoint(self.head, hidden, use_reentrant=True)
         return self.head(hidden)
 
 
