@@ -32,6 +32,24 @@ for batch in torch.utils.data.DataLoader(Stream()):
     model(batch).sum().backward()
     optimizer.step()
 """
+KEEPS_OBJECTS = """
+import gc, json, torch
+
+model = torch.nn.Linear(2, 1)
+optimizer = torch.optim.SGD(model.parameters())
+gc.collect()
+gc.disable()
+# Enough new objects for a full collection, which waits only for its turn.
+kept = [[] for _ in range(500_000)]
+gc.collect(1)
+gc.enable()
+while True:
+    model(torch.ones(2)).sum().backward()
+    before = gc.get_stats()[2]["collections"]
+    passing = [[] for _ in range(4 * gc.get_threshold()[0])]
+    print(json.dumps({"full": gc.get_stats()[2]["collections"] - before}), flush=True)
+    optimizer.step()
+"""
 # With what each changes in the script's sight.
 SWITCHES = [
     ({"num_workers": 2}, {"workers", "loader"}),
@@ -163,6 +181,16 @@ def test_workers_that_keep_ahead_go_on_unless_the_loaders_keys_change(jobs):
         for _ in range(3):
             assert len(workers_after({}, keeping)) == 2
         assert job.printed("epoch_is_whole") == [{"epoch_is_whole": True}]
+
+
+def test_the_full_collection_that_start_up_leaves_due_falls_into_no_block(jobs):
+    job = Job(*runner_for(jobs, jobs.target(jobs.script(KEEPS_OBJECTS), ranks=None)))
+    try:
+        for _ in range(10):
+            job.block({})
+    finally:
+        job.runner.stop(at_once=True)
+    assert {line["full"] for line in job.printed("full")} == {0}
 
 
 def test_a_block_says_that_it_gave_up(jobs):

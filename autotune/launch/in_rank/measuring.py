@@ -1,6 +1,7 @@
 """What a measured rank goes through: its fingerprint, its timed block and, if live, more."""
 
 import dataclasses
+import gc
 import itertools
 import os
 from collections.abc import Callable
@@ -104,7 +105,10 @@ class Measuring:
         self._timing.close()
         record.declined = self._declined
         folder = dry_run_folder(self._folder) if plan.dry_runs else self._folder
-        self._relay = self._relay or OrderRelay(folder)
+        if self._relay is None:
+            self._relay = OrderRelay(folder)
+            # Start-up leaves one full collection due, which would fall into some config's block.
+            gc.collect()
         order = self._relay.exchange(record)
         if order.window is None:
             peers.stop_together(self._folder)
