@@ -126,6 +126,13 @@ class Blocks:
             raise Unusable(config, measured)
         return measured.step_ms
 
+    def rival_ms(self, title: str, config: Config) -> float:
+        """A block far slower than the config's last is timed again: a stall is no other's gain."""
+        last = self.of(config)[-1:]
+        ms = self.ms(title, config)
+        stalled = last and self.is_clear(ms / last[0].ms, MIN_GAIN)
+        return self.ms(title, config) if stalled else ms
+
     def in_turn(self, title: str, configs: list[Config]) -> list[float]:
         """A block of each. Where the script ends in between, the first ones are timed again."""
         found = [(self.ms(title, config), self._runner.launches) for config in configs]
@@ -145,7 +152,7 @@ class Blocks:
     def just_before(self, title: str, config: Config) -> float:
         """The running job's last block if it is this config's, or else a new one."""
         last = self._last_of_running_job()
-        return last.ms if last and last.config == config else self.ms(title, config)
+        return last.ms if last and last.config == config else self.rival_ms(title, config)
 
     def _last_of_running_job(self) -> Block | None:
         return self.timed[-1] if self.timed and self._runner.runs(self.timed[-1].launch) else None

@@ -1,6 +1,7 @@
 """Measures the finalists again. A search's best score flatters: it is the luckiest of many."""
 
 import math
+import operator
 import statistics
 
 from ..reports.units import format_config, format_ms
@@ -47,8 +48,9 @@ class Confirmer:
                 share = 1 / _MOST_RUNNERS_UP if finalist.runner_up else 1
                 finalist.ratio = paired(times[None], times[finalist], noise, share)
                 finalist.step_ms = statistics.geometric_mean(times[finalist])
-                finalist.baseline_ms = statistics.geometric_mean(times[None])
-                if number >= FEWEST_ROUNDS and self._is_settled(finalist, number):
+                finalist.baseline_ms = finalist.step_ms * finalist.ratio.estimate
+                ratios = list(map(operator.truediv, times[None], times[finalist]))
+                if number >= FEWEST_ROUNDS and self._is_settled(finalist, ratios):
                     del times[finalist]
             if len(times) == 1 or (number >= FEWEST_ROUNDS and not self._has_time_for_a_round()):
                 return
@@ -139,13 +141,14 @@ class Confirmer:
         """Those whose speed-up is known from pairs, and whose blocks so tell the baseline's."""
         return [each for each in others if each.wins and self._space.is_live(each.config)]
 
-    def _is_settled(self, finalist: Finalist, rounds: int) -> bool:
-        ratio, budget = finalist.ratio, self._budget
+    def _is_settled(self, finalist: Finalist, ratios: list[float]) -> bool:
+        ratio, budget, rounds = finalist.ratio, self._budget, len(ratios)
         assert ratio is not None
         plain = ratio.estimate > CLEAR_GAIN and ratio.low**2 > ratio.estimate
         if self._history.must_change or plain:
             return True
-        if not self._may_gain(ratio.estimate, rounds, _ERRORS_TO_GIVE_UP):
+        # Only more rounds can tell a stall that came by chance from one that the config causes.
+        if not self._may_gain(self._blocks.typical(ratios), rounds, _ERRORS_TO_GIVE_UP):
             return True
         if rounds < USUAL_ROUNDS and not finalist.runner_up:
             return False

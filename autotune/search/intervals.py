@@ -50,7 +50,9 @@ def paired(
         _ratio(statistics.fmean(each), error, freedom + _NOISE_WEIGHT, alpha)
         for each in (logs, kept)
     )
-    return Ratio(whole.estimate, min(whole.low, trimmed.low), max(whole.high, trimmed.high))
+    # A stall before is mostly chance, and would pass for gain.
+    estimate = min(whole.estimate, trimmed.estimate)
+    return Ratio(estimate, min(whole.low, trimmed.low), max(whole.high, trimmed.high))
 
 
 def unpaired(before_ms: Sequence[float], after_ms: Sequence[float]) -> Ratio:

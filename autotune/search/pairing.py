@@ -32,7 +32,7 @@ class Pairing:
             if pairs == 1 and blocks.is_clear(before_ms / measured.step_ms, margin):
                 ratios.append(before_ms / measured.step_ms)
                 break
-            after_ms = blocks.ms(title, rival.config)
+            after_ms = blocks.rival_ms(title, rival.config)
             # If the machine's pace has jumped, there is no telling on which side this block lay.
             jumped = abs(math.log(after_ms / before_ms)) > math.log(CLEAR_GAIN)
             unknown = pairs == 1 and jumped and max(before_ms, after_ms) > margin * measured.step_ms
