@@ -116,12 +116,14 @@ def _explained(explorer: Explorer, decision: Decision) -> Iterator[Trial]:
             why = "The recommended config is this one, less the changes that were not missed."
         elif not faster or (winner and trial.config == winner.config):
             why = None
-        elif needs := history.consent.missing(trial.config):
+        elif decision.offered and (needs := history.consent.missing(trial.config)):
             why = f"It needs your consent, as it is {format_list(needs)}."
         elif not beats(trial, chosen):
             why = f"Its lead is under {margin_over(chosen.config, trial.config) - 1:.0%}."
-        else:
+        elif decision.complete:
             why = "Its lead was not confirmed when it was timed again."
+        else:
+            why = "The search ended before it was confirmed and verified."
         yield replace(trial, passed_over=why)
 
 

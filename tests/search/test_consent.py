@@ -33,6 +33,29 @@ def test_a_faster_lossy_config_is_offered_and_not_recommended(two_faults, simula
     assert stored["launches"] == two_faults.launches == 3
 
 
+@pytest.mark.parametrize(
+    ("first", "later", "why"), [(0.97, 0.97, "under 5%"), (0.7, 1.0, "not confirmed")]
+)
+def test_consent_is_not_said_to_hold_back_a_trial_where_nothing_is_offered(
+    machine, simulate, first, later, why
+):
+    machine.compute = lambda c: 1.0 if not c else first if machine.runs.count(c) == 1 else later
+    result = simulate(knobs=["precision"], trials=2)
+    assert result.offered is None
+    assert why in result.trials[1].passed_over
+
+
+def test_a_faster_trial_that_there_was_no_time_to_offer_says_so(two_faults, simulate):
+    def interrupt(config):
+        if "gradient_compression" in config:
+            raise KeyboardInterrupt
+
+    two_faults.is_wrong = interrupt
+    result = simulate()
+    assert (set(result.recommended.config), result.offered) == (BOTH, None)
+    assert "ended before" in min(result.trials, key=lambda trial: trial.step_ms).passed_over
+
+
 def test_accepting_in_the_same_folder_takes_the_offer_away(two_faults, simulate, tmp_path):
     offered = simulate("out").offered
     result = simulate("out", accept=["lossy"])

@@ -64,7 +64,7 @@ class Splitting:
             if self._passes > self._steps:
                 raise Declined(
                     STEPS_KEY,
-                    f"the script itself takes more than {self._steps} micro-batches. To merge "
+                    f"the script itself takes more micro-batches than {self._steps}. To merge "
                     "them, name its flags in `accumulation_args`",
                 )
 
