@@ -41,7 +41,7 @@ def summarize(
         if getattr(environment, name) is None
     }
     summary = Summary(
-        verdict=findings[0].message if findings else verdict_on(job, ranks),
+        verdict=verdict_on(job, ranks, findings),
         world_size=first.world_size,
         steps=len(job.all_rows),
         warmup_steps=None if job.imported else first.warmup_steps,

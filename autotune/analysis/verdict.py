@@ -1,13 +1,14 @@
-"""What to say of a job with no finding, and what could not be observed."""
+"""The verdict, what was checked of a job with no finding, and what could not be observed."""
 
 import statistics
 from collections.abc import Iterator, Sequence
 
-from ..reports.summary import Part, RankSummary
+from ..reports.summary import Finding, Part, RankSummary
 from ..reports.units import format_count, format_ms
 from .findings.idle_device import idle_with_work_queued
 from .findings.pauses import saves
 from .findings.settings import core_wait_share
+from .inference import inference_remark
 from .job import Job
 from .traced_comms import needs_trace
 
@@ -15,6 +16,7 @@ _LARGE = 0.2
 _WORTH_NAMING = 0.02
 _FEW_STEPS, _STEPS_TO_SEE_A_TREND = 5, 18
 _MODULES_NAMED = 3
+_COMPUTE: tuple[Part, ...] = ("forward", "backward", "optimizer")
 _NOT_COMPUTE: dict[str, tuple[Part, ...]] = {
     "exposed communication": ("comm_transfer", "comm_wait"),
     "waiting for data": ("data",),
@@ -24,7 +26,17 @@ _NOT_COMPUTE: dict[str, tuple[Part, ...]] = {
 }
 
 
-def verdict_on(job: Job, ranks: Sequence[RankSummary]) -> str:
+def verdict_on(job: Job, ranks: Sequence[RankSummary], findings: Sequence[Finding]) -> str:
+    remark = inference_remark(job)
+    sentences = (findings[0].message, remark) if findings else (remark, _doubt(job, ranks))
+    if any(sentences):
+        return " ".join(filter(None, sentences))
+    computing, step = _share(job, *_COMPUTE), format_ms(job.step_ms)
+    return f"No bottleneck found: {computing:.0%} of each {step} step is the model's own compute."
+
+
+def _doubt(job: Job, ranks: Sequence[RankSummary]) -> str | None:
+    """Why a job with no finding cannot be called healthy."""
     if queued := idle_with_work_queued(job):
         return queued
     step = f"each {format_ms(job.step_ms)} step"
@@ -40,7 +52,7 @@ def verdict_on(job: Job, ranks: Sequence[RankSummary]) -> str:
             f"{transfer + wait:.0%} of {step} is exposed communication: {transfer:.0%} is "
             f"transfer, and {wait:.0%} is waiting for a later rank."
         )
-    computing = _share(job, "forward", "backward", "optimizer")
+    computing = _share(job, *_COMPUTE)
     if 1 - computing >= _LARGE:
         shares = sorted((_share(job, *parts), name) for name, parts in _NOT_COMPUTE.items())
         named = [f"{name} {share:.0%}" for share, name in shares[::-1] if share >= _WORTH_NAMING]
@@ -56,7 +68,7 @@ def verdict_on(job: Job, ranks: Sequence[RankSummary]) -> str:
         )
     if not (job.imported or job.lines.of("forward", "backward")):
         return f"{computing:.0%} of {step} is the model's own compute, which was not looked into."
-    return f"No bottleneck found: {computing:.0%} of {step} is the model's own compute."
+    return None
 
 
 def checks_on(job: Job) -> Iterator[str]:
