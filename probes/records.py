@@ -322,6 +322,7 @@ class RankRecord:
     threads: int | None = None
     # Those that call the optimizer, the outermost first: transformers, lightning, accelerate.
     frameworks: list[str] = field(default_factory=list)
+    custom_trainer_loss: bool | None = None
     # The cores that this rank's node gives to the job.
     cpus: float | None = None
     # The CPU time of this process over the timed steps.

@@ -23,7 +23,7 @@ EFFECTS: dict[Effect, str] = {
     "resampled": "the same data distribution, with other random draws",
     "reordered": "each epoch has the same samples in another order",
     "recounted": "the script's batch and accumulation flags change, and so may whatever it counts "
-    "in batches, such as a schedule",
+    "or averages in batches, such as a schedule or a term of its loss",
     "lossy": "less precise arithmetic, which can change the trained model",
 }
 MAX_REASON_CHARACTERS = 1000

@@ -66,6 +66,8 @@ class Environment(Struct, kw_only=True):
     threads: int | None = None
     # Those that drive the loop, the outermost first: transformers, lightning, accelerate.
     frameworks: list[str] = []
+    # Whether Transformers' Trainer leaves the loss to a subclass, or to `compute_loss_func`.
+    custom_trainer_loss: bool | None = None
     # The config that was applied while measuring.
     config: dict[str, Any] = {}
 

@@ -164,6 +164,7 @@ def _settings(summary: Summary) -> dict[str, Any]:
         **asdict(summary.environment),
         "command": shlex.join(summary.environment.command) or None,
     }
+    del found["custom_trainer_loss"]  # It is no setting, and not every summary has it.
     if summary.setup:
         found |= {key: value for key, value in asdict(summary.setup).items() if key not in _LISTS}
     loaders = [loader for rank in summary.ranks[:1] for loader in rank.loaders if loader.trains]

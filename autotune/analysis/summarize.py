@@ -40,6 +40,7 @@ def summarize(
         for name in ("torch", "backend", "device_name", "cpus", "threads")
         if getattr(environment, name) is None
     }
+    known |= {"frameworks": first.frameworks, "custom_trainer_loss": first.custom_trainer_loss}
     summary = Summary(
         verdict=verdict_on(job, ranks, findings),
         world_size=first.world_size,
@@ -50,7 +51,7 @@ def summarize(
         compile_ms=max(compiling_ms, default=None),
         global_batch=global_batch,
         samples_per_s=global_batch * 1e3 / job.step_ms if global_batch else None,
-        environment=msgspec.structs.replace(environment, **known, frameworks=first.frameworks),
+        environment=msgspec.structs.replace(environment, **known),
         setup=_setup(job),
         network=network_of(job),
         link=link_of(job),

@@ -6,6 +6,9 @@ import shutil
 import msgspec
 import pytest
 
+from autotune.probes.schedule import Window
+from autotune.profiling import summarize_folder
+from autotune.reports.summary import Environment
 from support.jobs import SCRIPTS, command_environment
 from support.profiles import check_search, free_port, snapshot
 from support.searches import explore
@@ -70,8 +73,26 @@ def test_a_search_finds_the_stall_tries_what_applies_and_declines_the_rest(jobs,
         check_search(result, works=["num_workers"], declined=["defer_gradient_sync"])
 
 
+@pytest.mark.parametrize(
+    "trainer",
+    [
+        "type('Own', (Trainer,), {'compute_loss': lambda *a, **k: Trainer.compute_loss(*a, **k)})(",
+        "Trainer(compute_loss_func=lambda out, *a, **k: out.logits.mean(), ",
+    ],
+    ids=["subclass", "function"],
+)
+def test_a_trainers_custom_loss_is_noticed(trainer_jobs, trainer):
+    code = (SCRIPTS / "frameworks" / "with_trainer.py").read_text()
+    code = code.replace("Trainer(model, arguments", f"{trainer}model=model, args=arguments")
+    window = Window(warmup=1, steps=1, traced_steps=0)
+    outcome = trainer_jobs.launch(trainer_jobs.script(code), window=window)
+    assert summarize_folder(outcome.folder, Environment()).environment.custom_trainer_loss
+
+
 def check_profile(summary, library, frameworks):
     assert summary["environment"]["frameworks"] == frameworks
+    stock = False if library == "transformers" else None
+    assert summary["environment"]["custom_trainer_loss"] is stock
     assert (summary["world_size"], summary["steps"], summary["global_batch"]) == (2, 10, 16)
     setup = summary["setup"]
     assert (setup["parallelism"], setup["micro_batches"]) == ("ddp", 2)

@@ -150,13 +150,13 @@ def test_flags_that_the_user_names_get_their_ranks_from_the_baseline():
     assert edit.endswith("set rows to 32 and per_update to 2")
 
 
-def test_a_trade_needs_consent_unless_the_loop_counts_only_updates():
+def test_a_trade_needs_consent_unless_the_loop_counts_only_updates_and_has_its_stock_loss():
     knob, summary = KNOBS["accumulation_steps"], baseline()
     trade = normalised({"accumulation_steps": 1}, summary)
     effects = {}
-    for framework in ("accelerate", "lightning", "transformers"):
-        summary.environment.frameworks = [framework]
-        effects[framework] = knob.effect_on(1, trade, summary)
+    for custom in (None, True, False):
+        summary.environment.custom_trainer_loss = custom
+        effects[custom] = knob.effect_on(1, trade, summary)
     assert list(effects.values()) == ["recounted", "recounted", "resampled"]
     assert knob.effect(8, {"accumulation_steps": 8}) == "resampled"
 

@@ -65,7 +65,8 @@ class AccumulationSteps(Knob[int]):
 
     def effect_on(self, value: int, config: Config, baseline: "Summary") -> Effect:
         # Trainer's schedule, evaluations, saves and end all count updates, and never batches.
-        if "transformers" in baseline.environment.frameworks:
+        # But a custom loss may compare a batch's samples in a term that starts at zero, as KTO's.
+        if baseline.environment.custom_trainer_loss is False:
             return "resampled"
         return self.effect(value, config)
 
@@ -122,7 +123,8 @@ class AccumulationSteps(Knob[int]):
             return (
                 "Whatever the script counts in batches, and what it does with the last samples "
                 "of an epoch, follows the new batch size. So does a loss that is averaged over "
-                "each micro-batch's tokens, which only `autotune verify` can show."
+                "each micro-batch's tokens, or compares its samples. `autotune verify` shows that, "
+                "unless the term is still near zero in the first updates."
             )
         return "A forward hook on an inner module runs for each part, and again to recompute it."
 
