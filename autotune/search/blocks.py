@@ -127,10 +127,10 @@ class Blocks:
         return measured.step_ms
 
     def rival_ms(self, title: str, config: Config) -> float:
-        """A block far slower than the config's last is timed again: a stall is no other's gain."""
-        last = self.of(config)[-1:]
+        """One far slower than all its others is timed again: a lone stall is no other's gain."""
+        slowest_ms = max((block.ms for block in self.of(config)), default=math.inf)
         ms = self.ms(title, config)
-        stalled = last and self.is_clear(ms / last[0].ms, MIN_GAIN)
+        stalled = self.is_clear(ms / slowest_ms, MIN_GAIN)
         return self.ms(title, config) if stalled else ms
 
     def in_turn(self, title: str, configs: list[Config]) -> list[float]:

@@ -148,7 +148,8 @@ class Confirmer:
         if self._history.must_change or plain:
             return True
         # Only more rounds can tell a stall that came by chance from one that the config causes.
-        if not self._may_gain(self._blocks.typical(ratios), rounds, _ERRORS_TO_GIVE_UP):
+        hope = max(ratio.estimate, self._blocks.typical(ratios))
+        if not self._may_gain(hope, rounds, _ERRORS_TO_GIVE_UP):
             return True
         if rounds < USUAL_ROUNDS and not finalist.runner_up:
             return False

@@ -43,3 +43,14 @@ def test_a_config_that_keeps_stalling_is_not_recommended(machine, simulate):
     machine.noise = 0.03
     machine.compute = lambda c: 1.0 if not c else 0.8 if machine.runs.count(c) % 3 else 2.4
     assert simulate(knobs=[*FUSED]).recommended.config == {}
+
+
+@pytest.mark.parametrize("turn", range(3))
+def test_a_config_that_ends_the_baselines_recurring_stalls_is_recommended(machine, simulate, turn):
+    def compute(config):
+        if config:
+            return 0.9 if machine.runs.count(config) == 1 else 1.0
+        return 3.0 if FUSED in machine.runs and machine.runs.count({}) % 3 == turn else 1.0
+
+    machine.compute = compute
+    assert simulate(knobs=[*FUSED]).recommended.config == FUSED
