@@ -47,7 +47,11 @@ for _ in range(20):
     with torch.autocast("cpu", torch.bfloat16, enabled=args.autocast):
         assert torch.is_autocast_enabled("cpu") or not args.needs_autocast
         loss = nn.functional.cross_entropy(model(torch.randn(4, 16, 8, 8)), torch.arange(4))
-    if args.fault != "stale-gradient":
+    if args.fault == "stale-gradient":
+        for parameter in model.parameters():
+            if parameter.grad is not None:
+                parameter.grad *= 0.1  # So little that the floor of an unsmoothed run hides it.
+    else:
         optimizer.zero_grad()
     (args.scale * loss).backward()
     optimizer.step()
