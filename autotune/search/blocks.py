@@ -11,9 +11,11 @@ from ..knobs.common.values import keeps_ahead, training_loaders
 from ..probes.schedule import Window
 from ..reports.summary import Summary
 from .objective import (
+    CLEARLY_WORSE,
     block_steps,
     block_window,
     has_long_epochs,
+    is_slow_by_chance,
     period_of,
     queued_steps,
     step_series,
@@ -80,8 +82,7 @@ class Blocks:
         window = block_window(self._options, self._baseline, config, to_beat_ms, traced, known_ms)
         window.keeps_workers = config in self._fed and not traced
         measured = self._within_an_epoch(title, config, window)
-        if measured.gave_up and (measured.step_ms or math.inf) < (window.give_up_ms or 0):
-            # It only started slowly, and the few steps since may have been fed from a queue.
+        if to_beat_ms and _may_mislead(measured, window, to_beat_ms):
             again = self.measure(title, config, traced=traced)
             again.compile_ms = measured.compile_ms or again.compile_ms
             return again
@@ -248,3 +249,12 @@ class Blocks:
                 is_open = self.is_open(ratios, margin, gains=True) and self.are_cheap()
             if not (is_open and len(ratios) < self.most_pairs(faster_ms, spare_s) and has_time()):
                 return ratios
+
+
+def _may_mislead(measured: Measurement, window: Window, to_beat_ms: float) -> bool:
+    """For a trial's first block, which may be its only one."""
+    if not (measured.summary and measured.step_ms):
+        return False
+    # It only started slowly, and the few steps since may have been fed from a queue.
+    recovered = measured.gave_up and measured.step_ms < CLEARLY_WORSE * to_beat_ms
+    return recovered or is_slow_by_chance(measured.summary, window, to_beat_ms)

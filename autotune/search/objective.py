@@ -81,11 +81,13 @@ def block_window(
     # These may compile at any switch, and so must be seen to settle.
     compiles = bool(config.get("compile") or (baseline.setup and baseline.setup.compiled))
     starts_slowly = least_warmup or compiles
+    # Timing may begin after the switch's own step, which does not tell how many fill a block.
+    filling = min(round(_BLOCK_SECONDS * 1e3 / known_ms), _BLOCK_STEPS[1]) if known_ms else 0
     return Window(
         options.warmup,
         options.steps,
         seconds=_BLOCK_SECONDS,
-        min_steps=_BLOCK_STEPS[0] - (known_ms > _SLOW_STEP_MS),
+        min_steps=max(_BLOCK_STEPS[0] - (known_ms > _SLOW_STEP_MS), filling),
         max_steps=_BLOCK_STEPS[1],
         traced_steps=_TRACED_STEPS if traced else 0,
         thorough=False,
@@ -103,6 +105,13 @@ def block_steps(window: Window, step_ms: float) -> float:
     timed = min(max(window.seconds * 1e3 / step_ms, window.min_steps), window.max_steps)
     whole = window.steps or math.ceil(timed / window.period) * window.period
     return (window.warmup or window.least_warmup) + whole + window.traced_steps
+
+
+def is_slow_by_chance(summary: Summary, window: Window, to_beat_ms: float) -> bool:
+    """Whether a block is the slower only for a stall, in a job that is not known to have any."""
+    usual_ms = statistics.median(step_series(summary) or [summary.step_ms])
+    stalled = window.period == 1 and summary.step_ms > _SPIKE * usual_ms
+    return stalled and usual_ms < to_beat_ms < summary.step_ms
 
 
 def period_of(summary: Summary, config: Config) -> int:

@@ -42,7 +42,8 @@ class Pairing:
                 most = blocks.most_pairs(after_ms, spare_s)
                 if not (is_open and pairs < most and self._has_time()):
                     break
-            before_ms, measured = after_ms, blocks.measure(title, config, after_ms)
+            # Were these to give up as well, the quick ones would be timed again and the slow kept.
+            before_ms, measured = after_ms, blocks.measure(title, config)
         ratio = blocks.typical(ratios)
         if ratio * CLEARLY_WORSE >= 1 and first.peak_bytes is None and not first.cut_short:
             # It has given up without a trace, and so without a memory peak.

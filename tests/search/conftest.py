@@ -52,10 +52,12 @@ class Machine:
     fails: object = lambda config: None
     hangs: object = lambda config: False
     starts_slowly: object = lambda config: False
-    # Of each run in turn: whether it lies at the end of an epoch.
-    drains: object = lambda count: False
+    # By how much one of a block's steps is longer.
+    stall_ms: object = lambda config: 0.0
     is_wrong: object = lambda config: False
     reorders: object = lambda config: False
+    # Of each run in turn: whether it lies at the end of an epoch.
+    drains: object = lambda count: False
     on_run: object = lambda count: None
     # Each changes a summary: any, and one for which CUDA was traced.
     describe: object = lambda summary: None
@@ -86,8 +88,9 @@ class Machine:
         memory = {f"{name}_bytes": int(size * GIB) for name, size in sizes.items()}
         times = {"data": data, "forward": 30 * scale, "backward": 50 * scale}
         inference = {"inference": self.inference_ms} if self.inference_ms else {}
+        stalled = times | {"forward": times["forward"] + self.stall_ms(config)}
         records = job(
-            lambda rank, step: times if step % 4 else times | inference,
+            lambda rank, step: stalled if step == 1 else times if step % 4 else times | inference,
             transfer_ms=self.transfer_ms / (2 if "gradient_compression" in config else 1),
             micro_batches=self.micro_batches,
             syncs=1 if config.get("defer_gradient_sync") else None,

@@ -146,6 +146,13 @@ def test_a_full_queue_is_timed_at_once_where_the_workers_keep_ahead():
     assert (schedule.start, schedule.trace) == (2, 5)
 
 
+@pytest.mark.parametrize("switch_s", [0.015, 0.1])
+def test_a_block_is_as_long_however_long_its_switch_takes(switch_s):
+    window = block_window(Options(), summary_of(job()), {}, known_ms=15.0)
+    schedule = decide(window, [switch_s]) or decide(window, [switch_s, 0.015])
+    assert schedule.trace - schedule.start == 8
+
+
 @pytest.mark.parametrize(("data_ms", "helps"), [(1.0, False), (30.0, True)])
 def test_a_longer_queue_is_worth_nothing_to_workers_that_keep_ahead(data_ms, helps):
     summary = summary_of(job(lambda rank, step: {"data": data_ms}, workers=2))

@@ -338,3 +338,10 @@ def test_a_gain_whose_first_block_was_unlucky_gets_more(machine, simulate):
 def test_on_a_quiet_machine_a_change_that_does_nothing_gets_one_block(machine, simulate):
     simulate(knobs=["static_graph"])
     assert machine.runs.count({"static_graph": True}) == 1
+
+
+def test_only_a_trials_first_block_may_give_up(machine, simulate):
+    machine.noise = 0.1
+    simulate(knobs=["static_graph"])
+    assert machine.runs.count({"static_graph": True}) > 2
+    assert sum(bool(window.give_up_ms) for window in machine.windows) == 1

@@ -39,6 +39,20 @@ def test_a_stall_beside_a_trial_does_not_make_it_look_fast(machine, simulate):
     assert trial.step_ms == pytest.approx(baseline.step_ms, rel=0.1)
 
 
+@pytest.mark.parametrize("stall_ms", [200.0, 2000.0])
+def test_a_stall_in_a_trials_first_block_does_not_lose_the_gain(machine, simulate, stall_ms):
+    machine.compute = lambda config: 0.8 if config else 1.0
+    machine.stall_ms = lambda config: stall_ms * (machine.runs.count(FUSED) == 1 and bool(config))
+    assert simulate(knobs=[*FUSED]).recommended.speedup == pytest.approx(GAIN, rel=0.01)
+
+
+def test_a_config_that_stalls_in_every_block_is_pruned_after_its_second(machine, simulate):
+    machine.compute = lambda config: 0.8 if config else 1.0
+    machine.stall_ms = lambda config: 2000.0 * bool(config)
+    assert simulate(knobs=[*FUSED]).trials[1].state == "pruned"
+    assert machine.runs.count(FUSED) == 2
+
+
 def test_a_config_that_keeps_stalling_is_not_recommended(machine, simulate):
     machine.noise = 0.03
     machine.compute = lambda c: 1.0 if not c else 0.8 if machine.runs.count(c) % 3 else 2.4
