@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.knobs import CLASSIFIER, reports, same_weights
+from support.knobs import CLASSIFIER, reports, same_weights, toy_script
 
 pytestmark = pytest.mark.gpu
 
@@ -39,3 +39,18 @@ def test_knobs_on_a_gpu(jobs, monkeypatch, backend, ranks):
     powersgd = run({"gradient_compression": "powersgd", "bucket_cap_mb": 0.002})
     assert powersgd["weights"] != plain["weights"]
     assert powersgd["weights"] == same_weights(plain, within=0.2)
+
+
+def test_bf16_loses_none_of_a_recurrent_layers_small_gradients(jobs):
+    script = toy_script(
+        jobs,
+        """
+        network = nn.LSTM(8, 8).cuda()
+        optimizer = torch.optim.SGD(network.parameters(), 0.1)
+        (1e-10 * network(torch.ones(3, 2, 8, device="cuda"))[0].sum()).backward()
+        assert network.weight_ih_l0.grad.any()
+        optimizer.step()
+        toy.report(network)
+        """,
+    )
+    assert reports(jobs, script, ranks=1, config={"precision": "bf16"})

@@ -38,6 +38,15 @@ def gpu():
         yield gpu
 
 
+class Encoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.recurrent = nn.GRU(4, 4)
+
+    def forward(self, inputs):
+        return self.recurrent(inputs)[0]
+
+
 class TestPrecision:
     @pytest.fixture
     def forward(self, runtime):
@@ -63,6 +72,26 @@ class TestPrecision:
     )
     def test_layers_run_in_it_and_the_script_gets_float32(self, forward, value, dtype):
         assert forward(value) == (dtype, torch.float32)
+
+    @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+    @pytest.mark.parametrize(("value", "cast"), [("bf16", False), ("fp16", True)])
+    def test_a_recurrent_layer_is_cast_only_with_loss_scaling(
+        self, gpu, runtime, kind, value, cast
+    ):
+        layer, seen = kind(4, 4), []
+        layer.register_forward_pre_hook(
+            lambda layer, args: seen.append((torch.is_autocast_enabled("cuda"), args[0].dtype))
+        )
+        knobs.install({"precision": value}, runtime, measured=True)
+        layer(torch.ones(3, 2, 4, dtype=torch.float32 if cast else torch.bfloat16))
+        assert seen == [(cast, torch.float32)]
+
+    @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+    def test_a_recurrent_layer_can_still_be_scripted(self, runtime):
+        model, inputs = Encoder(), torch.ones(3, 2, 4)
+        knobs.install({"precision": "bf16"}, runtime, measured=True)
+        with torch.no_grad():
+            assert torch.equal(torch.jit.script(model)(inputs), model(inputs))
 
     @pytest.mark.parametrize("value", ["bf16", "tf32"])
     def test_a_gpu_before_ampere_declines(self, forward, value):

@@ -20,6 +20,11 @@ def mixed_precision(device):
     """`with mixed_precision(device):` around the forward pass and the loss, but not `backward`."""
     return torch.autocast(device.type, torch.{dtype})
 '''
+_RECURRENT = """
+
+# On a GPU, autocast runs nn.LSTM, nn.GRU and nn.RNN in fp16, where small gradients become zero.
+# Call them on float32 inputs, inside `torch.autocast("cuda", enabled=False)`.
+"""
 _SCALER = '''
 
 def loss_scaler(device):
@@ -63,7 +68,7 @@ class Precision(Knob[str]):
         if value not in DTYPES:
             return f"import torch\n{self.hand_edit(value, config)}"
         code = _AUTOCAST.format(dtype=DTYPES[value])
-        return code + _SCALER if value == "fp16" else code
+        return code + (_SCALER if value == "fp16" else _RECURRENT)
 
     def in_framework(self, value: str, config: Config, framework: str) -> str | None:
         return _IN_FRAMEWORKS.get(framework, {}).get(value)

@@ -1,7 +1,5 @@
 """Runs each training call of a model in the chosen precision."""
 
-import dataclasses
-from copy import copy
 from typing import Any
 
 import torch
@@ -19,6 +17,8 @@ from ..common.models import around_models, require_by_first_update
 from ..common.values import DTYPES
 from .constants import KEY
 from .loss_scaling import LossScaling
+from .recurrent import RecurrentLayers
+from .widening import widened
 
 
 class Autocasting:
@@ -26,6 +26,7 @@ class Autocasting:
         self._value = value
         self._dtype: torch.dtype | None = getattr(torch, DTYPES[value]) if value in DTYPES else None
         self._scaling = LossScaling(runtime) if value == "fp16" else None
+        self._recurrent = RecurrentLayers(runtime.patcher) if value == "bf16" else None
         self._devices: Any = WeakIdKeyDictionary()
         self._called = False
         self._runtime = runtime
@@ -40,7 +41,7 @@ class Autocasting:
         with torch.autocast(device, self._dtype):
             output = call(model, *args, **kw)
         # The script's loss and metrics were written for float32, and `.numpy()` has no bfloat16.
-        return _widened(output)
+        return widened(output)
 
     @never_compiled
     def _device_to_cast_on(self, model: nn.Module, inputs: object) -> str | None:
@@ -76,6 +77,8 @@ class Autocasting:
             own = "high" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "highest"
             self._runtime.on_switch_off(lambda: torch.set_float32_matmul_precision(own))
             torch.set_float32_matmul_precision("high")
+        if self._recurrent and device.type == "cuda" and not torch.is_autocast_enabled("cuda"):
+            self._recurrent.keep_in_float32(model)
         return device.type
 
     def _obstacle(self, device: torch.device) -> str | None:
@@ -96,22 +99,3 @@ def _leave(model: nn.Module, reason: str) -> None:
 
 def _has_ampere_formats(device: torch.device) -> bool:
     return torch.version.hip is not None or cuda.major_capability(device) >= 8
-
-
-@never_compiled
-def _widened(value: Any) -> Any:
-    """Both half types: under autocast, an operator may choose its own."""
-    if isinstance(value, torch.Tensor):
-        return value.float() if value.dtype in (torch.float16, torch.bfloat16) else value
-    if isinstance(value, list | tuple):
-        items = [_widened(item) for item in value]
-        return getattr(value, "_make", type(value))(items)
-    if isinstance(value, dict):
-        value = copy(value)
-        for key, item in list(value.items()):
-            value[key] = _widened(item)
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        value = copy(value)
-        for field in dataclasses.fields(value):
-            object.__setattr__(value, field.name, _widened(getattr(value, field.name)))
-    return value
