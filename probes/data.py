@@ -187,6 +187,7 @@ class Data(Observer):
         self._pending.batches.append((loader, size))
         if not self._timing and len(record.content_digests) < _BATCHES_DIGESTED:
             tensors = list(tensors_in(call.result))
+            record.on_device |= not all(each.is_cpu for each in tensors)
             record.content_digests.append([spread_digest(t, _ELEMENTS_DIGESTED) for t in tensors])
             record.content_bits.append(list(map(_bits, tensors)))
 

@@ -82,6 +82,8 @@ class LoaderRecord:
     prefetch_factor: int | None = None
     persistent_workers: bool = False
     pin_memory: bool = False
+    # Whether the dataset or the collate function puts its batches on an accelerator.
+    on_device: bool = False
     # Whether its batches went into a forward pass with gradients.
     trains: bool = False
     # Over the timed steps: batches, the time spent fetching them, and the CPU time of loading

@@ -129,6 +129,8 @@ class Loader(Struct, kw_only=True):
     prefetch_factor: int | None = None
     persistent_workers: bool = False
     pin_memory: bool = False
+    # Whether the dataset or the collate function puts its batches on an accelerator.
+    on_device: bool = False
     stall_ms: float = 0.0
     # The time one process takes to load one batch, and the share of it that is spent on the CPU.
     batch_ms: float | None = None

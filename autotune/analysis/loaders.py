@@ -81,6 +81,7 @@ def describe_loaders(job: Job, record: RankRecord) -> list[Loader]:
             prefetch_factor=load.loader.prefetch_factor,
             persistent_workers=load.loader.persistent_workers,
             pin_memory=load.loader.pin_memory,
+            on_device=load.loader.on_device,
             stall_ms=load.stall_ms,
             batch_ms=load.load_ms / load.batches if load.load_ms and load.batches else None,
             cpu_share=load.cpu_share,

@@ -186,3 +186,16 @@ def test_the_knobs_import_without_torch():
 def test_what_a_compiled_graph_would_hide_cannot_switch_beside_compile(config):
     assert switchable(config, baseline()) == config
     assert switchable(config | {"compile": True}, baseline()) == {"compile": True}
+
+
+@pytest.mark.parametrize(
+    ("key", "workers", "declined"),
+    [("num_workers", 0, True), ("num_workers", 1, False), ("pin_memory", 1, True)],
+)
+def test_batches_that_are_on_the_gpu_get_no_first_workers_and_no_pinning(key, workers, declined):
+    summary = baseline("cuda:0", {"on_device": True, "num_workers": workers})
+    if declined:
+        with pytest.raises(Declined, match="puts batches on the GPU"):
+            KNOBS[key].candidates(summary)
+    else:
+        assert KNOBS[key].candidates(summary)

@@ -315,3 +315,9 @@ class TestOffload:
 
 def _we_ask():
     return inspect.currentframe().f_back.f_back.f_globals is vars(devices)
+
+
+@pytest.mark.parametrize("moved", [False, True])
+def test_a_loader_says_whether_its_batches_are_on_the_device(profile, monkeypatch, moved):
+    monkeypatch.setattr(torch.Tensor, "is_cpu", not moved, raising=False)
+    assert [each.on_device for each in profile().ranks[0].loaders] == [moved]

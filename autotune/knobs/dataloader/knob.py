@@ -24,6 +24,10 @@ _UNSEEN_CHANGE = (
     "If the script's own workers persist, the run stops when it changes its dataset between "
     "epochs: they would not have seen that."
 )
+_ON_DEVICE = (
+    "the dataset or its collate function puts batches on the GPU: move that into the training "
+    "loop first"
+)
 
 _MOST_WORKERS = 32
 # A forked worker shares the rank's pages until reference counting has touched them.
@@ -71,6 +75,10 @@ class _LoaderKnob(Knob[int]):
         loaders = training_loaders(baseline)
         if not loaders:
             self.decline(NO_LOADER)
+        on_device = [each for each in loaders if each.on_device]
+        # A forked worker cannot use the GPU. Workers of the script's own must be started otherwise.
+        if on_device and (self.key == "pin_memory" or not all(e.num_workers for e in on_device)):
+            self.decline(_ON_DEVICE)
         return loaders
 
 
