@@ -2,7 +2,7 @@
 
 import itertools
 
-from ..knobs import used_by
+from ..knobs import KNOBS
 from ..knobs.common.values import on_cuda
 from ..verification import streams
 from ..verification.search_verifier import needs_own_draws
@@ -149,7 +149,8 @@ class Forecast:
         """Nets with convolutions and BatchNorm mostly do. On a GPU, no two runs round alike."""
         baseline = self._history.summary(self._anchor)
         deep = baseline.setup and baseline.setup.convolutions and baseline.setup.batch_norm
-        rounds = on_cuda(baseline) or any(knob.rounds_forward for knob in used_by(config))
+        keys = KNOBS.keys() & (config or self._space.values)
+        rounds = on_cuda(baseline) or any(KNOBS[key].rounds_forward for key in keys)
         return bool(deep and rounds)
 
     def _trial_s(self, step_ms: float, pairs: float = 1) -> float:

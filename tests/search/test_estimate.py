@@ -114,11 +114,22 @@ def test_a_search_that_is_late_still_tries_fp16_where_bf16_is_declined(
     assert simulate(knobs=["precision"]).offered.config == {"precision": "fp16"}
 
 
-def test_a_timeout_leaves_the_launches_that_verify_a_deep_net(machine, simulate):
-    def describe(summary):
-        summary.setup.convolutions = summary.setup.batch_norm = True
+def as_a_deep_net(summary):
+    summary.setup.convolutions = summary.setup.batch_norm = True
+    for rank in summary.ranks:
+        rank.device = "cpu"
 
-    machine.describe, machine.more_launches = describe, 3
+
+def test_a_winner_to_come_is_expected_to_round_otherwise_if_a_key_may(machine, simulate):
+    machine.describe, machine.startup_s = as_a_deep_net, 1000.0
+    plain, rounding = (
+        simulate(knobs=[], tune={key: [True]}) for key in ("static_graph", "channels_last")
+    )
+    assert rounding.estimate_s - plain.estimate_s > 1.4 * machine.startup_s
+
+
+def test_a_timeout_leaves_the_launches_that_verify_a_deep_net(machine, simulate):
+    machine.describe, machine.more_launches = as_a_deep_net, 3
     machine.noise, machine.startup_s, machine.transfer_ms = 0.05, 10.0, 15.0
     machine.compute = lambda config: 0.7 if "channels_last" in config else 1.0
     results = [simulate(seed=seed, timeout_s=90) for seed in range(3)]
