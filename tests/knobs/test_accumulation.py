@@ -196,3 +196,31 @@ def test_the_scripts_own_count_changes_nothing(jobs):
         for config in ({}, {"accumulation_steps": 2})
     )
     assert tuned == plain
+
+
+@pytest.mark.parametrize(
+    ("call", "reason"),
+    [
+        ("model(Padded(points))", "in an object of the script's own"),
+        ("model(points[:1])", "a single sample"),
+        pytest.param("points @ model.weight", "calls no trained module", marks=pytest.mark.slow),
+    ],
+)
+def test_the_reason_for_splitting_nothing_is_the_true_one(jobs, call, reason):
+    script = toy_script(
+        jobs,
+        f"""
+        class Padded:
+            def __init__(self, points):
+                self.points = points
+
+        class Model(nn.Linear):
+            def forward(self, batch):
+                return super().forward(getattr(batch, "points", batch))
+
+        model, points = Model(4, 4), torch.ones(8, 4)
+        ({call}).sum().backward()
+        torch.optim.SGD(model.parameters()).step()
+        """,
+    )
+    assert reason in declined(jobs, script, config=SPLIT, ranks=1)

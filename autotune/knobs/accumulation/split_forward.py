@@ -8,6 +8,7 @@ import dataclasses
 import sys
 from collections.abc import Iterator, Sequence
 from copy import copy
+from functools import partial
 from typing import Any
 
 import torch
@@ -31,6 +32,14 @@ from .constants import STEPS_KEY
 Forward = Function
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
+# Why nothing was split, by the size of the smallest batch that a model took.
+_UNSPLIT = {
+    0: "the model takes its batch in an object of the script's own, or takes none: only tensors "
+    "can be split, also in lists, tuples and dicts",
+    1: "the model's batch, by its first tensor, has a single sample",
+    None: "the script calls no trained module outside compiled code, so no batch can be split",
+}
+
 
 class Splitting:
     def __init__(self, steps: int, runtime: Runtime) -> None:
@@ -41,15 +50,12 @@ class Splitting:
         # For each model: the inputs that were once seen not to have a row for each sample.
         self._shared: Any = WeakIdKeyDictionary()
         self._whole: Any = WeakIdKeyDictionary()
+        # The sizes of the batches that were too small to split: 0 where none could be found.
+        self._too_small: set[int] = set()
         around_models(runtime, self._calling, inside_ddp=True)
         runtime.subscribe(["backward"], self._backward, self._backward_ended)
-        require_by_first_update(
-            runtime,
-            STEPS_KEY,
-            lambda: steps in (1, self._passes) or self._shared,
-            "no call of the model can be split: it is inside compiled code, or takes no batch "
-            "of several samples",
-        )
+        for rows, reason in _UNSPLIT.items():
+            require_by_first_update(runtime, STEPS_KEY, partial(self._is_not_held_by, rows), reason)
         require_by_first_update(
             runtime,
             STEPS_KEY,
@@ -57,6 +63,10 @@ class Splitting:
             f"{steps} is no multiple of the number of the script's own micro-batches",
         )
         runtime.on_update(self._updated)
+
+    def _is_not_held_by(self, rows: int | None) -> bool:
+        honoured = self._steps in (1, self._passes) or bool(self._shared)
+        return honoured or rows != min(self._too_small, default=None)
 
     def _backward(self, call: Call) -> None:
         if self._passes is not None:
@@ -107,8 +117,11 @@ class Splitting:
 
     @never_compiled
     def _plan(self, call: Forward, model: nn.Module, inputs: Inputs) -> list[Inputs]:
+        if not any(p.requires_grad for p in model.parameters()):
+            return []
         rows = leading_size(inputs) or 0
-        if min(rows, self._parts) < 2 or not any(p.requires_grad for p in model.parameters()):
+        if rows < 2:
+            self._too_small.add(rows)
             return []
         leaves, shape = private.flatten(inputs)
         # A mask that belongs to the whole batch may, now and then, happen to have as many rows.
