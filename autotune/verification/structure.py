@@ -51,7 +51,7 @@ def samples(reference: Run, run: Run) -> Check | None:
     # What each run has fetched so far that the other has not.
     ahead: list[Sample] = []
     behind: list[Sample] = []
-    count = 0
+    fetched = inputs = 0
     for theirs, ours in _pairs(reference, run):
         ahead, behind = unmatched(ahead + ours.fetched, behind + theirs.fetched)
         extra, missing = unmatched(ours.inputs, theirs.inputs)
@@ -65,7 +65,9 @@ def samples(reference: Run, run: Run) -> Check | None:
         if not same:
             detail = _other_samples(ours, theirs, min(len(missing), len(expected)), len(expected))
             return Check(name="samples", passed=False, detail=detail, update=ours.number)
-        count += len(expected)
+        fetched, inputs = fetched + len(theirs.fetched), inputs + len(theirs.inputs)
+    # A loader may be read ahead, and a model called twice.
+    count = min(filter(None, (fetched, inputs)), default=0)
     detail = f"the same in each update, {count} in all"
     return Check(name="samples", passed=True, detail=detail) if count else None
 

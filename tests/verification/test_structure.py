@@ -1,7 +1,10 @@
+from types import SimpleNamespace
+
+import pytest
 import torch
 
 from autotune.probes.fingerprint.samples import rows_of
-from autotune.verification.structure import unmatched
+from autotune.verification.structure import samples, unmatched
 
 
 def rows(*values):
@@ -26,3 +29,22 @@ def test_other_content_does():
 def test_a_row_that_differs_only_at_one_end_is_another_sample():
     for ours, theirs in (([5, 6, 7], [5, 6, 8]), ([4, 6, 7], [5, 6, 7])):
         assert unmatched(rows(ours), rows(theirs)) != ([], [])
+
+
+@pytest.mark.parametrize(
+    ("fetched", "inputs"),
+    [
+        pytest.param([6, 4, 4], [4, 4, 4], id="read ahead"),
+        pytest.param([6, 4, 2], [4, 4, 4], id="read ahead to an epoch's end"),
+        pytest.param([4, 4, 4], [8, 8, 8], id="two calls of the model"),
+        pytest.param([4, 4, 4], [0, 0, 0], id="no input seen"),
+        pytest.param([0, 0, 0], [4, 4, 4], id="no loader"),
+    ],
+)
+def test_only_the_samples_that_were_trained_on_are_counted(fetched, inputs):
+    steps = [
+        SimpleNamespace(fetched=[[1]] * loaded, inputs=[[2]] * taken)
+        for loaded, taken in zip(fetched, inputs, strict=True)
+    ]
+    run = SimpleNamespace(steps=steps)
+    assert samples(run, run).detail == "the same in each update, 12 in all"
