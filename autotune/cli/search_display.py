@@ -66,7 +66,10 @@ class SearchDisplay:
     @staticmethod
     def describe(outlook: Outlook) -> str:
         outlook = for_terminal(outlook)
-        lines = [f"A step takes {format_ms(outlook.step_ms)}. {outlook.diagnosis}"]
+        step, sustained = format_ms(outlook.step_ms), format_ms(outlook.sustained_ms)
+        if sustained != step:
+            step += f", or {sustained} with its share of each epoch's restart, which trials count"
+        lines = [f"A step takes {step}. {outlook.diagnosis}"]
         whole = f"about {_about(outlook.seconds)} in all"
         lines.append(f"Plan: up to {outlook.trials} trials and their verification, {whole}, of")
         lines += [

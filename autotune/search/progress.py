@@ -12,13 +12,16 @@ from ..reports.search import HEARTBEAT_S, Baseline, Recommendation, Running, Sea
 from . import results
 from .budget import Budget
 from .exploring import Explorer
+from .objective import sustained_ms
 
 
 @dataclass
 class Outlook:
     """What a search is going to do."""
 
+    # As the diagnosis has it, and as trials do: with its share of an epoch's restart.
     step_ms: float
+    sustained_ms: float
     diagnosis: str
     values: dict[str, list[object]]
     # Keys that apply, but to no part of the step that is worth a trial for now.
@@ -39,10 +42,10 @@ class Listener(Protocol):
 
 def outlook_of(explorer: Explorer) -> Outlook:
     history, values = explorer.history, explorer.space.values
-    assert history.anchor is not None
     relevant = explorer.relevant(launches=True)
     return Outlook(
-        history.anchor.trial.step_ms or 0,
+        explorer.baseline.step_ms,
+        sustained_ms(explorer.baseline),
         explorer.baseline.verdict,
         dict(values),
         [] if history.must_change else [name for name in values if name not in relevant],
