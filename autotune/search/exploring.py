@@ -149,7 +149,14 @@ class Explorer:
         if leads and left > kept:
             explores = self.blocks.are_cheap() and self.spare_s() > 0
             config = self._proposer.within(fixed, explores)
-        return config or next(self._proposer.launches(), None)
+        owed = self._proposer.first_trials()
+        here = (each for each in owed if self.space.fixed_part(each) == fixed)
+        config = config or next(here, None) or next(self._proposer.launches(), None)
+        # Each key that the user names has a trial before the last ones go to anything else.
+        untried = self._proposer.untried()
+        if config and (left > len(untried) or config.keys() & untried):
+            return config
+        return min(owed, key=lambda each: self.space.fixed_part(each) != fixed, default=config)
 
     def _try(self, config: Config) -> None:
         history, fixed, began = self.history, self.space.fixed_part(config), self.budget.spent_s()

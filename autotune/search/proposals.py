@@ -81,6 +81,26 @@ class Proposer:
                 tried.append(fixed)
                 yield config
 
+    def untried(self) -> list[str]:
+        """The keys that the user has named, and that no trial has had so far."""
+        tried = {name for trial in self._history for name in choice_of(trial.config)}
+        named = filter(self._space.allowed, self._space.values)
+        return [name for name in named if name in self._space.named - tried]
+
+    def first_trials(self) -> list[Config]:
+        """Configs with one of those keys: added to the best, or else to what the script needs."""
+        best = self._history.best(Tier.LOSSLESS) or self._history.best()
+        assert best is not None
+        untried = self.untried()
+        choices = (
+            {**choice_of(base), name: value}
+            for base in (best.trial.config, self._baseline.environment.config)
+            for name in untried
+            for value in self._space.allowed(name)
+        )
+        # A key that means nothing beside the others is dropped from its config.
+        return [config for config in self._usable(choices) if config.keys() & untried]
+
     def is_asked_for(self, fixed: Config) -> bool:
         named = self._space.tuned | self._space.named
         return self._history.must_change or bool(named & choice_of(fixed).keys())

@@ -345,3 +345,13 @@ def test_only_a_trials_first_block_may_give_up(machine, simulate):
     simulate(knobs=["static_graph"])
     assert machine.runs.count({"static_graph": True}) > 2
     assert sum(bool(window.give_up_ms) for window in machine.windows) == 1
+
+
+@pytest.mark.parametrize("load_ms", [0.0, 200.0])
+@pytest.mark.parametrize("faster", ["precision", "accumulation_steps", "sharding", "compile"])
+def test_each_named_key_gets_a_trial_before_any_gets_a_second(machine, simulate, faster, load_ms):
+    machine.load_ms, machine.micro_batches = load_ms, 2
+    machine.compute = lambda config: 0.6 if faster in config else 1.0
+    keys = {"num_workers", "accumulation_steps", "defer_gradient_sync", "static_graph", faster}
+    trials = simulate(knobs=sorted(keys), trials=len(keys) + 1).trials
+    assert keys <= {key for trial in trials for key in trial.config}
