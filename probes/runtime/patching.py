@@ -74,6 +74,10 @@ class Patcher:
             self.on_undo(_Patch(holder, name, wrapper).undo)
         return wrapper
 
+    def set(self, owner: object, name: str, value: Any) -> None:
+        """For what is no plain function, or wraps nothing."""
+        self.on_undo(_Patch(owner, name, value).undo)
+
     def on_undo(self, callback: Callable[[], object]) -> None:
         """Have `undo` call this too: for hook handles and the like."""
         self._undo.append(callback)
