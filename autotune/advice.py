@@ -9,8 +9,9 @@ from .errors import Declined
 from .framework_fixes import put_in_framework
 from .knobs import KNOBS
 from .knobs.common.values import training_loaders
+from .knobs.dataloader.constants import OWN_ITERATOR, STATEFUL
 from .probes.records import RankRecord
-from .reports.summary import Environment, Refusal, Summary
+from .reports.summary import Environment, Finding, Refusal, Summary
 
 # What goes wrong when the script is really started with this summary's configs.
 DryRun = Callable[[Summary], Sequence[Refusal]]
@@ -33,7 +34,19 @@ def advise(
         refusals += new
     for finding in summary.findings:
         put_in_framework(finding, summary)
+        _add_loader_edit(finding)
     return summary
+
+
+def _add_loader_edit(finding: Finding) -> None:
+    """What no key may set on a subclass of DataLoader still helps, if the script sets it."""
+    for refusal in finding.declined:
+        if refusal.reason in (STATEFUL, OWN_ITERATOR):
+            edit = f"Or give the loader `{refusal.key}={refusal.value}` by hand"
+            if refusal.reason == STATEFUL:
+                edit += ", at the start of a run: its earlier checkpoints may not resume with that"
+            finding.advice = f"{finding.advice} {edit}."
+            return
 
 
 def without_a_launch(summary: Summary) -> list[Refusal]:

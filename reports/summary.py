@@ -131,6 +131,9 @@ class Loader(Struct, kw_only=True):
     pin_memory: bool = False
     # Whether the dataset or the collate function puts its batches on an accelerator.
     on_device: bool = False
+    # A subclass of DataLoader may load with an iterator of its own, and may have a `state_dict`.
+    own_iterator: bool = False
+    stateful: bool = False
     stall_ms: float = 0.0
     # The time one process takes to load one batch, and the share of it that is spent on the CPU.
     batch_ms: float | None = None

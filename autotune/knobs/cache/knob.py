@@ -45,6 +45,8 @@ class CacheDataset(Knob[Place]):
             self.decline(NO_LOADER)
         if any(loader.iterable for loader in loaders):
             self.decline(ITERABLE)
+        if any(loader.own_iterator for loader in loaders):
+            self.decline("its loader has an iterator of its own")
         return PLACES
 
     def least_warmup(self, value: Place, baseline: "Summary") -> int:

@@ -14,7 +14,7 @@ from ..common.values import (
     on_cuda,
     training_loaders,
 )
-from .constants import ITERABLE, KEYS
+from .constants import ITERABLE, KEYS, OWN_ITERATOR, STATEFUL
 
 if TYPE_CHECKING:
     from ...probes.runtime.events import Runtime
@@ -79,6 +79,10 @@ class _LoaderKnob(Knob[int]):
         # A forked worker cannot use the GPU. Workers of the script's own must be started otherwise.
         if on_device and (self.key == "pin_memory" or not all(e.num_workers for e in on_device)):
             self.decline(_ON_DEVICE)
+        if any(each.stateful for each in loaders):
+            self.decline(STATEFUL)
+        if any(each.own_iterator for each in loaders):
+            self.decline(OWN_ITERATOR)
         return loaders
 
 
