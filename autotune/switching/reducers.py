@@ -1,6 +1,5 @@
 """Builds the script's DDP wrappers anew, in place, through the knobs that are installed by then."""
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -30,9 +29,9 @@ class Reducers:
     """Build it after the knobs, to see the arguments as the script passes them."""
 
     def __init__(self, runtime: Runtime) -> None:
-        self._signature = inspect.signature(DistributedDataParallel.__init__)
         self._built: Any = WeakIdKeyDictionary()
         seams.DDP_INIT.wrap(runtime.patcher, self._building)
+        reducers.watch(runtime)
 
     def rebuild(self) -> None:
         for model, built in list(self._built.items()):
@@ -44,15 +43,16 @@ class Reducers:
             for parameter in built.trained if model.gradient_as_bucket_view else ():
                 # A gradient that is a view would keep its whole bucket alive.
                 parameter.grad = None if parameter.grad is None else parameter.grad.clone()
+            arguments = built.arguments | {"init_sync": False}
             with private.needing_gradients(built.trained):
-                DistributedDataParallel.__init__(model, **built.arguments | {"init_sync": False})
+                DistributedDataParallel.__init__(model, arguments.pop("module"), **arguments)
             built.static_graph = model.static_graph
             for name, value in kept.items():
                 object.__setattr__(model, name, value)
 
     def _building(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
-        arguments = self._signature.bind(*args, **kwargs).arguments
+        arguments = seams.DDP_SIGNATURE.bind(*args, **kwargs).arguments
         model = arguments.pop("self")
         trained = private.reduced_parameters(model)
         self._built.setdefault(model, _Built(arguments, trained, model.static_graph))

@@ -4,6 +4,7 @@ Each is patched here, once, and only while something is plugged in. A wrapper ca
 any time, whatever came after it.
 """
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 from types import FunctionType
@@ -87,6 +88,8 @@ STREAM_FETCHER_INIT = Seam(private.StreamFetcher, "__init__")
 STREAM_FETCH = Seam(private.StreamFetcher, "fetch")
 
 DDP_INIT = Seam(DistributedDataParallel, "__init__")
+# Read now, since the script may put a wrapper of its own around that method.
+DDP_SIGNATURE = inspect.signature(DistributedDataParallel.__init__)
 DDP_BUILD_REDUCER = Seam(DistributedDataParallel, "_ddp_init_helper")
 DDP_FORWARD = Seam(DistributedDataParallel, "forward")
 DDP_POST_FORWARD = Seam(DistributedDataParallel, "_post_forward")

@@ -1,5 +1,7 @@
+import pytest
+
 from autotune.knobs.ddp.knob import bucket_layout
-from support.knobs import reports, same_weights, toy_script
+from support.knobs import declined, reports, same_weights, toy_script
 
 TRAIN = """
     network = toy.Network(width=64)
@@ -30,3 +32,58 @@ def test_bucket_size_and_views_change_the_buckets_and_not_the_weights(jobs):
     assert (tuned["buckets"], tuned["storages"], tuned["static"]) == (3, 3, True)
     assert len(bucket_layout(plain["sizes"], 0.01)) == 3
     assert tuned["weights"] == same_weights(plain, within=0)
+
+
+def test_a_static_graph_is_declined_where_the_loss_bypasses_the_output(jobs):
+    script = toy_script(
+        jobs,
+        """
+        class Network(toy.Network):
+            def forward(self, points):
+                output = super().forward(points)
+                self.loss = output.square().mean()
+                return output
+
+        model = DDP(Network())
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        model(torch.randn(4, toy.FEATURES))
+        model.module.loss.backward()
+        optimizer.step()
+        """,
+    )
+    assert "would never sync" in declined(jobs, script, config={"static_graph": True})
+
+
+@pytest.mark.parametrize(
+    ("config", "finds_unused"),
+    [
+        ({"static_graph": True}, False),
+        ({"static_graph": True}, True),
+        ({"sharding": "zero3"}, False),
+        pytest.param({"sharding": "zero2"}, False, marks=pytest.mark.slow),
+    ],
+)
+def test_one_rank_may_evaluate_through_a_wrapper_that_broadcasts_buffers(
+    jobs, config, finds_unused
+):
+    script = toy_script(
+        jobs,
+        f"""
+        network = toy.Network(norm=nn.BatchNorm1d)
+        model = DDP(network, find_unused_parameters={finds_unused})
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        batches, seen = toy.epochs(toy.loader_of(toy.Points())), []
+        for step in range(5):
+            # Before the second step, plain DDP would take it amiss too.
+            if rank == 0 and step != 1:
+                with torch.no_grad():
+                    seen.append(model.eval()(torch.ones(2, toy.FEATURES)).sum().item())
+            optimizer.zero_grad()
+            toy.loss_of(model.train(), next(batches)).backward()
+            optimizer.step()
+        toy.report(network, seen=seen)
+        """,
+    )
+    plain, tuned = (reports(jobs, script, config=each)[0] for each in ({}, config))
+    assert tuned["weights"] == same_weights(plain)
+    assert tuned["seen"] == pytest.approx(plain["seen"], abs=1e-5)

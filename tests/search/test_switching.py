@@ -50,6 +50,22 @@ while True:
     print(json.dumps({"full": gc.get_stats()[2]["collections"] - before}), flush=True)
     optimizer.step()
 """
+WRAPS_DDP_AND_EVALUATES_ALONE = """
+import itertools, torch
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+own = DDP.__init__
+DDP.__init__ = lambda wrapper, network, **options: own(wrapper, network, **options)
+torch.distributed.init_process_group("gloo")
+model = DDP(torch.nn.Sequential(torch.nn.Linear(2, 64), torch.nn.BatchNorm1d(64)))
+optimizer = torch.optim.SGD(model.parameters())
+for step in itertools.count():
+    if step > 1 and torch.distributed.get_rank() == 0:
+        with torch.no_grad():
+            model(torch.randn(4, 2))
+    model(torch.randn(4, 2)).sum().backward()
+    optimizer.step()
+"""
 # With what each changes in the script's sight.
 SWITCHES = [
     ({"num_workers": 2}, {"workers", "loader"}),
@@ -121,6 +137,18 @@ def test_a_launch_can_leave_the_config_that_it_began_with(jobs):
         job.runner.stop()
         assert job.state_under(everything) == switched
         assert job.state_under({}) == own
+
+
+def test_a_new_reducer_suits_a_script_that_wraps_ddp_and_evaluates_on_one_rank(jobs):
+    script = jobs.script(WRAPS_DDP_AND_EVALUATES_ALONE)
+    runner, _ = runner_for(jobs, jobs.target(script))
+    try:
+        for config in ({}, {"bucket_cap_mb": 1}, {"static_graph": True}, {}):
+            measured = runner.measure("", config, {}, BLOCK)
+            assert measured.summary, measured.failure.as_error()
+    finally:
+        runner.stop(at_once=True)
+    assert runner.launches == 1
 
 
 @pytest.mark.slow

@@ -165,6 +165,12 @@ def has_finished_reduction(model: DistributedDataParallel) -> bool:
     return True
 
 
+def rebuild_buckets(model: DistributedDataParallel) -> None:
+    """If that is due. It is a collective."""
+    if not model._has_rebuilt_buckets and has_finished_reduction(model):
+        model._has_rebuilt_buckets = bool(model.reducer._rebuild_buckets())
+
+
 class _NoGradient(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, parameter: torch.Tensor) -> torch.Tensor:

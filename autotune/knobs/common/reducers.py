@@ -29,13 +29,24 @@ _built: Any = WeakIdKeyDictionary()
 
 
 def watch(runtime: Runtime) -> None:
-    """Note what each model's first reducer is made of."""
+    """Note what each model's first reducer is made of, and have new ones settle their buckets."""
 
     def building(original: Callable[..., None], model: DistributedDataParallel, *args: Any) -> None:
         _built.setdefault(model, _Built(*args[:3]))
         original(model, *args)
 
     seams.DDP_BUILD_REDUCER.wrap(runtime.patcher, building)
+    runtime.on_update(lambda optimizer: _settle_buckets())
+
+
+def _settle_buckets() -> None:
+    """DDP would broadcast them in its next forward pass, before it does the buffers.
+
+    A rank that evaluates alone until then is already in the buffers' broadcast.
+    """
+    for model in list(_built):
+        if not private.is_joining(model):
+            private.rebuild_buckets(model)
 
 
 def forget(model: DistributedDataParallel) -> None:

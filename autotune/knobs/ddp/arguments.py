@@ -1,10 +1,7 @@
 """Changes how the script's DistributedDataParallel is built."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
-
-from torch.nn.parallel import DistributedDataParallel
 
 from ...probes.runtime import seams
 from ...probes.runtime.events import Runtime
@@ -13,12 +10,11 @@ from ..common.values import NO_DDP
 
 
 def pass_argument(runtime: Runtime, name: str, value: Any) -> None:
-    signature = inspect.signature(DistributedDataParallel.__init__)
     built = False
 
     def building(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         nonlocal built
-        arguments = signature.bind(*args, **kwargs).arguments
+        arguments = seams.DDP_SIGNATURE.bind(*args, **kwargs).arguments
         arguments[name] = value
         if name == "bucket_cap_mb":
             arguments.pop("bucket_cap_mb_list", None)  # It would take precedence.

@@ -6,7 +6,6 @@ first pass runs as the script has it, and later ones with a reducer that holds o
 which that pass used. It searches no graph, and can always be brought to its end.
 """
 
-import inspect
 import sys
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,25 +22,28 @@ from ...probes.runtime.private import never_compiled
 from ...probes.runtime.tensors import tensors_in
 from ..common import late_sync, private, reducers
 from ..common.agreement import Agreement
-from ..common.fallback import fall_back
+from ..common.fallback import decline, fall_back
 from ..common.models import Replicas, require_by_first_update
 from ..common.values import NO_DDP
 
 _KEY = "static_graph"
 _CHANGED = "this step uses other parameters than the first did"
+_BYPASSED = (
+    "the loss does not come from what the model returns, and so a static graph would never sync "
+    "its gradients"
+)
 # How the reducer words it.
 _SYMPTOMS = ("training graph has changed", "Expected to have finished reduction", "ready only once")
 
 
 def use_static_graph(runtime: Runtime) -> None:
-    signature = inspect.signature(DistributedDataParallel.__init__)
     fixed = _FixedParameters(runtime)
     _TorchStaticGraph(runtime)
     built = False
 
     def building(original: Function, /, *args: Any, **kwargs: Any) -> None:
         nonlocal built
-        arguments = signature.bind(*args, **kwargs).arguments
+        arguments = seams.DDP_SIGNATURE.bind(*args, **kwargs).arguments
         model = arguments.pop("self")
         may_change = arguments.get("find_unused_parameters") and not arguments.get(_KEY)
         original(model, arguments.pop("module"), **arguments | {_KEY: not may_change})
@@ -162,8 +164,13 @@ class _TorchStaticGraph:
     def _optimizer(self, call: Call) -> None:
         # DDP itself notices only at the next forward pass, after a step on unsynced gradients.
         while call.label == "step" and self._reducing:
-            if not private.has_finished_reduction(self._reducing.popitem()[1]):
+            model = self._reducing.popitem()[1]
+            if not private.has_finished_reduction(model):
                 raise Declined(_KEY, _CHANGED)
+            # And this it never notices, since its first all-reduce hangs on the model's output.
+            gradients = map(private.GRAD.__get__, private.reduced_parameters(model))
+            if private.awaits_first_backward(model) and any(g is not None for g in gradients):
+                decline(_KEY, _BYPASSED)
 
     def _name_the_key(self, call: Call) -> None:
         error = None if call.returned or not self._reducing else sys.exception()

@@ -182,6 +182,8 @@ class ParameterSharder(ShardOwner[Model]):
             decline("the script goes on after an error in a pass, which leaves the ranks apart")
         if sharded.dissolved:
             decline("the script moves or casts its model, and then goes on training it")
+        # A rank that has evaluated alone meets the others' broadcast from that pass, not from this.
+        private.sync_buffers(model)
         doing = f"calls its model with gradients, in {'train' if model.training else 'eval'} mode"
         self.runtime.run(Call("comm", "barrier", model.process_group, (doing,)), self._meet)
         self.lockstep.entered_collective()

@@ -44,6 +44,13 @@ def remove_reducer(model: Any) -> None:
     model.reducer = model.logger = NoReducer()
 
 
+def sync_buffers(model: Any) -> None:
+    """Do now what the wrapper would as its next forward pass begins."""
+    if model._check_sync_bufs_pre_fwd():
+        model._sync_buffers()
+        model.require_forward_param_sync = False
+
+
 def managed_parameters(model: DistributedDataParallel) -> list[nn.Parameter]:
     """Without those that the script has told DDP to ignore."""
     return model._module_parameters
