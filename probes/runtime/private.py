@@ -22,6 +22,7 @@ from torch.utils.data._utils import fetch
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+FakeTensor = torch._subclasses.FakeTensor
 LoaderIterator = dataloader._BaseDataLoaderIter
 WorkerIterator = dataloader._MultiProcessingDataLoaderIter
 RankIterator = dataloader._SingleProcessDataLoaderIter

@@ -23,6 +23,7 @@ from ..records import Phase
 from . import private, seams
 from .events import Call, Runtime
 from .patching import Function, when_imported
+from .tensors import is_symbolic
 
 _COLLECTIVES = (
     *("all_reduce", "reduce", "broadcast", "barrier", "monitored_barrier", "gather", "scatter"),
@@ -109,10 +110,13 @@ def _forward(runtime: Runtime) -> None:
     def outermost(original: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if is_compiling() or get_ident() != runtime.thread:
             return original(*args, **kwargs)
+        if not runtime.has_updated and is_symbolic((args[1:], kwargs)):
+            return original(*args, **kwargs)
         phase: Phase = "forward" if torch.is_grad_enabled() else "inference"
         return runtime.run(Call(phase, "", args[0], args, kwargs), original)
 
     private.skip_frames(outermost.__code__)
+    private.skip_frames(is_symbolic.__code__, callees_too=True)
     build = partial(private.module_call, runtime, outermost)
     wrapper = runtime.module_patcher.wrap_directly(torch.nn.Module, "__call__", build)
     private.skip_frames(wrapper.__code__)
@@ -146,6 +150,8 @@ def _backward(runtime: Runtime) -> None:
             if not (private.in_backward() if inner else get_ident() == runtime.thread):
                 return original(*args, **kwargs)
             losses = args[0] if args else kwargs.get("tensors")
+            if not runtime.has_updated and is_symbolic(losses):
+                return original(*args, **kwargs)
             loss: Any = losses[0] if isinstance(losses, _SEQUENCES) and losses else losses
             hooked = runtime.wants_gradients_ready and isinstance(loss, torch.Tensor)
             hooks = private.hooks_of(loss) if hooked and loss.requires_grad else {}

@@ -25,6 +25,12 @@ def tensors_in(value: object, depth: int = 6) -> Iterator[torch.Tensor]:
             yield from tensors_in(child, depth - 1)
 
 
+def is_symbolic(value: object) -> bool:
+    """Whether its first tensor has a shape and no values, as in a pass that only counts FLOPs."""
+    first = next(tensors_in(value), None)
+    return first is not None and (first.is_meta or isinstance(first, private.FakeTensor))
+
+
 def leading_size(value: object) -> int | None:
     """The first dimension of the first tensor: by convention, the number of samples."""
     return next((len(tensor) for tensor in tensors_in(value) if tensor.dim()), None)

@@ -17,6 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ...probes.runtime.events import Call, Runtime, has_closure
 from ...probes.runtime.patching import Function
 from ...probes.runtime.private import never_compiled, skip_frames
+from ...probes.runtime.tensors import is_symbolic
 from . import private
 from .fallback import decline
 
@@ -81,7 +82,8 @@ def around_models(runtime: Runtime, around: Function, inside_ddp: bool = False) 
             return False
         if inside_ddp and isinstance(private.uncompiled(module), DistributedDataParallel):
             return False
-        if module not in models and next(module.parameters(), None) is not None:
+        first = None if module in models else next(module.parameters(), None)
+        if first is not None and not is_symbolic(first):
             models[module] = True
         return module in models
 
