@@ -12,6 +12,7 @@ _KINDS: dict[str, DifferenceKind] = {
     "precision": "precision",
     "ranks": "gradient sync",
     "weight change": "optimizer",
+    "weight copies": "checkpoint",
     "checkpoints": "checkpoint",
     "saved state": "checkpoint",
 }

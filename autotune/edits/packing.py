@@ -70,6 +70,7 @@ class _Run(Struct):
     start: int = 0
     unsteadied: bool = False
     dropout_sites: list[list[DropoutSite]] | None = None
+    copies_pace: float | None = None
 
 
 def pack(runs: Mapping[Key, Run]) -> bytes:
@@ -140,6 +141,7 @@ def _pack_run(key: Key, run: Run, base: Run | None) -> _Run:
         dropout=run.dropout,
         dropout_sites=run.dropout_sites,
         idle_optimizers=run.idle_optimizers,
+        copies_pace=run.copies_pace,
         checkpoints=[
             _Checkpoint(place, save.shapes, tensors(save.values, _saved(base, place)))
             for place, save in run.checkpoints.items()
@@ -186,6 +188,7 @@ def _unpack_run(run: _Run, base: Run | None) -> Run:
         checkpoints={save.place: checkpoint(save) for save in run.checkpoints},
         dropout_sites=run.dropout_sites,
         idle_optimizers=run.idle_optimizers,
+        copies_pace=run.copies_pace,
     )
 
 

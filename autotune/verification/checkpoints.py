@@ -51,6 +51,21 @@ def saved_state(reference: Run, repeat: Run, run: Run) -> Check | None:
     return Check(name=name, passed=True, detail=detail) if count else None
 
 
+def weight_copies(reference: Run, run: Run) -> Check | None:
+    """An EMA follows its weights at one pace, even where other random draws move those."""
+    name, theirs, ours = "weight copies", reference.copies_pace, run.copies_pace
+    if theirs is None or ours is None or not (theirs or ours):
+        return None
+    if abs(ours - theirs) <= SAVED * theirs:
+        return Check(name=name, passed=True, detail="follow the weights as the reference's do")
+    subject = "copy of the weights, such as an EMA,"
+    if theirs and ours:
+        detail = f"a {subject} follows them {ours / theirs:.2g} times as fast as the reference's"
+    else:
+        detail = f"a {subject} follows them in only one of the runs"
+    return Check(name=name, passed=False, detail=detail, update=len(run.steps))
+
+
 def _faults(reference: Run, run: Run, key: tuple[int, int, int]) -> Iterator[tuple[str, str]]:
     theirs, ours = reference.checkpoints[key], run.checkpoints[key]
     for path, shape in theirs.shapes.items():

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ..reports.verification import Check
 from ..reports.verification_outline import format_error
 from . import tolerances
-from .checkpoints import saved_state
+from .checkpoints import saved_state, weight_copies
 from .runs import Run, Step, Tensors, distances, ratio, sizes, total
 from .tolerances import DECISIVE, MARGIN, NEGLIGIBLE, PER_TENSOR
 
@@ -58,7 +58,7 @@ class Comparison:
         if any(total(sizes(step.buffers)) for step in self.reference.steps):
             checks.append(self._close("buffers", self._shared_buffers))
         state = saved_state(self.reference, self.repeat, self.run)
-        return [*checks, state] if state else checks
+        return [*checks, *filter(None, [weight_copies(self.reference, self.run), state])]
 
     def within_bound(self) -> list[Check]:
         return [

@@ -13,8 +13,10 @@ from .runs import Run, distances, ratio, sizes, total
 from .verdicts import Evidence
 
 PINNINGS: tuple[Draws, ...] = ("pinned", "fixed")
+# What a run keeps beside its weights.
+_STATE = {"buffers", "weight copies", "saved state"}
 # The checks that other random draws, or a flip, may excuse.
-NUMBERS = {"gradient", "unclipped gradient", "weight change", "buffers", "saved state"}
+NUMBERS = {"gradient", "unclipped gradient", "weight change", *_STATE}
 # These hold whatever the weights have become.
 _INPUTS = {"global batch", "samples", "learning rate"}
 OTHER_STARTS = (1, 2)
@@ -75,7 +77,8 @@ class Pair(abc.ABC):
         """Take out no more chance than is needed for the runs to match."""
         comparison, evidence = self.compare("natural")
         for draws in PINNINGS:
-            if not fails_only(evidence.checks, {"samples", *NUMBERS}):
+            excusable = fails_only(evidence.checks, {"samples", *NUMBERS})
+            if not excusable or fails_only(evidence.checks, {"weight copies"}):
                 break
             if matters(comparison, self.reference_run(draws)):
                 comparison, evidence = self.compare(draws)
@@ -134,6 +137,8 @@ class Pair(abc.ABC):
 
         They may excuse a difference, and so can never show that there is none.
         """
+        if fails_only(evidence.checks, _STATE):
+            return None  # The gradients match, so the draws were the same.
         redrawn = self.reference_run("redrawn")
         # With other draws a later epoch may come in another order, which is not the noise we want.
         reordered = structure.samples(pinned.reference, redrawn)

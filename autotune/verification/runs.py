@@ -76,6 +76,7 @@ class Run:
     dropout_sites: list[list[DropoutSite]] | None = None
     # Rank 0's.
     idle_optimizers: int = 0
+    copies_pace: float | None = None
     # Whether fixing the draws is known to have taken nothing but dropout out of the model.
     only_dropout: bool = False
     # Whether several ranks all had the same samples, and so have no gradients to tell apart.
@@ -119,6 +120,7 @@ def join(ranks: Sequence[Fingerprint]) -> Run:
         streams=[rank.streams for rank in ranks],
         dropout_sites=_dropout_sites(ranks),
         idle_optimizers=ranks[0].idle_optimizers,
+        copies_pace=ranks[0].copies_pace,
         only_dropout=all(rank.model_noise is False for rank in ranks),
         ranks_alike=_are_alike(ranks),
     )

@@ -29,7 +29,7 @@ _ORDER = (
         "ranks",
     ),
     *("precision", "gradient scale", "gradient", "unclipped gradient", "weight change", "buffers"),
-    *("dropout", "checkpoints", "saved state"),
+    *("dropout", "weight copies", "checkpoints", "saved state"),
 )
 _HOW: dict[Draws, str] = {
     "natural": "",

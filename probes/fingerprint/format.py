@@ -138,6 +138,8 @@ class Fingerprint:
     streams: list[Stream] = field(default_factory=list)
     # How many of the script's optimizers have not stepped in these updates.
     idle_optimizers: int = 0
+    # How far copies of the weights have moved, over how far those have: 0 without any.
+    copies_pace: float | None = None
 
 
 def keeps_sketches(update: int) -> bool:

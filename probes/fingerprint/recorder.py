@@ -32,6 +32,7 @@ from .sketch import sketch, sketch_state
 from .smoothing import smooth
 from .straggler import plant_straggler
 from .streams import Streams
+from .weight_copies import WeightCopies
 
 
 class Recorder:
@@ -48,6 +49,7 @@ class Recorder:
         if request.fixed_seeds:
             fix_seeds(runtime.patcher)
         self._parameters = Parameters()
+        self._copies = WeightCopies()
         self._fingerprint = Fingerprint()
         self._update = Update()
         self._arithmetic: set[str] = set()
@@ -102,6 +104,7 @@ class Recorder:
         fingerprint.ended, fingerprint.arithmetic = ended, sorted(self._arithmetic)
         fingerprint.streams = self._streams.describe()
         fingerprint.idle_optimizers = len(self._idle_optimizers)
+        fingerprint.copies_pace = self._copies.pace()
         if self._removed and not compilations()[0]:
             fingerprint.dropout = sorted(self._removed.dropout_rates)
             fingerprint.model_noise = self._removed.model_noise
@@ -119,6 +122,8 @@ class Recorder:
             return
         if self._request.float32:
             _turn_tf32_off()  # This late, since the script may turn it on as it starts.
+        if not self._fingerprint.first_weights:
+            self._copies.find(new)
         for weight in () if self._fingerprint.first_weights else new:
             if self._request.start:
                 shift_weight(weight, self._request.start)

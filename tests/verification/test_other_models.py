@@ -1,0 +1,87 @@
+"""Scripts that hold a model beside the one that they train."""
+
+import pytest
+
+from autotune.edits.packing import Key, pack, unpack
+from autotune.verification import verify
+from autotune.verification.runs import Run
+from support.changes import flag
+
+SCRIPT = """
+import argparse, copy, torch
+from torch._subclasses import FakeTensorMode
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--decay", type=float, default=0.999)
+parser.add_argument("--ema", default="module")
+parser.add_argument("--frozen-copy", type=int, default=0)
+parser.add_argument("--momentum", type=float, default=0.1)
+parser.add_argument("--counts-flops")
+args = parser.parse_args()
+
+def make():
+    norm = torch.nn.BatchNorm1d(16, momentum=args.momentum)
+    return torch.nn.Sequential(torch.nn.Linear(8, 16), norm, torch.nn.Linear(16, 8))
+
+torch.manual_seed(0)
+model = make()
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+frozen = args.frozen_copy and copy.deepcopy(model)
+shadows = {
+    "module": lambda: list(copy.deepcopy(model).requires_grad_(False).parameters()),
+    "list": lambda: [each.detach().clone() for each in model.parameters()],
+    "none": list,
+}[args.ema]()
+if args.counts_flops:
+    with torch.device("meta") if args.counts_flops == "meta" else FakeTensorMode():
+        make()(torch.ones(4, 8)).sum().backward()
+for points in torch.utils.data.DataLoader(torch.randn(80, 8), 8):
+    points = points.lerp(points.flip(0), torch.rand(()))
+    optimizer.zero_grad()
+    (model(points) - points).square().mean().backward()
+    optimizer.step()
+    for shadow, weight in zip(shadows, model.parameters()):
+        shadow.lerp_(weight.detach(), 1 - args.decay)
+"""
+
+
+@pytest.fixture
+def check(jobs):
+    def run(config, *flags):
+        target = jobs.target(jobs.script(SCRIPT), *flags, ranks=1)
+        return verify(target, config, jobs.new_folder(), timeout_s=240)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("change", "says"),
+    [({"decay": 0.99}, "9.9 times as fast"), ({"ema": "none"}, "in only one of the runs")],
+)
+def test_a_flag_that_changes_only_an_ema_fails(check, change, says):
+    result = check(flag(**change))
+    assert result.outcome == "different", result.verdict
+    assert says in result.verdict
+
+
+def test_it_does_not_matter_how_an_ema_is_kept_or_whether_a_frozen_copy_is(check):
+    result = check(flag(ema="list", **{"frozen-copy": 1}))
+    assert (result.outcome, result.effect) == ("same", "exact"), result.verdict
+    assert "weight copies" in [each.name for each in result.checks]
+
+
+def test_mixup_excuses_no_other_buffers_where_the_gradients_match(check):
+    result = check(flag(momentum=0.5))
+    assert result.outcome == "different", result.verdict
+    assert "the buffers are off" in result.verdict
+
+
+def test_a_record_keeps_the_pace_of_the_copies():
+    run = Run(1, {"float32"}, {}, [], [0], False, None, {}, copies_pace=0.25)
+    assert unpack(pack({Key("natural"): run}))[Key("natural")].copies_pace == 0.25
+
+
+@pytest.mark.parametrize("device", ["meta", pytest.param("fake", marks=pytest.mark.slow)])
+def test_a_pass_that_only_counts_flops_is_no_training(check, device):
+    result = check({"precision": "bf16"}, "--counts-flops", device)
+    assert result.passed, result.verdict
