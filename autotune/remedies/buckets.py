@@ -9,6 +9,8 @@ MIB = 1 << 20
 # The likeliest first.
 CAPS_MB = (25, 100, 50, 10, 5, 1, 250, 2, 0.5, 0.25, 1000)
 MOST_BUCKETS = 100
+# For a link that was not timed: up to this size an all-reduce takes its latency, whatever it sends.
+_USUAL_LINK = (LinkTiming(64 << 10, 1.0),)
 
 
 def bucket_layout(gradient_bytes: Sequence[int], cap_mb: float | None) -> list[int]:
@@ -32,6 +34,16 @@ def all_reduce_ms(timings: Sequence[LinkTiming], size: float) -> float:
         if size <= high:
             return low_ms + (high_ms - low_ms) * (size - low) / (high - low)
     return times[-1] * size / timings[-1].bytes
+
+
+def time_left(buckets: Sequence[int], sent: float, timings: Sequence[LinkTiming] = ()) -> float:
+    """The share of the all-reduces' time that is left if they send this share of their bytes."""
+    before_ms, after_ms = (
+        sum(all_reduce_ms(timings or _USUAL_LINK, share * size) for size in buckets)
+        for share in (1.0, sent)
+    )
+    # A link that is rate-limited lets a short burst through, but not one in every step.
+    return max(after_ms / before_ms, sent)
 
 
 def exposed_ms(

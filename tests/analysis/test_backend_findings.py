@@ -91,3 +91,33 @@ def test_nothing_is_hidden_where_transfers_take_the_only_cores():
 
 def test_a_healthy_job_gets_no_finding_from_its_link():
     assert kinds(with_buckets([20 * MIB], link(0.1, 0.1), transfer_ms=2)) == []
+
+
+def with_gradients(size, timings):
+    records = job(transfer_ms=60)
+    for record in records:
+        record.network, record.link = NetworkRecord("gloo", [0, 1]), timings
+        record.model.gradient_sizes_bytes = [size]
+    return summary_of(records)
+
+
+@pytest.mark.parametrize(
+    ("size", "timings", "saved_ms"),
+    [
+        (MIB, link(0, 60), 30),
+        (MIB, link(20, 40), 20),
+        (MIB, link(55, 5), 0),
+        (MIB, [], 30),
+        (16 << 10, [], 0),
+    ],
+)
+def test_compression_saves_the_time_of_bytes_and_no_latency(size, timings, saved_ms):
+    (finding,) = with_gradients(size, timings).findings
+    assert finding.config == ({"gradient_compression": "bf16"} if saved_ms else {})
+    assert finding.predicted_speedup == pytest.approx(149 / (149 - (saved_ms or 60)))
+
+
+@pytest.mark.parametrize(("size", "gain"), [(MIB, 30 / 149), (16 << 10, 0)])
+def test_a_search_expects_nothing_of_compressing_few_gradients(size, gain):
+    summary = with_gradients(size, [])
+    assert KNOBS["gradient_compression"].gain("bf16", summary) == pytest.approx(gain)

@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Iterator
 
 from ...probes.records import GRADIENT_SYNC
+from ...remedies.buckets import bucket_layout, time_left
 from ...reports.summary import Finding
 from ...reports.units import format_bytes, format_ms
 from ..alignment import Piece
@@ -17,6 +18,8 @@ from .wording import of_a_step
 _REDUNDANT_WORTH_REPORTING = 0.05
 _BOUND = 0.25
 _WORTH_REBUCKETING = 0.05
+# All-reduces that keep more of their time with half the bytes are mostly latency.
+_MOSTLY_LATENCY = 0.75
 # On CPU, casting gradients and adding halves costs about as much as a link this fast.
 _CPU_CAST_BYTES_PER_MS = 300_000
 
@@ -125,7 +128,7 @@ def _bound(job: Job, cost_ms: float) -> Finding | None:
         _propose_compression(job, finding)
     # What rounds gradients is proposed only if the exact remedy leaves the job bound.
     elif cost_ms - job.cost_ms(better.edit) >= _BOUND * job.predict(better.edit):
-        _propose_compression(job, finding, better.left)
+        _propose_compression(job, finding, better)
     return finding
 
 
@@ -138,8 +141,8 @@ def _propose_buckets(job: Job, finding: Finding, better: BetterBuckets) -> None:
     propose(job, finding, Proposal("bucket_cap_mb", better.cap_mb, advice, speedup))
 
 
-def _propose_compression(job: Job, finding: Finding, left: float = 1.0) -> None:
-    """`left` is the share of each exposed all-reduce that the finding's config leaves so far."""
+def _propose_compression(job: Job, finding: Finding, better: BetterBuckets | None = None) -> None:
+    """`better` are the buckets that the finding's config has so far."""
     model = job.model
     syncs = [piece.own_ms for piece in job.pieces("comm") if piece.label == GRADIENT_SYNC]
     if not (model and syncs) or model.parameter_dtype != "float32":
@@ -148,13 +151,19 @@ def _propose_compression(job: Job, finding: Finding, left: float = 1.0) -> None:
     on_cpu = job.records[0].device == "cpu"
     if on_cpu and size > _CPU_CAST_BYTES_PER_MS * exposed_ms:
         return
+    buckets, left = model.bucket_sizes_bytes, 1.0
+    if better:
+        buckets, left = bucket_layout(model.gradient_sizes_bytes, better.cap_mb), better.left
+    kept = time_left(buckets or [size], 0.5, job.records[0].link)
+    if kept > _MOSTLY_LATENCY:
+        return
     hidden = sum(call.hidden_ms or 0 for call in job.collectives.get(job.ranks[0], []))
     hidden_ms = min(hidden, job.typical("backward")) / max(job.gradient_syncs, 1)
 
     def halved(piece: Piece) -> float:
         if piece.label != GRADIENT_SYNC:
             return piece.own_ms
-        return max((piece.own_ms - hidden_ms) / 2, 0.0) * left
+        return max((piece.own_ms + hidden_ms) * kept - hidden_ms, 0.0) * left
 
     earlier = f"{finding.advice} " if finding.config else ""
     advice = (

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from ...remedies.buckets import time_left
 from ..base import Config, Effect, Knob, share_of
 from ..common.sources import source_of
 from ..common.values import DTYPES, check_choice, ddp_argument, ddp_setup_of
@@ -81,9 +82,12 @@ class GradientCompression(Knob[str]):
 
     def gain(self, value: str, summary: "Summary") -> float:
         in_use = summary.environment.config.get(self.key)
-        if value in DTYPES and in_use in DTYPES:
+        setup = summary.setup
+        if setup is None or (value in DTYPES and in_use in DTYPES):
             return 0.0
-        return share_of(summary, "comm_transfer") / (2 if value in DTYPES else 1)
+        buckets = setup.bucket_sizes_bytes or [sum(setup.gradient_sizes_bytes)]
+        left = time_left(buckets, 0.5 if value in DTYPES else 0.0)
+        return share_of(summary, "comm_transfer") * (1 - left)
 
     def install(self, value: str, config: Config, runtime: "Runtime") -> None:
         from .patch import compress_gradients
