@@ -12,6 +12,7 @@ from torch.utils.data import Subset
 
 from autotune.remedies.cache import CachedDataset, Uncacheable
 from autotune.remedies.cache.dataset import StaleSample
+from autotune.remedies.cache.samples import are_equal, encode
 
 SCALE = 1
 
@@ -161,3 +162,24 @@ def test_a_full_disk_only_costs_hits(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "pwritev", full)
     assert epoch(cached) == epoch(cached) == list(range(8))
     assert cached.tally.hits == 4
+
+
+class Graph:
+    def __init__(self, index, name):
+        self.store = {"x": torch.full((2,), index), "names": ["graph", name], "parent": self}
+
+
+def test_samples_that_refer_to_themselves_are_kept():
+    cached = CachedDataset(Rows(lambda self, index: Graph(index, "graph")))
+    epoch(cached)
+    sample = epoch(cached)[5]
+    assert (sample.store["parent"] is sample, sample.store["x"].tolist()) == (True, [5, 5])
+    assert cached.tally.hits == 8
+
+
+def test_samples_are_compared_by_value():
+    row, graph = [1], encode(Graph(0, "graph"))
+    assert are_equal(encode([row, row]), encode([row, [1]]))
+    assert are_equal(graph, encode(Graph(0, "GRAPH".lower())))
+    assert not are_equal(graph, encode(Graph(0, "tree")))
+    assert not are_equal(graph, encode(Graph(1, "graph")))

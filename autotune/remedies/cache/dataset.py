@@ -17,7 +17,7 @@ from torch.utils.data import Dataset, IterableDataset, Subset
 
 from ...probes.state.snapshot import Uncomparable, file_version
 from ...probes.state.watch import Watch
-from .samples import Uncacheable, decode, encode
+from .samples import Uncacheable, are_equal, canonical, decode, encode
 from .store import Where, node_store
 from .watch import Drew, watched
 
@@ -154,7 +154,7 @@ class Reader:
     def _key(self, index: Any) -> bytes | None:
         assert self._watch is not None
         try:
-            return hashlib.sha256(self._watch.snapshot.content + encode(index)).digest()[:16]
+            return hashlib.sha256(self._watch.snapshot.content + canonical(index)).digest()[:16]
         except Uncacheable:
             self.tally.refusal = Uncacheable("has indices that cannot be pickled")
             return None
@@ -185,7 +185,7 @@ class Reader:
             self._loaded.append((key, encode((files, data))))
             # A second load shows the clock, and chance in C code.
             doubts, self._doubts = self._doubts, False
-            if doubts and encode(self._dataset[index]) != data:
+            if doubts and not are_equal(encode(self._dataset[index]), data):
                 raise Uncacheable(_DIFFERS)
 
         closely = self._misses <= _CLOSE_MISSES or self._misses % _CLOSE_MISSES == 0
@@ -193,9 +193,7 @@ class Reader:
 
     def _check(self, index: Any, stored: bytes) -> Any:
         def compare(data: bytes, files: object) -> None:
-            # Another process may name a class, or order a set, in another way.
-            same = data == stored or encode(decode(data)) == encode(decode(stored))
-            if not same and not self._changed(surely=True):
+            if not are_equal(data, stored) and not self._changed(surely=True):
                 # An epoch's first hit is not served until it has been checked.
                 first = self._hits == 1
                 raise Uncacheable(_DIFFERS) if first else StaleSample(_STALE.format(index))

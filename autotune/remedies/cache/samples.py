@@ -1,4 +1,4 @@
-"""Samples as bytes. Equal samples give equal bytes, and each reading gives a copy of its own."""
+"""Samples as bytes, of which each reading gives a copy of its own."""
 
 import io
 import pickle
@@ -14,9 +14,30 @@ class Uncacheable(ValueError):
 
 
 def encode(sample: object) -> bytes:
+    return _pickled(sample, _Encoder)
+
+
+def decode(data: bytes) -> Any:
+    return pickle.loads(data)
+
+
+def canonical(value: object) -> bytes:
+    """Equal values give equal bytes, whichever of their parts are one and the same object."""
+    try:
+        return _pickled(value, _Encoder, memo=False)
+    except Uncacheable:
+        return _pickled(value, _StringsByValue)  # A value that refers to itself needs the memo.
+
+
+def are_equal(first: bytes, second: bytes) -> bool:
+    """Another load may share parts, name a class, or order a set, in another way."""
+    return first == second or canonical(decode(first)) == canonical(decode(second))
+
+
+def _pickled(sample: object, kind: type[pickle.Pickler], memo: bool = True) -> bytes:
     buffer = io.BytesIO()
-    pickler = _Encoder(buffer, protocol=5)
-    pickler.fast = True  # Without a memo, it does not matter which objects are one and the same.
+    pickler = kind(buffer, protocol=5)
+    pickler.fast = not memo
     try:
         pickler.dump(sample)
     except Uncacheable:
@@ -24,10 +45,6 @@ def encode(sample: object) -> bytes:
     except Exception as error:
         raise Uncacheable(f"returns samples that cannot be pickled ({error})") from error
     return buffer.getvalue()
-
-
-def decode(data: bytes) -> Any:
-    return pickle.loads(data)
 
 
 class _Encoder(pickle.Pickler):
@@ -42,6 +59,13 @@ class _Encoder(pickle.Pickler):
             raise Uncacheable("returns tensors that require gradients")
         # torch would pickle all of the storage that a sample is a view of.
         return _tensor, (*tensor_parts(value), type(value)), vars(value) or None, None, None, _set
+
+
+class _StringsByValue(_Encoder):
+    """Whether two equal strings are one object is up to the interpreter."""
+
+    def persistent_id(self, value: Any) -> str | None:
+        return repr(value) if type(value) in (str, bytes) else None
 
 
 def tensor_parts(tensor: torch.Tensor, copy: bool = True) -> tuple[Any, ...]:
