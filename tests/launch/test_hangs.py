@@ -157,6 +157,11 @@ def test_how_long_the_watchdog_waits(tmp_path, ranks, seconds):
     assert Job(tmp_path).after(seconds + 1, *ranks)
 
 
+def test_a_hang_says_how_its_limit_follows_from_the_variable(tmp_path):
+    hang = Job(tmp_path).after(121, WAITS | STARTING, WAITS | STARTING)
+    assert "4 times AUTOTUNE_HANG_SECONDS, which is 30" in hang.detail
+
+
 @pytest.mark.parametrize("ranks", [[WAITS, WORKS], [WAITS | STARTING, STARTING], [ENDED, ENDED]])
 def test_what_is_never_a_hang(tmp_path, ranks):
     assert not Job(tmp_path).after(9999, *ranks)

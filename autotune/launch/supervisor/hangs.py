@@ -82,9 +82,11 @@ class Watchdog:
         headline = f"the job hung: {self._sentence(blamed)}"
         if others:
             headline += f", while {self._sentence(max(others, key=len))}"
+        multiple = f"{factor} times " if factor > 1 else ""
         closing = (
-            f"No rank had shown a sign of work for {still_s:.0f} s. "
-            f"To wait longer, set {HANG_VARIABLE} above {self._patience_s:g}."
+            f"No rank had shown a sign of work for {still_s:.0f} s. The limit here is {multiple}"
+            f"{HANG_VARIABLE}, which is {self._patience_s:g}, and at least {_STEPS_OF_PATIENCE} "
+            "steps. Raise that variable to wait longer."
         )
         cause = [] if outside else [_UNEQUAL]
         return Hang(headline, "\n\n".join([*cause, self.rank_stacks(), closing]), blamed)
