@@ -40,8 +40,9 @@ for points in torch.utils.data.DataLoader(torch.randn(80, 8), 8):
     optimizer.zero_grad()
     (model(points) - points).square().mean().backward()
     optimizer.step()
-    for shadow, weight in zip(shadows, model.parameters()):
-        shadow.lerp_(weight.detach(), 1 - args.decay)
+    for index, (shadow, weight) in enumerate(zip(shadows, model.parameters())):
+        lerp = shadow.lerp if args.ema == "list" else shadow.lerp_
+        shadows[index] = lerp(weight.detach(), 1 - args.decay)
 """
 
 
