@@ -23,9 +23,11 @@ from torch.utils.data._utils import fetch
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 FakeTensor = torch._subclasses.FakeTensor
+BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 LoaderIterator = dataloader._BaseDataLoaderIter
 WorkerIterator = dataloader._MultiProcessingDataLoaderIter
 RankIterator = dataloader._SingleProcessDataLoaderIter
+_STOCK_ITERATORS = (RankIterator, WorkerIterator)
 MapFetcher, StreamFetcher = fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher
 NEXT_INDEX, MODULE_CALL, FETCH_MODULE = "_next_index", "_call_impl", fetch.__name__
 # Every profiler that is about to record goes through this method of `autograd.profiler.profile`.
@@ -194,6 +196,13 @@ def compilations() -> tuple[int, float]:
 
 def is_compiled(module: torch.nn.Module) -> bool:
     return hasattr(module, "_orig_mod") or module._compiled_call_impl is not None
+
+
+def has_own_iterator(loader: object, iterator: object = None) -> bool:
+    """Whether a subclass of DataLoader loads otherwise than torch. Some show that only in use."""
+    stock = dataloader.DataLoader._get_iterator
+    foreign = isinstance(iterator, LoaderIterator) and type(iterator) not in _STOCK_ITERATORS
+    return foreign or getattr(type(loader), "_get_iterator", stock) is not stock
 
 
 def workers_of(iterator: object) -> list[int]:

@@ -6,7 +6,7 @@ any time, whatever came after it.
 
 import inspect
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
 from types import FunctionType
 from typing import Any
 
@@ -70,6 +70,33 @@ class Seam:
         chain.builds.append(build)
         chain.link()
         patcher.on_undo(remove)
+
+
+def wrap_iterator_starts(patcher: Patcher, around: Function) -> None:
+    """Wrap `__init__` and `_reset` in each kind of loader iterator, also one that is defined later.
+
+    A subclass of DataLoader may start a pass with those, and never call `DataLoader.__iter__`.
+    """
+    base: Any = private.LoaderIterator
+
+    def wrap(kind: type) -> None:
+        for name in vars(kind).keys() & {"__init__", "_reset"}:
+            private.skip_frames(patcher.wrap(kind, name, around).__code__)
+
+    @wraps(base.__init_subclass__)
+    def defined(kind: type, /, **options: object) -> None:
+        super(base, kind).__init_subclass__(**options)
+        wrap(kind)
+
+    private.skip_frames(around.__code__)
+    for kind in _subclasses(base):
+        wrap(kind)
+    patcher.set(base, "__init_subclass__", classmethod(defined))
+
+
+def _subclasses(kind: type) -> set[type]:
+    children: list[type] = kind.__subclasses__()
+    return set(children).union(*map(_subclasses, children))
 
 
 LOADER_INIT = Seam(DataLoader, "__init__")

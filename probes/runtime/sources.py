@@ -99,8 +99,19 @@ def _data(runtime: Runtime) -> None:
         loader = reference() if reference else None
         return args[0] if loader is None else loader
 
+    starting = _observer(runtime, "data", "iter", _self)
+
+    def start(original: Function, iterator: object, /, *args: Any, **kwargs: Any) -> None:
+        def started(loader: object) -> object:
+            original(iterator, *args, **kwargs)
+            return iterator
+
+        loader = next((a for a in (*args, *kwargs.values()) if isinstance(a, DataLoader)), None)
+        (started if loader is None else starting(started))(loader)
+
     seams.ITERATOR_INIT.wrap(runtime.patcher, remember)
-    seams.LOADER_ITER.wrap_directly(runtime.patcher, _observer(runtime, "data", "iter", _self))
+    seams.LOADER_ITER.wrap_directly(runtime.patcher, starting)
+    seams.wrap_iterator_starts(runtime.patcher, start)
     fetching = _observer(runtime, "data", "next", loader_of)
     seams.ITERATOR_NEXT.wrap_directly(runtime.patcher, fetching)
 

@@ -5,7 +5,7 @@ import io
 import multiprocessing
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from ...errors import Declined
-from ...probes.runtime import seams
+from ...probes.runtime import private, seams
 from ...probes.runtime.events import Call, Runtime
 from ...probes.runtime.patching import Function
 from ...probes.state.snapshot import Uncomparable
@@ -21,7 +21,7 @@ from ...probes.state.watch import Watch
 from ..common.fallback import decline, fall_back
 from ..common.models import require_by_first_update
 from ..common.values import NO_LOADER
-from .constants import ITERABLE
+from .constants import ITERABLE, OWN_ITERATOR, STATEFUL
 from .iterable_style import StreamLoading, Unfit
 from .map_style import MapLoading
 from .tuned_loader import Settings, TunedLoader, apply
@@ -62,6 +62,7 @@ class Loading:
         self._latest_pass: _Pass | None = None
         seams.LOADER_ITER.wrap(runtime.patcher, self._starting)
         seams.ITERATOR_NEXT.wrap(runtime.patcher, self._fetching)
+        runtime.subscribe(["data"], self._using)
         runtime.subscribe(["forward"], self._forward)
         runtime.subscribe(["backward"], self._backward)
         runtime.subscribe(["inference"], self._inference)
@@ -94,7 +95,23 @@ class Loading:
         self._tuned_of[iterator] = tuned
         return iterator
 
+    def _using(self, call: Call) -> None:
+        """A subclass may begin its passes without `DataLoader.__iter__`."""
+        loader, iterator = call.subject, call.args[0]
+        if call.label != "next" or iterator in self._tuned_of or not isinstance(loader, DataLoader):
+            return
+        if refusal := self._unfit_subclass(loader, iterator):
+            self._tuned_of[iterator] = replace(TunedLoader.of(loader, {}), refusal=refusal)
+
+    def _unfit_subclass(self, loader: DataLoader[Any], iterator: object = None) -> Declined | None:
+        key = next(iter(self._wanted))
+        if hasattr(type(loader), "state_dict"):
+            return Declined(key, STATEFUL)
+        return Declined(key, OWN_ITERATOR) if private.has_own_iterator(loader, iterator) else None
+
     def _refusal(self, loader: DataLoader[Any], tuned: TunedLoader) -> Declined | None:
+        if refusal := self._unfit_subclass(loader):
+            return refusal
         workers = tuned.new["num_workers"]
         for key in ("prefetch_factor", "persistent_workers"):
             if self._wanted.get(key) and not workers:
