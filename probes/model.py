@@ -71,7 +71,7 @@ class Model(Observer):
         if parameters:
             record.parameter_dtype = dtype_name(max(parameters, key=torch.Tensor.numel).dtype)
         record.optimizers = [type(each).__name__ for each in self.training.optimizers.values()]
-        record.batch_norm = any("BatchNorm" in type(m).__name__ and m.training for m in modules)
+        record.batch_norm = any(isinstance(m, private.BatchNorm) and m.training for m in modules)
         record.convolutions = any(isinstance(m, nn.Conv2d | nn.ConvTranspose2d) for m in modules)
         record.compiled = graphs > 0 or any(map(private.is_compiled, modules))
         record.cudnn_benchmark = torch.backends.cudnn.benchmark

@@ -90,3 +90,21 @@ def test_compile_time_is_reported_apart(jobs):
     assert summary.compile_ms >= 200
     assert record.compile_ms == 0
     assert "torch.compile took" in to_markdown(summary_outline(summary, 2))
+
+
+@pytest.mark.parametrize(
+    ("name", "base", "found"),
+    [("FrozenBatchNorm", "nn.LayerNorm", False), ("Norm", "nn.BatchNorm1d", True)],
+)
+def test_batch_norm_is_known_by_its_class_and_not_by_its_name(jobs, name, base, found):
+    script = toy_script(
+        jobs,
+        f"""
+        model = toy.Network(norm=type("{name}", ({base},), {{}}))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for batch in toy.epochs(toy.loader_of(toy.Points())):
+            toy.loss_of(model, batch).backward()
+            optimizer.step()
+        """,
+    )
+    assert [record.model.batch_norm for record in jobs.records(script, ranks=1)] == [found]
