@@ -21,10 +21,15 @@ Phase = Literal[
 # These may come in its midst, and so may `zero_grad`.
 AMID_LOSS: tuple[Phase, ...] = ("gc", "comm", "inference")
 
+# What happens in more of the steps than this is part of a step: a teacher model, a tiny epoch.
+MOST_STEPS = 0.6
+
 # The label of the span from DDP's last gradient to the end of `backward`.
 GRADIENT_SYNC = "ddp_gradients"
 # The label of a garbage collection that went through all objects.
 FULL_COLLECTION = "full"
+# The label of a `torch.save` that is given a path, and not a buffer or an open file.
+SAVE_TO_PATH = "torch.save to a path"
 # Traced steps are annotated with this prefix and the phase, as in `autotune::forward`.
 ANNOTATION = "autotune::"
 # Marks the moment in the trace at which `MemoryRecord.census_bytes` was taken.
@@ -84,6 +89,9 @@ class LoaderRecord:
     pin_memory: bool = False
     # Whether the dataset or the collate function puts its batches on an accelerator.
     on_device: bool = False
+    # A subclass of DataLoader may load with an iterator of its own, and may have a `state_dict`.
+    own_iterator: bool = False
+    stateful: bool = False
     # Whether its batches went into a forward pass with gradients.
     trains: bool = False
     # Over the timed steps: batches, the time spent fetching them, and the CPU time of loading
@@ -100,6 +108,9 @@ class LoaderRecord:
     content_digests: list[list[int]] = field(default_factory=list)
     # For each of those tensors: how unlikely its values' order is, as a number of coin flips.
     content_bits: list[list[float]] = field(default_factory=list)
+    # How much of its batches went into the DDP module, and a digest of that module's first inputs.
+    ddp_share: float | None = None
+    ddp_digests: list[int] = field(default_factory=list)
     # A shuffling DistributedSampler's epoch in each pass that fed more than one batch.
     sampler_epochs: list[int] = field(default_factory=list)
 

@@ -83,14 +83,22 @@ def _never_syncs(job: Job) -> bool:
 
 def _ranks_with_the_same_samples(job: Job) -> list[int]:
     """Among DDP's replicas only: ranks that split one model between them must share samples."""
-    alike: defaultdict[object, list[int]] = defaultdict(list)
+    alike: defaultdict[object, list[RankRecord]] = defaultdict(list)
     for record in job.records:
         model = record.model
         if model and model.replicas and any(loader.trains for loader in record.loaders):
             loader = _main_loader(record)
             for signature in _signatures(loader, sampling_of(record, loader)):
-                alike[model.replicas[0], signature].append(record.rank)
-    return sorted({rank for ranks in alike.values() if len(ranks) > 1 for rank in ranks})
+                alike[model.replicas[0], signature].append(record)
+    groups = (each for each in alike.values() if len(each) > 1 and not _slice_each_batch(each))
+    return sorted({record.rank for group in groups for record in group})
+
+
+def _slice_each_batch(records: list[RankRecord]) -> bool:
+    """Their DDP modules get inputs that differ, as with augmentation, and add up to one batch."""
+    loaders = list(map(_main_loader, records))
+    differ = len({tuple(each.ddp_digests) for each in loaders}) == len(loaders)
+    return differ and round(sum(each.ddp_share or 0 for each in loaders)) == 1
 
 
 def _main_loader(record: RankRecord) -> LoaderRecord:
