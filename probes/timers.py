@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from .data import loader_label
 from .model import outermost
 from .observer import Observer
-from .records import FULL_COLLECTION, GRADIENT_SYNC, Phase, RankRecord, Step
+from .records import FULL_COLLECTION, GRADIENT_SYNC, SAVE_TO_PATH, Phase, RankRecord, Step
 from .runtime import private, seams
 from .runtime.clock import Clock, HostClock, Mark, clock_for
 from .runtime.events import Call, has_closure
@@ -55,7 +55,8 @@ class Timers(Observer):
         self.subscribe(["data"], self._fetching)
         self.subscribe(["optimizer"], self._optimizing)
         self.subscribe(["comm"], self._communicating)
-        self.subscribe(["forward", "inference", "backward", "checkpoint"], self._began)
+        self.subscribe(["forward", "inference", "backward"], self._began)
+        self.subscribe(["checkpoint"], self._saving)
         self.subscribe(TIMED, self._idling, self._ended)
         self.subscribe(["forward"], ended=self._forward_ended)
         self.subscribe(["backward"], self._backward_began)
@@ -125,6 +126,11 @@ class Timers(Observer):
 
     def _fetching(self, call: Call) -> None:
         self._log += self._mark(), ("data", loader_label(call.subject), "")
+
+    def _saving(self, call: Call) -> None:
+        target = call.args[1] if call.args[1:] else call.kwargs.get("f")
+        to_path = call.label == "torch.save" and isinstance(target, str | os.PathLike)
+        self._log += self._mark(), ("checkpoint", SAVE_TO_PATH if to_path else call.label, "")
 
     def _communicating(self, call: Call) -> None:
         self._log += self._mark(), ("comm", call.label, self._group(call.subject))

@@ -6,7 +6,7 @@ from autotune.probes.schedule import Window
 from autotune.profiling import summarize_folder
 from autotune.reports.summary import Environment
 from support.jobs import SCRIPTS
-from support.records import MIB, kinds
+from support.records import MIB, kinds, summary_of
 
 
 @pytest.fixture
@@ -67,3 +67,32 @@ def test_evaluation_on_one_rank_is_no_straggler(profile):
     assert [(each.kind, each.ranks) for each in summary.interruptions] == [("evaluation", [0])]
     assert not {"duplicate_data", "missing_set_epoch", "memory_growth"} & set(kinds(summary))
     assert all(max(rank.series_ms["forward"]) < 400 for rank in summary.ranks)
+
+
+@pytest.mark.parametrize(
+    ("target", "config"),
+    [('f="last.pt"', {"async_checkpoint": True}), ("io.BytesIO()", {})],
+    ids=["path", "memory"],
+)
+def test_a_background_write_is_proposed_only_for_a_save_that_is_given_a_path(jobs, target, config):
+    script = jobs.script(
+        f"""
+        import io, time, torch
+
+        class Slow:
+            def __reduce__(self):
+                time.sleep(0.04)
+                return int, ()
+
+        model = torch.nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in range(100):
+            time.sleep(0.02)
+            model(torch.ones(2)).backward()
+            optimizer.step()
+            if step % 2:
+                torch.save(Slow(), {target})
+        """
+    )
+    findings = summary_of(jobs.records(script, ranks=None)).findings
+    assert [each.config for each in findings if each.kind == "checkpoint_stall"] == [config]

@@ -4,7 +4,7 @@ import re
 import statistics
 from collections.abc import Iterator
 
-from ...probes.records import FULL_COLLECTION
+from ...probes.records import FULL_COLLECTION, SAVE_TO_PATH
 from ...remedies.garbage import ALIGNED_EVERY
 from ...reports.summary import Finding
 from ...reports.units import format_ms
@@ -57,7 +57,8 @@ def _checkpoints(job: Job) -> Finding | None:
     snapshot_ms = _saved_bytes(job, ranks) / _SNAPSHOT_BYTES_PER_MS
     # A save waits for the write before it, which has had the steps in between to finish.
     between_ms = every * (job.step_ms - within_ms)
-    won = 1 - min(max(snapshot_ms, save_ms - between_ms) / save_ms, 1)
+    movable_ms = statistics.fmean(_longest_rank_ms(_to_paths(pieces)) for pieces in steps)
+    won = max(min(movable_ms - snapshot_ms, between_ms) / save_ms, 0)
 
     def speedup(share: float) -> float:
         """If that share of each save is won back."""
@@ -78,7 +79,7 @@ def _checkpoints(job: Job) -> Finding | None:
         advice="Save less often, or use torch.distributed.checkpoint.async_save.",
         evidence={"save_ms": save_ms, "saves": len(steps), "every_steps": every},
     )
-    if won >= _WORTH_TRYING and _writes_with_torch_save(job, steps):
+    if won >= _WORTH_TRYING:
         advice = (
             "Write it in the background; `search --knobs async_checkpoint` tries that. Or save "
             "less often."
@@ -94,17 +95,16 @@ def _saved_bytes(job: Job, ranks: list[int]) -> int:
     return max(sizes, default=0) or 3 * sum(job.model.gradient_sizes_bytes if job.model else ())
 
 
-def _writes_with_torch_save(job: Job, steps: list[list[Piece]]) -> bool:
-    """Lightning saves into memory, and writes the file itself."""
-    labels = {piece.label for pieces in steps for piece in pieces}
-    return labels <= {"torch.save", ""} and "lightning" not in job.records[0].frameworks
+def _to_paths(pieces: list[Piece]) -> list[Piece]:
+    """The saves that `async_checkpoint` can move. Those of a trace have no label, and count."""
+    return [piece for piece in pieces if piece.label in (SAVE_TO_PATH, "")]
 
 
 def _longest_rank_ms(pieces: list[Piece]) -> float:
     totals: dict[int, float] = {}
     for piece in pieces:
         totals[piece.rank] = totals.get(piece.rank, 0.0) + piece.ms
-    return max(totals.values())
+    return max(totals.values(), default=0.0)
 
 
 def _collections(job: Job) -> Finding | None:
