@@ -4,12 +4,9 @@ import statistics
 from collections.abc import Sequence
 from typing import Literal
 
-from ..probes.records import RankRecord
+from ..probes.records import MOST_STEPS, RankRecord
 from ..reports.summary import Interruption
 from .alignment import Row
-
-# What happens in more of the steps than this is part of a step: a teacher model, a tiny epoch.
-_MOST = 0.6
 
 Kind = Literal["evaluation", "epoch_restart"]
 
@@ -25,7 +22,7 @@ def set_apart(
     for kind, test in zip(kinds, tests, strict=True):
         marked = [(row, [r.rank for r in records if test(row, r)]) for row in ordinary]
         hits = [(row, ranks) for row, ranks in marked if ranks]
-        if len(hits) <= _MOST * len(ordinary):
+        if len(hits) <= MOST_STEPS * len(ordinary):
             apart[kind] += hits
             ordinary = [row for row, ranks in marked if not ranks]
     step_ms = statistics.fmean(row.ms for row in ordinary)
@@ -35,9 +32,8 @@ def set_apart(
         "epoch_restart": [(row.ms - step_ms, ranks) for row, ranks in apart["epoch_restart"]],
     }
     # Most scripts evaluate between epochs, so that one step holds both.
-    restarts_apart = sum(any(_restarts(row, r) for r in records) for row in rows) <= _MOST * len(
-        rows
-    )
+    restarts = sum(any(_restarts(row, r) for r in records) for row in rows)
+    restarts_apart = restarts <= MOST_STEPS * len(rows)
     for row, ranks in apart["evaluation"]:
         restart_ms = 0.0
         if restarts_apart and (restarting := [r.rank for r in records if _restarts(row, r)]):

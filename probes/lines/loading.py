@@ -88,10 +88,12 @@ class WorkerSamples:
     def start(self) -> None:
         self._folder(os.getpid()).mkdir(parents=True, exist_ok=True)
 
-    def collect(self, loop: Line | None) -> list[LineRecord]:
-        """The totals of all workers. `loop` is the line that takes batches from the loader."""
+    def collect(self, loop: Line | None, left_out: set[int]) -> list[LineRecord]:
+        """The totals of the other workers. `loop` is the line that takes their batches."""
         folder, totals = self._folder(os.getpid()), dict[Key, float]()
         for path in folder.glob("*.json"):
+            if int(path.stem) in left_out:
+                continue
             for (line, stage), seconds in json.loads(path.read_text()):
                 key = nearest_to_script(line and tuple(line), loop), stage
                 totals[key] = totals.get(key, 0.0) + seconds

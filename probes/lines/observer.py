@@ -2,15 +2,19 @@
 
 import gc
 from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from threading import get_ident
 from time import perf_counter
 from types import FrameType
 
 import torch
 
+from ..data import loader_label
 from ..modules import ModuleStack
 from ..observer import Observer
-from ..records import GRADIENT_SYNC, LineRecord, Phase, RankRecord, SampledRecord
+from ..records import GRADIENT_SYNC, MOST_STEPS, LineRecord, Phase, RankRecord, SampledRecord, Step
+from ..runtime import private
 from ..runtime.events import Call
 from ..runtime.patching import Patcher
 from ..runtime.tensors import tensors_in
@@ -25,6 +29,19 @@ _Key = tuple[Phase, Line, str | None, str | None, bool]
 _Site = tuple[Phase, Line, str]
 
 
+@dataclass
+class _SampledStep:
+    seconds: dict[_Key, float] = field(default_factory=dict)
+    busy_seconds: dict[_Key, float] = field(default_factory=dict)
+    # The site, the seconds and the bytes of each call that is timed directly.
+    calls: list[tuple[_Site, float, int]] = field(default_factory=list)
+    # "inference" if it ran a model without gradients, and the label of each loader that it read.
+    uses: set[str] = field(default_factory=set)
+    workers: set[int] = field(default_factory=set)
+    # The first line that took a batch.
+    loop: Line | None = None
+
+
 class Lines(Observer):
     def attach(self) -> None:
         self._record = SampledRecord()
@@ -34,12 +51,10 @@ class Lines(Observer):
         for each in (self._sampling, self._following):
             self.runtime.patcher.on_undo(each.undo)
         self._computing_loss = False
-        self._seconds: defaultdict[_Site, float] = defaultdict(float)
-        self._calls: Counter[_Site] = Counter()
-        self._bytes: Counter[_Site] = Counter()
+        self._steps: list[_SampledStep] = []
+        self._ordinary: list[_SampledStep] = []
         self._began_s: dict[str, float] = {}
         self._files: set[str] = set()
-        self._loop: Line | None = None
         assert self.training.samples_folder is not None
         self._workers = WorkerSamples(self.training.samples_folder, self.runtime.patcher)
 
@@ -54,7 +69,10 @@ class Lines(Observer):
         if not self._modules.compiled:
             self._modules.follow(self._following)
         self._growth = Growth(models)
+        self._current = _SampledStep()
         self.subscribe(["data", "forward", "backward", "optimizer"], ended=self._ended)
+        self.subscribe(["data"], ended=self._fetched)
+        self.subscribe(["inference"], lambda call: self._current.uses.add(call.phase))
         self.subscribe(["comm"], self._communicating, self._communicated)
         self.subscribe(["backward"], self._backward)
         self._sampler = LineSampler(self._classify)
@@ -66,31 +84,31 @@ class Lines(Observer):
         self._sampling.on_undo(self._sampler.stop)
         self._sampling_began = perf_counter()
 
+    def step(self, step: Step) -> None:
+        if self._sampler and self._sampler.is_alive():
+            self._current.seconds, self._current.busy_seconds = self._sampler.take()
+            self._steps.append(self._current)
+            self._current = _SampledStep()
+
     def stop_sampling(self, steps: int) -> None:
-        assert self._sampler is not None
         seconds = perf_counter() - self._sampling_began
         self._sampling.undo()
         self.unsubscribe()
         if not steps:
             return
-        record, per_step = self._record, 1e3 / steps
-        record.steps, record.step_ms = steps, seconds * per_step
-        for key, spent in self._sampler.seconds.items():
-            phase, line, module, stage, in_torch = key
-            python_ms = 0.0 if in_torch else self._sampler.busy_seconds[key] * per_step
-            place = place_of(line, module)
-            record.lines.append(LineRecord(place, phase, spent * per_step, stage, python_ms))
-        for site, calls in self._calls.items():
-            each = LineRecord(place_of(site[1]), site[0], self._seconds[site] * per_step)
-            each.label, each.calls, each.bytes = site[2], calls / steps, self._bytes[site] / steps
-            record.lines.append(each)
+        record, self._ordinary = self._record, _without_evaluations(self._steps)
+        record.steps, record.step_ms = steps, seconds * 1e3 / steps
+        record.lines = [*_sampled_lines(self._ordinary), *_timed_lines(self._ordinary)]
         record.growing = self._growth.records(steps, self._files)
 
     def close(self) -> None:
         if self._sampler:
             self._following.undo()
             self._record.modules = self._modules.records
-            self._record.worker_lines = self._workers.collect(self._loop)
+            loop = next((each.loop for each in self._ordinary if each.loop), None)
+            workers = self.training.workers.union(*(each.workers for each in self._steps))
+            others = workers.difference(*(each.workers for each in self._ordinary))
+            self._record.worker_lines = self._workers.collect(loop, others)
 
     def report(self, record: RankRecord) -> None:
         record.sampled = self._record
@@ -113,15 +131,20 @@ class Lines(Observer):
         module = self._modules.innermost() if phase == "forward" else None
         return phase, line, module, stage, origin == "torch"
 
+    def _fetched(self, call: Call) -> None:
+        step = self._current
+        step.loop = step.loop or current_line()
+        step.uses.add(loader_label(call.subject))
+        if call.label == "next":
+            step.workers.update(private.workers_of(call.args[0]))
+
     def _ended(self, call: Call) -> None:
-        if call.phase == "data":
-            self._loop = self._loop or current_line()
         if call.label != "zero_grad":
             self._computing_loss = call.phase == "forward"
 
     def _backward(self, call: Call) -> None:
         if line := current_line():
-            self._calls["comm", line, GRADIENT_SYNC] += 1
+            self._current.calls.append((("comm", line, GRADIENT_SYNC), 0.0, 0))
 
     def _communicating(self, call: Call) -> None:
         self._began_s["comm"] = perf_counter()
@@ -143,7 +166,35 @@ class Lines(Observer):
     def _add(self, phase: Phase, label: str, size: int) -> float:
         seconds = perf_counter() - self._began_s[phase]
         if line := current_line():
-            self._seconds[phase, line, label] += seconds
-            self._calls[phase, line, label] += 1
-            self._bytes[phase, line, label] += size
+            self._current.calls.append(((phase, line, label), seconds, size))
         return seconds
+
+
+def _without_evaluations(steps: list[_SampledStep]) -> list[_SampledStep]:
+    """As in the budget, which the lines divide. A teacher model is part of every step."""
+    counts = Counter(use for step in steps for use in step.uses)
+    rare = {use for use, count in counts.items() if count <= MOST_STEPS * len(steps)}
+    return [step for step in steps if not ("inference" in step.uses and step.uses & rare)] or steps
+
+
+def _sampled_lines(steps: list[_SampledStep]) -> Iterable[LineRecord]:
+    lines: dict[_Key, LineRecord] = {}
+    for step in steps:
+        for key, seconds in step.seconds.items():
+            phase, line, module, stage, in_torch = key
+            if key not in lines:
+                lines[key] = LineRecord(place_of(line, module), phase, 0.0, stage)
+            lines[key].ms += seconds * 1e3 / len(steps)
+            if not in_torch:
+                lines[key].python_ms += step.busy_seconds.get(key, 0.0) * 1e3 / len(steps)
+    return lines.values()
+
+
+def _timed_lines(steps: list[_SampledStep]) -> Iterator[LineRecord]:
+    by_site: defaultdict[_Site, list[tuple[float, int]]] = defaultdict(list)
+    for site, seconds, size in (call for step in steps for call in step.calls):
+        by_site[site].append((seconds, size))
+    for (phase, line, label), calls in by_site.items():
+        seconds, sent = (sum(column) / len(steps) for column in zip(*calls, strict=True))
+        count = len(calls) / len(steps)
+        yield LineRecord(place_of(line), phase, seconds * 1e3, label=label, calls=count, bytes=sent)

@@ -27,10 +27,18 @@ def _origin(file: str, module: str) -> Origin:
     if package == "torch":
         return "torch"
     if not (package == _OURS or is_installed(file) or _PACKAGE_FOLDERS & {*file.split(os.sep)}):
-        return "script"
+        return "plumbing" if _is_generated(file) else "script"
     if module.startswith(_LOOPS):
         return "loop"
     return "plumbing" if package in _PLUMBING or file.startswith("<") else "library"
+
+
+def _is_generated(file: str) -> bool:
+    """Libraries write code into the temporary folder. A project there is on the import path."""
+    temp = os.path.abspath(os.environ.get("TMPDIR") or "/tmp") + os.sep
+    roots = (os.path.abspath(each) + os.sep for each in (os.curdir, *sys.path))
+    projects = tuple(each for each in roots if each.startswith(temp))
+    return file.startswith(temp) and not file.startswith(projects)
 
 
 def module_of(frame: FrameType) -> str:

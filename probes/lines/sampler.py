@@ -34,6 +34,12 @@ class LineSampler(threading.Thread, Generic[Key]):
         self._stopped.set()
         self.join()
 
+    def take(self) -> tuple[dict[Key, float], dict[Key, float]]:
+        """`seconds` and `busy_seconds`, which start again. Read them once it has stopped."""
+        taken = self.seconds, self.busy_seconds
+        self.seconds, self.busy_seconds = defaultdict(float), defaultdict(float)
+        return taken
+
     def run(self) -> None:
         interval = sys.getswitchinterval()
         sys.setswitchinterval(min(interval, _SWITCH_INTERVAL_S))

@@ -170,3 +170,66 @@ def test_ordinary_layers_get_no_false_finding_and_compute_what_they_always_do(jo
     assert not {"hot_spot", "padding_waste", "dense_gradient", "memory_growth"} & {*kinds(summary)}
     assert (summary.padding_share > 0.7, summary.flops_per_step) == (True, None)
     assert not [note for note in summary.notes if "failed" in note]
+
+
+def summary_by_line(jobs, source):
+    window = Window(warmup=3, steps=9, sampled_steps=6)
+    outcome = jobs.launch(jobs.script(source), window=window, ranks=None)
+    assert outcome.failure is None, outcome.failure.as_error()
+    return summarize_folder(outcome.folder, Environment())
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_evaluation_is_not_among_the_lines_of_a_step(jobs, workers):
+    summary = summary_by_line(
+        jobs,
+        f"""
+        import time, torch
+        from torch.utils.data import DataLoader
+
+        def load(rows):
+            time.sleep(0.02)  # training
+            return torch.stack(rows)
+
+        def load_held_out(rows):
+            time.sleep(0.1)  # evaluating
+            return torch.stack(rows)
+
+        held_out = DataLoader(torch.ones(1, 2), collate_fn=load_held_out, num_workers={workers})
+        model, teacher = torch.nn.Linear(2, 1), torch.nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step, x in enumerate(DataLoader(torch.ones(99, 2), collate_fn=load)):
+            with torch.no_grad():
+                target = teacher(x)
+            (model(x) - target).backward()
+            optimizer.step()
+            if step % 3 == 0:
+                with torch.no_grad():
+                    for x in held_out:
+                        model(x)
+        """,
+    )
+    assert summary.hot_spots[0].code.endswith("# training")
+    assert not [each for each in summary.hot_spots if each.code.endswith("# evaluating")]
+    where = [summary.hot_spots[0].where]
+    assert finding(summary, "dataloader_stall").where == where == [summary.loading[0].where]
+
+
+def test_code_that_is_generated_into_a_temporary_file_is_charged_to_its_caller(jobs):
+    summary = summary_by_line(
+        jobs,
+        """
+        import runpy, tempfile, torch
+
+        with tempfile.NamedTemporaryFile("w", suffix=".py", buffering=1) as file:
+            file.write("import time\\ndef generated(): time.sleep(0.01)\\n")
+            generated = runpy.run_path(file.name)["generated"]
+        model = torch.nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        while True:
+            generated()
+            model(torch.ones(2)).backward()
+            optimizer.step()
+        """,
+    )
+    assert summary.hot_spots[0].code == "generated()"
