@@ -82,6 +82,8 @@ def describe_loaders(job: Job, record: RankRecord) -> list[Loader]:
             persistent_workers=load.loader.persistent_workers,
             pin_memory=load.loader.pin_memory,
             on_device=load.loader.on_device,
+            own_iterator=load.loader.own_iterator,
+            stateful=load.loader.stateful,
             stall_ms=load.stall_ms,
             batch_ms=load.load_ms / load.batches if load.load_ms and load.batches else None,
             cpu_share=load.cpu_share,
