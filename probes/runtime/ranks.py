@@ -34,7 +34,8 @@ class Peers:
         self.before_stop: Callable[[], object] = lambda: None
         if distributed():
             self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
-            self.backend = str(dist.get_backend())
+            named = str(dist.get_backend())
+            self.backend = dist.get_backend_config() if named == dist.Backend.UNDEFINED else named
             self._store = own_keys(namespace, private.default_store())
         else:
             self.rank = int(os.environ.get("RANK", 0))

@@ -121,6 +121,39 @@ def test_small_collectives_are_counted_at_their_line_and_are_no_gradient_sync(pr
     assert "communication_bound" not in kinds(summary)
 
 
+@pytest.mark.parametrize(
+    ("seed", "each_step", "errors"),
+    [
+        ("0", "pass", ["unsynced_ranks"]),
+        ("dist.get_rank()", "pass", ["unsynced_ranks"]),
+        ("dist.get_rank()", "dist.all_reduce(output.detach())", []),
+    ],
+    ids=["one model twice", "two models", "two parts of a model"],
+)
+def test_ranks_with_neither_ddp_nor_a_sampler_are_unsynced(jobs, seed, each_step, errors):
+    script = jobs.script(
+        f"""
+        import torch, torch.distributed as dist
+
+        dist.init_process_group()
+        torch.manual_seed(0)
+        loader = torch.utils.data.DataLoader(torch.randn(256, 64), 2)
+        torch.manual_seed({seed})
+        model = torch.nn.Linear(64, 64)
+        optimizer = torch.optim.SGD(model.parameters())
+        for batch in loader:
+            output = model(batch)
+            {each_step}
+            output.sum().backward()
+            optimizer.step()
+        """
+    )
+    outcome = jobs.launch(script, window=Window(warmup=3, steps=4, sampled_steps=4))
+    summary = summarize_folder(outcome.folder, Environment())
+    assert [each.kind for each in summary.findings if each.severity == "error"] == errors
+    assert "gloo" in summary.environment.backend
+
+
 @pytest.mark.parametrize(("faults", "errors"), [("stream", ["duplicate_data"]), ("repeats", [])])
 def test_augmented_duplicates_are_an_error_unless_the_sampler_means_them(profile, faults, errors):
     findings = profile(faults, ranks=2, steps=4).findings

@@ -1,7 +1,7 @@
 """`duplicate_data`, `missing_set_epoch` and `unsynced_ranks`: another model is being trained."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from ...probes.records import LoaderRecord, RankRecord, SamplingRecord
 from ...reports.summary import Finding
@@ -37,18 +37,21 @@ def find(job: Job) -> Iterator[Finding]:
             evidence={"identical_ranks": len(ranks)},
         )
     if _never_syncs(job):
+        shares_out = _shares_out(job)
+        data = "share out the data" if shares_out else "all read the whole dataset"
+        sampler = "" if shares_out else " Give the DataLoader a DistributedSampler."
         yield Finding(
             kind="unsynced_ranks",
             severity="error",
             ranks=job.ranks,
             message=(
-                "The ranks share out the data and exchange no gradients, so each trains a model "
-                "of its own, and their weights differ."
+                f"The ranks {data} and exchange no gradients, so each trains a model of its own."
             ),
             where=[line.where for line in [job.lines.costliest("forward")] if line],
             advice=(
                 "Wrap the model in DistributedDataParallel, and call the wrapper, not its "
-                "`.module`. If the script averages the weights now and then, this is as intended."
+                f"`.module`.{sampler} If the script averages the weights now and then, or trains "
+                "an ensemble, this is as intended."
             ),
             edit="model = torch.nn.parallel.DistributedDataParallel(model)",
             evidence={"updates_seen": job.records[0].warmup_steps + len(job.all_rows)},
@@ -69,7 +72,10 @@ def find(job: Job) -> Iterator[Finding]:
 def _never_syncs(job: Job) -> bool:
     records, model = job.records, job.model
     digests = [record.weights_digest for record in records]
-    if not model or len(set(digests)) < 2 or None in digests or job.gradient_syncs:
+    if not model or len(records) < 2 or None in digests or job.gradient_syncs:
+        return False
+    # Equal weights from other samples show a sync that we do not see.
+    if len(set(digests)) == 1 and not _load_the_same(records):
         return False
     alike = all(
         r.model and r.model.gradient_sizes_bytes == model.gradient_sizes_bytes for r in records
@@ -77,8 +83,17 @@ def _never_syncs(job: Job) -> bool:
     if not alike or model.parallelism not in ("none", "ddp") or not records[0].sampled.steps:
         return False
     sent = sum(each.bytes for each in records[0].sampled.lines if each.label != "ddp_buffers")
-    shares_out = any(each.kind == "distributed" or each.knows_rank for each in records[0].sampling)
-    return shares_out and sent < _METRICS * sum(model.gradient_sizes_bytes)
+    # Ranks that split one model between them read the same data too, and may send little.
+    return sent < _METRICS * sum(model.gradient_sizes_bytes) if _shares_out(job) else not sent
+
+
+def _shares_out(job: Job) -> bool:
+    return any(each.kind == "distributed" or each.knows_rank for each in job.records[0].sampling)
+
+
+def _load_the_same(records: Sequence[RankRecord]) -> bool:
+    first, *others = ([e.content_digests for e in r.loaders if e.trains] for r in records)
+    return bool(first) and all(each == first for each in others)
 
 
 def _ranks_with_the_same_samples(job: Job) -> list[int]:
