@@ -43,7 +43,8 @@ if args.torchscript == "early":
 optimizer = torch.optim.SGD(model.parameters(), lr=args.lr)
 if args.torchscript == "late":
     model = torch.jit.script(nn.Sequential(*model))
-for _ in range(20):
+# Enough to be timed after the longest warm-up.
+for _ in range(48):
     with torch.autocast("cpu", torch.bfloat16, enabled=args.autocast):
         assert torch.is_autocast_enabled("cpu") or not args.needs_autocast
         loss = nn.functional.cross_entropy(model(torch.randn(4, 16, 8, 8)), torch.arange(4))
