@@ -34,10 +34,18 @@ def test_bucket_size_and_views_change_the_buckets_and_not_the_weights(jobs):
     assert tuned["weights"] == same_weights(plain, within=0)
 
 
-def test_a_static_graph_is_declined_where_the_loss_bypasses_the_output(jobs):
+@pytest.mark.parametrize(
+    "update",
+    [
+        "backward(); optimizer.step()",
+        "optimizer.step(backward)",
+        "other.step(); backward(); optimizer.step()",
+    ],
+)
+def test_a_static_graph_is_declined_where_the_loss_bypasses_the_output(jobs, update):
     script = toy_script(
         jobs,
-        """
+        f"""
         class Network(toy.Network):
             def forward(self, points):
                 output = super().forward(points)
@@ -46,9 +54,10 @@ def test_a_static_graph_is_declined_where_the_loss_bypasses_the_output(jobs):
 
         model = DDP(Network())
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        other = torch.optim.SGD(nn.Linear(2, 2).parameters())
         model(torch.randn(4, toy.FEATURES))
-        model.module.loss.backward()
-        optimizer.step()
+        backward = lambda: model.module.loss.backward()
+        {update}
         """,
     )
     assert "would never sync" in declined(jobs, script, config={"static_graph": True})
@@ -87,3 +96,28 @@ def test_one_rank_may_evaluate_through_a_wrapper_that_broadcasts_buffers(
     plain, tuned = (reports(jobs, script, config=each)[0] for each in ({}, config))
     assert tuned["weights"] == same_weights(plain)
     assert tuned["seen"] == pytest.approx(plain["seen"], abs=1e-5)
+
+
+@pytest.mark.parametrize("finds_unused", [False, True])
+def test_a_static_graph_ignores_old_gradients_and_one_ranks_own_optimizer(jobs, finds_unused):
+    script = toy_script(
+        jobs,
+        f"""
+        network, probe = toy.Network(), nn.Linear(toy.CLASSES, 1)
+        network(torch.ones(2, toy.FEATURES)).sum().backward()
+        model = DDP(network, find_unused_parameters={finds_unused})
+        optimizer, own = (torch.optim.SGD(each.parameters(), 0.1) for each in (model, probe))
+        for step in range(4):
+            output = model(torch.randn(4, toy.FEATURES))
+            if rank == 0:
+                probe(output.detach()).sum().backward()
+                own.step()
+            optimizer.zero_grad()
+            output.square().mean().backward()
+            optimizer.step()
+            dist.all_reduce(output.detach())
+        toy.report(network)
+        """,
+    )
+    plain, tuned = (reports(jobs, script, config=c)[0] for c in ({}, {"static_graph": True}))
+    assert tuned["weights"] == same_weights(plain)

@@ -165,9 +165,15 @@ def has_finished_reduction(model: DistributedDataParallel) -> bool:
     return True
 
 
+def will_rebuild_buckets(model: DistributedDataParallel) -> bool:
+    """Under `join`, the ranks that have run out of data do so in an order of their own."""
+    fixed = model.static_graph or not model.find_unused_parameters
+    return fixed and not (model._has_rebuilt_buckets or is_joining(model))
+
+
 def rebuild_buckets(model: DistributedDataParallel) -> None:
     """If that is due. It is a collective."""
-    if not model._has_rebuilt_buckets and has_finished_reduction(model):
+    if has_finished_reduction(model):
         model._has_rebuilt_buckets = bool(model.reducer._rebuild_buckets())
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,8 +10,8 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ...probes.runtime import seams
-from ...probes.runtime.events import Runtime
+from ...probes.runtime import seams, tensors
+from ...probes.runtime.events import Call, Runtime
 from ...probes.runtime.private import has_comm_hook
 from . import private
 
@@ -36,17 +37,24 @@ def watch(runtime: Runtime) -> None:
         original(model, *args)
 
     seams.DDP_BUILD_REDUCER.wrap(runtime.patcher, building)
-    runtime.on_update(lambda optimizer: _settle_buckets())
+    # A subscriber of its own for each runtime, since one that closes takes out all that are equal.
+    runtime.subscribe(["optimizer"], ended=partial(_settle_buckets))
 
 
-def _settle_buckets() -> None:
+def _settle_buckets(call: Call) -> None:
     """DDP would broadcast them in its next forward pass, before it does the buffers.
 
     A rank that evaluates alone until then is already in the buffers' broadcast.
     """
-    for model in list(_built):
-        if not private.is_joining(model):
+    for model in list(_built) if call.label == "step" and call.returned else ():
+        # Only of the model's own optimizer is it known that all ranks step it at the same point.
+        if private.will_rebuild_buckets(model) and is_trained_by(model, call.subject):
             private.rebuild_buckets(model)
+
+
+def is_trained_by(model: DistributedDataParallel, optimizer: object) -> bool:
+    trained = set(map(id, tensors.parameters_of(optimizer)))
+    return any(id(each) in trained for each in model.parameters())
 
 
 def forget(model: DistributedDataParallel) -> None:

@@ -9,6 +9,7 @@ which that pass used. It searches no graph, and can always be brought to its end
 import sys
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -23,7 +24,7 @@ from ...probes.runtime.tensors import tensors_in
 from ..common import late_sync, private, reducers
 from ..common.agreement import Agreement
 from ..common.fallback import decline, fall_back
-from ..common.models import Replicas, require_by_first_update
+from ..common.models import Replicas, may_check, require_by_first_update
 from ..common.values import NO_DDP
 
 _KEY = "static_graph"
@@ -143,12 +144,17 @@ class _TorchStaticGraph:
         self._replicas = Replicas()
         self._forced: list[DistributedDataParallel] = []
         self._reducing: dict[int, DistributedDataParallel] = {}
+        # Those that have been called, and have yet to show that they sync.
+        self._unproven: WeakSet[DistributedDataParallel] = WeakSet()
         runtime.subscribe(["forward"], self._forward, self._forward_ended)
         runtime.subscribe(["backward"], ended=self._name_the_key)
         runtime.subscribe(["optimizer"], self._optimizer)
+        runtime.subscribe(["optimizer"], self._require_sync, self._require_sync)
 
     def _forward(self, call: Call) -> None:
         for model in self._replicas.within(call.subject):
+            if private.awaits_first_backward(model):
+                self._unproven.add(model)
             # The first backward pass must sync. Averaging a part of the sum early changes nothing.
             if private.awaits_first_backward(model) and not model.require_backward_grad_sync:
                 model.require_backward_grad_sync = True
@@ -164,13 +170,17 @@ class _TorchStaticGraph:
     def _optimizer(self, call: Call) -> None:
         # DDP itself notices only at the next forward pass, after a step on unsynced gradients.
         while call.label == "step" and self._reducing:
-            model = self._reducing.popitem()[1]
-            if not private.has_finished_reduction(model):
+            if not private.has_finished_reduction(self._reducing.popitem()[1]):
                 raise Declined(_KEY, _CHANGED)
-            # And this it never notices, since its first all-reduce hangs on the model's output.
-            gradients = map(private.GRAD.__get__, private.reduced_parameters(model))
-            if private.awaits_first_backward(model) and any(g is not None for g in gradients):
-                decline(_KEY, _BYPASSED)
+
+    def _require_sync(self, call: Call) -> None:
+        """DDP never notices this, since its first all-reduce hangs on the model's output."""
+        for model in list(self._unproven) if may_check(call) else ():
+            if reducers.is_trained_by(model, call.subject):
+                self._unproven.remove(model)
+                gradients = map(private.GRAD.__get__, private.reduced_parameters(model))
+                if private.awaits_first_backward(model) and any(g is not None for g in gradients):
+                    decline(_KEY, _BYPASSED)
 
     def _name_the_key(self, call: Call) -> None:
         error = None if call.returned or not self._reducing else sys.exception()
