@@ -127,8 +127,9 @@ def test_small_collectives_are_counted_at_their_line_and_are_no_gradient_sync(pr
         ("0", "pass", ["unsynced_ranks"]),
         ("dist.get_rank()", "pass", ["unsynced_ranks"]),
         ("dist.get_rank()", "dist.all_reduce(output.detach())", []),
+        ("dist.get_rank()", "pass_on(output.detach(), 1 - dist.get_rank()).wait()", []),
     ],
-    ids=["one model twice", "two models", "two parts of a model"],
+    ids=["one model twice", "two models", "two parts of a model", "a pipeline"],
 )
 def test_ranks_with_neither_ddp_nor_a_sampler_are_unsynced(jobs, seed, each_step, errors):
     script = jobs.script(
@@ -136,6 +137,7 @@ def test_ranks_with_neither_ddp_nor_a_sampler_are_unsynced(jobs, seed, each_step
         import torch, torch.distributed as dist
 
         dist.init_process_group()
+        pass_on = dist.irecv if dist.get_rank() else dist.isend
         torch.manual_seed(0)
         loader = torch.utils.data.DataLoader(torch.randn(256, 64), 2)
         torch.manual_seed({seed})

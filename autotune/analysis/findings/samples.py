@@ -83,8 +83,12 @@ def _never_syncs(job: Job) -> bool:
     if not alike or model.parallelism not in ("none", "ddp") or not records[0].sampled.steps:
         return False
     sent = sum(each.bytes for each in records[0].sampled.lines if each.label != "ddp_buffers")
-    # Ranks that split one model between them read the same data too, and may send little.
-    return sent < _METRICS * sum(model.gradient_sizes_bytes) if _shares_out(job) else not sent
+    if _shares_out(job):
+        return sent < _METRICS * sum(model.gradient_sizes_bytes)
+    # Ranks that split one model between them read the same data too, and may send little, in ways
+    # that only a trace shows.
+    traced = (each.name for own in job.collectives.values() for each in own)
+    return bool(job.traces) and not sent and all(name == "barrier" for name in traced)
 
 
 def _shares_out(job: Job) -> bool:
@@ -93,7 +97,7 @@ def _shares_out(job: Job) -> bool:
 
 def _load_the_same(records: Sequence[RankRecord]) -> bool:
     first, *others = ([e.content_digests for e in r.loaders if e.trains] for r in records)
-    return bool(first) and all(each == first for each in others)
+    return any(map(any, first)) and all(each == first for each in others)
 
 
 def _ranks_with_the_same_samples(job: Job) -> list[int]:
