@@ -57,7 +57,9 @@ class WeightCopies:
                 tensor = copy.holder[copy.key]
             except LookupError:
                 continue
-            if not (_is_plain(tensor) and tensor.shape == copy.weight.shape):
+            if not (
+                _is_plain(tensor) and _is_plain(copy.weight) and tensor.shape == copy.weight.shape
+            ):
                 continue
             # One that stays as it was, such as a reference model, may come or go.
             if moved := math.dist(_values(tensor), copy.first):
@@ -78,8 +80,13 @@ def _is_plain(value: Any) -> TypeGuard[torch.Tensor]:
     """Reading a subclass may start a collective."""
     if type(value) not in (torch.Tensor, torch.nn.Parameter):
         return False
-    dense = value.layout == torch.strided and not value.is_nested
-    return dense and value.is_floating_point() and not is_symbolic(value)
+    if value.is_nested or not value.is_floating_point() or is_symbolic(value):
+        return False
+    try:
+        # FSDP frees the storage of what it has gathered, and leaves the tensor.
+        return bool(value.untyped_storage().nbytes() >= value.nbytes)
+    except RuntimeError:
+        return False  # It has none, as a sparse tensor or one inside `torch.func`.
 
 
 def _values(tensor: torch.Tensor) -> Values:

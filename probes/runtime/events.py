@@ -277,6 +277,7 @@ def _discard(callbacks: list[Any], callback: object) -> None:
 
 
 private.skip_frames(_Scope.__getattr__.__code__)
+private.skip_frames(vars(Runtime)["has_updated"].fget.__code__)
 private.skip_frames(Runtime.run.__code__)
 private.skip_frames(Runtime.run_inner.__code__)
 private.skip_frames(Runtime._end_inner.__code__, callees_too=True)

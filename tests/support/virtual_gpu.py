@@ -18,7 +18,7 @@ import torch._dynamo  # It remembers Tensor's attributes as they are when it is 
 
 from autotune.probes import bandwidth, machine
 from autotune.probes.fingerprint import sketch
-from autotune.probes.runtime import clock, cuda
+from autotune.probes.runtime import clock, cuda, private
 from autotune.remedies import recompute
 
 GIB = 1 << 30
@@ -138,6 +138,8 @@ class VirtualGpu:
             (cuda, "has_context", self.contexts.__contains__),
             (clock.HostClock, "mark", staticmethod(self.queue.now)),
             *((module, "torch", _TorchOnHost()) for module in (bandwidth, recompute, sketch)),
+            # Fake tensors stand for real ones here.
+            (private, "FakeTensor", ()),
             # The scheduler's figures are in real time.
             (machine, "scheduled_ms", lambda *arguments: None),
             # For torch's own `fork_rng` and `autocast`.

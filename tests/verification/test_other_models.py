@@ -1,8 +1,10 @@
 """Scripts that hold a model beside the one that they train."""
 
 import pytest
+import torch
 
 from autotune.edits.packing import Key, pack, unpack
+from autotune.probes.fingerprint.weight_copies import WeightCopies
 from autotune.verification import verify
 from autotune.verification.runs import Run
 from support.changes import flag
@@ -75,6 +77,18 @@ def test_mixup_excuses_no_other_buffers_where_the_gradients_match(check):
     result = check(flag(momentum=0.5))
     assert result.outcome == "different", result.verdict
     assert "the buffers are off" in result.verdict
+
+
+def test_a_tensor_without_values_is_passed_over():
+    weight = torch.nn.Parameter(torch.randn(4, 4))
+    shadows, copies = [weight.detach().clone(), torch.ones(4, 4)], WeightCopies()
+    shadows.append(shadows[0].to_sparse())
+    shadows[1].untyped_storage().resize_(0)
+    copies.find([weight])
+    shadows.pop(1)
+    weight.data += 1
+    shadows[0] += 0.25
+    assert copies.pace() == pytest.approx(0.25)
 
 
 def test_a_record_keeps_the_pace_of_the_copies():
