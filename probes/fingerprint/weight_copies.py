@@ -44,6 +44,8 @@ class WeightCopies:
                 first = _values(each)
                 if (each.shape, first) in by_values:
                     found[id(each)] = each, by_values[each.shape, first], first
+        if not found:
+            return  # Asking for the referrers of nothing would walk the heap again.
         for holder in gc.get_referrers(*(tensor for tensor, _, _ in found.values())):
             for key, value in _entries(holder):
                 if id(value) in found:

@@ -15,10 +15,10 @@ from torch.utils import _pytree
 from torch.utils.data import DataLoader, _utils
 
 from ...probes.runtime.patching import Function
+from ...probes.runtime.private import BatchNorm as BatchNorm
 from ...probes.runtime.private import MapFetcher, RankIterator, WorkerIterator
 from ...remedies.private import version_of as version_of
 
-BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 flatten = _pytree.tree_flatten
 unflatten = _pytree.tree_unflatten
 GRAD: Any = vars(torch._C.TensorBase)["grad"]

@@ -155,10 +155,10 @@ class _TorchStaticGraph:
         for model in self._replicas.within(call.subject):
             if private.awaits_first_backward(model):
                 self._unproven.add(model)
-            # The first backward pass must sync. Averaging a part of the sum early changes nothing.
-            if private.awaits_first_backward(model) and not model.require_backward_grad_sync:
-                model.require_backward_grad_sync = True
-                self._forced.append(model)
+                # That pass must sync. Averaging a part of the sum early changes nothing.
+                if not model.require_backward_grad_sync:
+                    model.require_backward_grad_sync = True
+                    self._forced.append(model)
             if model.static_graph:
                 self._reducing[id(model)] = model
 
