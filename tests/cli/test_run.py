@@ -147,8 +147,13 @@ def test_a_command_that_trains_with_the_config_confirms_it(tmp_path, seen):
     assert ("autotune: the config is applied" not in stderr.splitlines()) == seen
 
 
-def test_ranks_give_gloo_time_to_finish_at_exit_also_with_an_empty_config(tmp_path):
+def test_ranks_give_gloo_time_to_finish_after_the_last_exit_handler(tmp_path):
     (tmp_path / "config.yaml").write_text("{}\n")
-    noted = "import time\ntime.sleep = lambda s, sleep=time.sleep: print('slept', s) or sleep(s)\n"
-    (tmp_path / "trains.py").write_text(noted + textwrap.dedent(TRAINS))
-    assert cli(*RUN, "--nproc-per-node", 1, "trains.py").stdout.split()[-2:] == ["slept", "0.2"]
+    noted = """
+    import atexit, time, torch
+    time.sleep = lambda s, sleep=time.sleep: print("slept", s) or sleep(s)
+    atexit.register(print, "handler")
+    """
+    (tmp_path / "trains.py").write_text(textwrap.dedent(noted + TRAINS))
+    printed = cli(*RUN, "--nproc-per-node", 1, "trains.py").stdout.split()
+    assert printed[-3:] == ["handler", "slept", "0.2"]

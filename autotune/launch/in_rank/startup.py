@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from ...probes.runtime.events import Runtime
     from ...probes.runtime.ranks import Peers
 
-# A gloo thread that is still freeing the last backward pass's all-reduce when Python shuts down
+# A gloo thread that is still freeing the tensors of the last collective when Python shuts down
 # aborts the rank. That race is torch's, but a finished run must not look as if we had broken it.
 _EXIT_PAUSE_S = 0.2
 
@@ -80,14 +80,14 @@ def start() -> Lineage:
         runtime = new_runtime()
         with_torch.on_undo(runtime.close)
         lineage.follow(runtime)
+        if real_run:
+            _pause_at_exit(runtime)
         if folder and (plan.window or plan.fingerprint):
             from .measuring import Measuring
 
             Measuring(plan, folder, runtime, flags, functools.partial(_log_as_rank, folder))
         elif plan.config:
             knobs.install(plan.config, runtime)
-        if real_run:
-            _at_first_update(runtime, _pause_at_exit)
         if plan.config and real_run:
             _at_first_update(runtime, functools.partial(_confirm, folder))
         if plan.watch:
@@ -141,11 +141,22 @@ def _at_first_update(runtime: "Runtime", callback: Callable[[], object]) -> None
     scope.on_update(updated)
 
 
-def _pause_at_exit() -> None:
+def _pause_at_exit(runtime: "Runtime") -> None:
+    """Call before the knobs come: exit handlers run last to first, and some run collectives."""
     from ...probes.runtime.ranks import distributed
 
-    if distributed():
-        atexit.register(time.sleep, _EXIT_PAUSE_S)
+    has_peers = False
+
+    def updated() -> None:
+        nonlocal has_peers
+        has_peers = distributed()
+
+    def pause() -> None:
+        if has_peers:
+            time.sleep(_EXIT_PAUSE_S)
+
+    _at_first_update(runtime, updated)
+    atexit.register(pause)
 
 
 def _confirm(folder: Path | None) -> None:
