@@ -57,7 +57,7 @@ def exact_changes(verifier, runs):
         fresh = verifier(TAGGER, f"{flags} --seed {run}", ranks, 5)
         for name, config in EXACT.items():
             result = fresh.check(config)
-            if result.passed and result.effect == "exact":
+            if result.passed and result.effect == ("recounted" if config == MERGED else "exact"):
                 passes[name, setting] += 1
                 error = next(check.error for check in result.checks if check.name == "gradient")
                 worst[name, setting] = max(worst[name, setting], error)

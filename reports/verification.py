@@ -7,7 +7,7 @@ from msgspec import Struct
 SCHEMA = 1
 
 # From the mildest: the same gradients up to rounding; the same distribution with other random
-# draws; each epoch's samples in another order; other batch flags; less precise arithmetic.
+# draws; each epoch's samples in another order; other micro-batches; less precise arithmetic.
 Effect = Literal["exact", "resampled", "reordered", "recounted", "lossy"]
 NEED_CONSENT: tuple[Effect, ...] = ("lossy", "reordered", "recounted")
 
@@ -75,6 +75,8 @@ class Verification(Struct, kw_only=True):
     to_the_end: bool = False
     # True if a stream's workers differ so that its samples may come in another order.
     reorders: bool = False
+    # True if it passed with other micro-batches, which may come to matter after these updates.
+    recounts: bool = False
     checks: list[Check] = []
     # For a run that failed: the traceback, or the end of its log.
     detail: str | None = None

@@ -27,6 +27,15 @@ def lowers_precision(config: Config) -> bool:
     return "precision" in lossy_part(config)
 
 
+def recounts(config: Config, reference: Config) -> bool:
+    """Whether the config trades the script's batch flags otherwise than the reference does."""
+    ours, theirs = (
+        {k.key: c[k.key] for k in knobs.used_by(c) if k.effect(c[k.key], c) == "recounted"}
+        for c in (config, reference)
+    )
+    return ours != theirs
+
+
 def without_lossy_keys(config: Config) -> dict[str, Any]:
     return _valid_part(config, [key for key in config if key not in lossy_part(config)])
 

@@ -81,6 +81,8 @@ class Run:
     only_dropout: bool = False
     # Whether several ranks all had the same samples, and so have no gradients to tell apart.
     ranks_alike: bool = False
+    # By update, on rank 0. A record does not keep them.
+    backward_passes: list[int] = field(default_factory=list)
 
     @property
     def autocasts(self) -> bool:
@@ -123,6 +125,7 @@ def join(ranks: Sequence[Fingerprint]) -> Run:
         copies_pace=ranks[0].copies_pace,
         only_dropout=all(rank.model_noise is False for rank in ranks),
         ranks_alike=_are_alike(ranks),
+        backward_passes=[update.backward_passes for update in ranks[0].updates],
     )
 
 

@@ -13,6 +13,7 @@ from ..reports.record import Steadying
 from ..reports.units import format_config, format_count, format_list
 from ..reports.verification import Check, Effect, Verification
 from ..reports.verification_outline import format_error
+from . import parts
 from .runs import Run
 from .tolerances import rounding
 
@@ -65,7 +66,7 @@ def compared(blank: Verification, evidence: Evidence) -> Verification:
         verdict = f"{_subject(blank)} does not train the same model: {when}{failed.detail}.{how}"
     else:
         verdict = _same(evidence, {check.name: check for check in checks})
-    return replace(
+    result = replace(
         blank,
         passed=not failed,
         outcome="different" if failed else "same",
@@ -76,6 +77,21 @@ def compared(blank: Verification, evidence: Evidence) -> Verification:
         to_the_end=run.ended,
         checks=checks,
     )
+    if blank.record and result.passed and parts.recounts(blank.config, blank.reference):
+        return recounted(result)
+    return result
+
+
+def recounted(result: Verification) -> Verification:
+    """For a pass with other micro-batches, whatever class its updates have met."""
+    note = (
+        "The config is recounted: it changes the micro-batches, which may matter only after these "
+        "updates. They show nothing of a later schedule that counts batches, or of a loss term "
+        "that compares a micro-batch's samples and is still zero."
+    )
+    effects: list[Effect] = ["recounted", result.effect]
+    effect = max(effects, key=get_args(Effect).index)
+    return replace(result, effect=effect, recounts=True, verdict=f"{result.verdict} {note}")
 
 
 def _subject(blank: Verification) -> str:

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from .. import knobs
 from ..knobs.base import Config
 from ..launch.supervisor.launcher import Launcher
@@ -217,6 +219,19 @@ class Verifier(ConfigChecker):
     def target(self) -> Target:
         """With the ranks that a bare script turned out to want."""
         return self._launcher.target
+
+    def check(self, config: Config) -> Verification:
+        """Unlike a search, this has no profile to tell whether other micro-batches may matter."""
+        result = super().check(config)
+        return verdicts.recounted(result) if result.recounts else result
+
+    def _judge(self, blank: Verification) -> Verification:
+        result, runs, config = super()._judge(blank), self._runs, blank.config
+        recounts = parts.recounts(config, runs.reference)
+        if "script_args" in config:
+            reference, run = runs.reference_run("natural"), runs.config_run(config, "natural")
+            recounts |= reference.backward_passes != run.backward_passes
+        return replace(result, recounts=recounts and result.passed)
 
     def fall_back(self, config: Config) -> None:
         """If the reference runs out of memory, take the least-changed config that does not."""

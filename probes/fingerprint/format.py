@@ -98,6 +98,7 @@ class Update:
     # The numbers in the optimizers' parameter groups.
     settings: dict[str, list[float]] = field(default_factory=dict)
     finite_loss: bool = True
+    backward_passes: int = 0
     # On entry to clipping or the optimizer. `weights` is empty if the sketches were not kept.
     gradients: Sketches = field(default_factory=dict)
     # As `backward` left them, where that differs.

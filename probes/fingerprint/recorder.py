@@ -144,6 +144,7 @@ class Recorder:
         if cuda.is_capturing():
             self._raw = {}
         elif call.returned:
+            self._update.backward_passes += 1
             losses = tensors_in(call.subject)
             self._update.finite_loss &= all(bool(loss.isfinite().all()) for loss in losses)
             self._raw = _gradients(self._parameters.weights())

@@ -36,7 +36,7 @@ def test_a_wrong_change_fails_and_is_named(verifier, wrong):
 
 @pytest.mark.parametrize("config", cases(EXACT))
 def test_an_exact_change_passes(verifier, config):
-    assert_passes(verifier().check(config), "exact")
+    assert_passes(verifier().check(config), "recounted" if config == MERGED else "exact")
 
 
 @slow
@@ -47,7 +47,7 @@ def test_an_exact_change_passes(verifier, config):
 def test_an_exact_change_passes_where_sums_round_otherwise(verifier, name, flags, ranks):
     result = verifier(flags, ranks=ranks).check(EXACT[name])
 
-    assert_passes(result, "exact")
+    assert_passes(result, "recounted" if EXACT[name] == MERGED else "exact")
     assert result.world_size == ranks
 
 
@@ -64,7 +64,7 @@ def test_the_verdict_says_what_was_compared_and_no_more(verifier):
 
     assert result.updates == 5
     assert result.verdict.startswith("Over 5 updates the samples, global batch and learning rate")
-    assert result.verdict.endswith("This says nothing of final accuracy.")
+    assert "This says nothing of final accuracy." in result.verdict
     assert not result.to_the_end
     assert named(result, "global batch").detail.startswith("16 samples")
     assert named(result, "ranks").detail == "all hold the same weights"
@@ -116,13 +116,13 @@ def test_a_crash_after_the_last_update_is_not_a_pass(verifier):
 def test_a_long_run_is_compared_to_its_last_update(verifier):
     result = verifier("--steps 45 --save model.pt", updates=1000).check(MERGED)
 
-    assert_passes(result, "exact")
+    assert_passes(result, "recounted")
     assert named(result, "gradient").through == result.updates == 45
 
 
 @slow
 def test_a_loader_that_is_read_ahead_has_the_same_samples(verifier):
-    assert_passes(verifier("--read-ahead").check(MERGED), "exact")
+    assert_passes(verifier("--read-ahead").check(MERGED), "recounted")
 
 
 def test_a_declined_key_is_reported_as_such(verifier):
@@ -195,7 +195,7 @@ class TestResampled:
 
         result = noisy.check({**MERGED, "num_workers": 1})
 
-        assert_passes(result, "resampled")
+        assert_passes(result, "recounted")
         assert named(result, "gradient").error < 1e-5
         assert "the model's own noise fixed" in result.verdict
         assert failed(noisy.check({**MERGED, **flag(average="tokens")}))[0] == "gradient"
