@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from support.knobs import FOLDER, fallen_back, reports, toy_script
+from support.knobs import FOLDER, declined, fallen_back, reports, toy_script
 
 PERSISTENT = {"num_workers": 2, "persistent_workers": True}
 
@@ -111,3 +111,53 @@ def test_without_the_scripts_workers_a_change_late_in_an_epoch_is_found(jobs, ea
     _, said = fallen_back(jobs, script, config={"num_workers": 0}, ranks=1)
     assert "`num_workers`" in said
     assert "later batches may differ" in said
+
+
+def seeding(statement):
+    return f"""
+        class Data:
+            def __len__(self):
+                return 12
+            def __getitem__(self, index):
+                {statement}
+                return random.random() + np.random.rand() + torch.rand(()).item()
+    """
+
+
+@pytest.mark.parametrize("seed", ["np.random.seed", "random.seed", "torch.manual_seed"])
+def test_a_dataset_that_seeds_at_its_first_index_gets_no_workers(jobs, seed):
+    script = epochs_of(jobs, seeding(f"if index == 0: {seed}(1)"))
+    message = declined(jobs, script, config={"num_workers": 2}, ranks=1)
+    assert "Data seeds a global random generator" in message
+
+
+def test_a_dataset_that_seeds_later_keeps_the_samples_that_follow(jobs):
+    dataset = seeding("if index == 6: random.seed(1), np.random.seed(1), torch.manual_seed(1)")
+    script = epochs_of(jobs, dataset)
+    (found,), said = fallen_back(jobs, script, config={"num_workers": 2}, ranks=1)
+    assert "seeds a global random generator" in said
+    assert found["values"][6:] == reports(jobs, script, ranks=1)[0]["values"][6:]
+
+
+@pytest.mark.parametrize("workers", [0, 3])
+def test_a_dataset_that_seeds_at_one_index_keeps_its_own_workers(jobs, workers):
+    script = epochs_of(jobs, seeding("if index == 0: np.random.seed(1)"), "num_workers=2")
+    command = {"config": {"num_workers": workers}, "ranks": 1}
+    said = declined(jobs, script, **command) if workers else fallen_back(jobs, script, **command)[1]
+    assert "seeds a global random generator" in said
+
+
+@pytest.mark.parametrize(
+    ("statement", "loader"),
+    [
+        ("np.random.seed(index)", ""),
+        ("random.seed(random.getrandbits(32))", ""),
+        ("if index == 0: s = np.random.get_state(); np.random.seed(1); np.random.set_state(s)", ""),
+        ("if not vars(self): np.random.seed(os.getpid()); self.seeded = True", "num_workers=1"),
+    ],
+    ids=["by index", "from a draw", "restored", "once a worker"],
+)
+def test_seeding_that_no_other_batch_depends_on_takes_workers(jobs, statement, loader):
+    script = epochs_of(jobs, seeding(statement), loader)
+    (log,) = jobs.train(script, config={"num_workers": 2}, ranks=1)
+    assert "`num_workers`" not in log

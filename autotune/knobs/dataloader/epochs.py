@@ -1,5 +1,7 @@
 """Follows each pass whose workers are not the script's own, and ends it if that comes to matter."""
 
+import functools
+import operator
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,9 +13,15 @@ from ...probes.runtime.patching import Function, Patcher
 from ...probes.runtime.private import NEXT_INDEX
 from ...probes.state.watch import Watch
 from ..common import private
+from .seed_watch import SeedWatch
 from .worker_watch import COMPARE, Report, WorkerWatch
 
 CHANGES_ITSELF = "changes itself as it loads, and each worker has a copy of its own"
+SEEDS = (
+    "seeds a global random generator in some batches and draws from it in others, whose samples "
+    "then depend on the number of workers"
+)
+_REST_MAY_DIFFER = ", so the rest of this epoch may differ"
 CHANGED_BY_SCRIPT = "was changed by the script in the middle of an epoch"
 CHANGED_IN_RANK = (
     "changed before its iterator had ended, which the script's own workers would not have seen or "
@@ -44,9 +52,14 @@ class Pass:
     # Whether the dataset is new or was changed since the last pass. Its first batch may then open
     # a file, or fill a cache.
     fresh: bool = False
+    # Of the batches that the rank loads in place of the script's own workers.
+    seeds: SeedWatch = field(default_factory=SeedWatch)
 
     def compare_in_rank(self, surely: bool) -> None:
         """In a pass that does without the script's own workers."""
+        if not self.ended and self.seeds.seeded & self.seeds.drawn:
+            self.ended = True
+            self.give_up(SEEDS + _REST_MAY_DIFFER, 0, True)
         if self.ended or not (self.watch and self.watch.changed(surely, handles=False)):
             return
         if not (self.fresh and self.handed_out == 1):
@@ -57,6 +70,9 @@ class Pass:
 class Passes:
     def __init__(self, patcher: Patcher) -> None:
         self._passes: WeakKeyDictionary[object, Pass] = WeakKeyDictionary()
+        # The pass whose batch the rank is about to load.
+        self._in_rank: Pass | None = None
+        seams.MAP_FETCH.wrap(patcher, self._loading)
         seams.ITERATOR_NEXT_INDEX.wrap(patcher, self._ordering)
         seams.WORKERS_NEXT_DATA.wrap(patcher, self._from_workers)
         seams.RANK_NEXT_DATA.wrap(patcher, self._from_the_rank)
@@ -77,14 +93,25 @@ class Passes:
         current = self._passes.get(iterator)
         if current is None:
             return original(iterator)
+        self._in_rank = current
         try:
             batch = original(iterator)
         except StopIteration:
             current.compare_in_rank(surely=True)
             raise
+        finally:
+            self._in_rank = None
         current.handed_out += 1
         current.compare_in_rank(surely=current.handed_out <= 2)
         return batch
+
+    def _loading(self, original: Function, fetcher: object, indices: object) -> Any:
+        """Without the sampler, which runs in the rank in any case and may seed as it likes."""
+        current, self._in_rank = self._in_rank, None
+        if current is None:
+            return original(fetcher, indices)
+        with current.seeds.loading():
+            return original(fetcher, indices)
 
     def _from_workers(self, original: Function, iterator: object) -> Any:
         current = self._passes.get(iterator)
@@ -109,9 +136,12 @@ class Passes:
 
     def _must_end(self, iterator: object, current: Pass) -> bool:
         first, last = not current.handed_out, not current.ordered
+        rest = _REST_MAY_DIFFER if current.own_workers else ""
         if self._workers_changed(iterator, current):
-            rest = ", so the rest of this epoch may differ" if current.own_workers else ""
             current.give_up(CHANGES_ITSELF + rest, _unchecked_batches(current), True)
+            return True
+        if _of_any_worker(current, Report.SEEDED) & _of_any_worker(current, Report.DRAWN):
+            current.give_up(SEEDS + rest, 0, True)
             return True
         # A sampler may change the dataset as it starts. Later, only added workers miss a change.
         watch = current.watch if first or not current.own_workers else None
@@ -125,7 +155,7 @@ class Passes:
         workers = current.workers
         assert workers is not None
         if not current.handed_out and not any(current.loaded_before):
-            if workers.read(Report.OPENED)[0]:
+            if workers.read(Report.OPENED)[0] or workers.read(Report.SEEDED)[0]:
                 # Only what every worker does once, whatever its batch, is no part of the data.
                 sent = len(current.ordered) + 1
                 private.wait_for_workers(iterator, lambda: sum(workers.read(Report.LOADED)) >= sent)
@@ -145,6 +175,11 @@ def has_changed(iterator: object, workers: WorkerWatch) -> bool:
     # What differs between workers may come from their seeds, which new ones would draw anew.
     seeded = len(set(copies)) > 1 or (len(copies) == 1 and copies[0])
     return bool(seeded or any(workers.read(Report.CHANGED) + workers.read(Report.ASKED)))
+
+
+def _of_any_worker(current: Pass, report: Report) -> int:
+    assert current.workers is not None
+    return functools.reduce(operator.or_, current.workers.read(report))
 
 
 def _unchecked_batches(current: Pass) -> int:

@@ -15,6 +15,7 @@ from ...probes.state.snapshot import Uncomparable
 from ...probes.state.watch import Watch
 from ..common import private
 from .reseeding import Reseeding
+from .seed_watch import SeedWatch
 
 # Sent in place of a batch's indices, it has a worker compare now.
 COMPARE = "autotune: compare"
@@ -37,6 +38,9 @@ class Report(IntEnum):
     FIRST_BATCH = 5
     # The digest of the dataset after its first batch, or 0 if it is as the worker got it.
     COPY = 6
+    # As in `SeedWatch`.
+    SEEDED = 7
+    DRAWN = 8
 
 
 class WorkerWatch:
@@ -63,7 +67,7 @@ class WorkerWatch:
 
     def _start(self, worker: int, is_stream: bool) -> None:
         self._watch = self._new_watch()
-        self._received = self._content()
+        self._received, self._seeds = self._content(), SeedWatch()
         if self._reseeding:
             self._reseeding(self._watch.snapshot.generators if self._watch else [])
         if is_stream:
@@ -103,9 +107,12 @@ class WorkerWatch:
         if isinstance(indices, str) and indices == COMPARE:
             return self._compare(loaded, surely=True)
         try:
-            batch = original(fetcher, indices)
+            with self._seeds.loading():
+                batch = original(fetcher, indices)
             if not loaded:
                 self._after_first_batch(lambda: original(fetcher, indices))
+            self._write(Report.SEEDED, self._seeds.seeded)
+            self._write(Report.DRAWN, self._seeds.drawn)
             self._compare(loaded + 1, surely=loaded < 2 and bool(self._get(Report.OPENED)))
             return batch
         finally:
@@ -114,7 +121,10 @@ class WorkerWatch:
     def _after_first_batch(self, load_again: Callable[[], object]) -> None:
         if self._changed(surely=True):
             self._write(Report.OPENED, 1)
-            load_again()
+            if not self._reseeding:
+                self._seeds = SeedWatch()  # The script's own workers may each seed themselves once.
+            with self._seeds.loading():
+                load_again()
         self._write(Report.COPY, self._content() * (self._content() != self._received))
         private.on_reading_worker_info("seed", self._asked)
         Patcher().wrap(torch, "initial_seed", self._initial_seed)
