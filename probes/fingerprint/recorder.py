@@ -122,7 +122,8 @@ class Recorder:
             return
         if self._request.float32:
             _turn_tf32_off()  # This late, since the script may turn it on as it starts.
-        if not self._fingerprint.first_weights:
+        # Only rank 0's copies are compared.
+        if new and not self._fingerprint.first_weights and Peers("fingerprint").rank == 0:
             self._copies.find(new)
         for weight in () if self._fingerprint.first_weights else new:
             if self._request.start:
@@ -250,6 +251,7 @@ class Recorder:
         update.fetched, update.inputs = self._samples.take()
         update.weights = _sketches(self._parameters.weights())
         updates.append(update)
+        self._copies.updated(len(updates), self._parameters.weights().values())
         if self._sites and self._fingerprint.dropout_sites is not None:
             sites = self._sites.take()
             self._fingerprint.dropout_sites.append(sites if keeps_sketches(len(updates)) else [])

@@ -11,6 +11,10 @@ import torch
 from ..runtime.tensors import is_symbolic, spread_values
 
 _VALUES = 256
+# A copy lies within this share of its weight's spread. Another draw of the weight lies at 1.4.
+_NEAR = 0.5
+# With fewer values, another tensor may come that near by chance.
+_FEWEST_NEAR = 16
 Values = tuple[float, ...]
 
 
@@ -20,7 +24,30 @@ class _Copy:
     holder: dict[Any, Any] | list[Any]
     key: Any
     weight: torch.Tensor
+    # As they were when the copy was found.
     first: Values
+    weight_first: Values
+    is_late: bool
+
+    def tensor(self) -> torch.Tensor | None:
+        try:
+            tensor = self.holder[self.key]
+        except LookupError:
+            return None
+        is_readable = _is_plain(tensor) and _is_plain(self.weight)
+        return tensor if is_readable and tensor.shape == self.weight.shape else None
+
+    def moved(self) -> float:
+        tensor = self.tensor()
+        return 0.0 if tensor is None else math.dist(_values(tensor), self.first)
+
+
+@dataclass
+class _Weight:
+    tensor: torch.Tensor
+    values: Values
+    # How far from them a copy may lie, as one in another precision or from a checkpoint does.
+    reach: float
 
 
 class WeightCopies:
@@ -28,47 +55,62 @@ class WeightCopies:
         self._copies: list[_Copy] = []
         self._is_known = False
 
-    def find(self, weights: Iterable[torch.Tensor]) -> None:
-        """Before these weights are trained. A copy is known by its values."""
+    def updated(self, count: int, weights: Iterable[torch.Tensor]) -> None:
+        """Look for copies that were made since, once for each doubling of the run."""
+        if self._is_known and count > 1 and count.bit_count() == 1:
+            # Or else each snapshot that the script has dropped would be kept in memory.
+            self._copies = [each for each in self._copies if not each.is_late or each.moved()]
+            self.find(weights, is_late=True)
+
+    def find(self, weights: Iterable[torch.Tensor], is_late: bool = False) -> None:
+        """First before these weights are trained. A copy is known by its values."""
         trained = [each for each in weights if _is_plain(each) and each.requires_grad]
-        by_values = {(each.shape, _values(each)): each for each in trained if each.dim() > 1}
-        # Many a tensor holds only zeros, or ones.
-        by_values = {key: each for key, each in by_values.items() if len(set(key[1])) > 1}
-        if not by_values:
+        by_shape = _by_shape(trained)
+        if not by_shape:
             return
         self._is_known = True
-        shapes, own = {shape for shape, _ in by_values}, {each.data_ptr() for each in trained}
+        followed = (copy.tensor() for copy in self._copies)
+        known = {each.data_ptr() for each in (*trained, *followed) if each is not None}
         found = {}
         for each in filter(_is_plain, gc.get_objects()):
-            if each.shape in shapes and each.data_ptr() not in own:
-                first = _values(each)
-                if (each.shape, first) in by_values:
-                    found[id(each)] = each, by_values[each.shape, first], first
+            if each.shape in by_shape and each.data_ptr() not in known:
+                values = _values(each)
+                weight = min(by_shape[each.shape], key=lambda w: math.dist(w.values, values))
+                # One that is computed in each step, as by `weight_norm`, would drown out an EMA.
+                reach = weight.reach if each.grad_fn is None else 0.0
+                if math.dist(weight.values, values) <= reach:
+                    found[id(each)] = each, weight, values
         if not found:
             return  # Asking for the referrers of nothing would walk the heap again.
         for holder in gc.get_referrers(*(tensor for tensor, _, _ in found.values())):
             for key, value in _entries(holder):
                 if id(value) in found:
-                    self._copies.append(_Copy(holder, key, *found[id(value)][1:]))
+                    _, weight, values = found[id(value)]
+                    copy = _Copy(holder, key, weight.tensor, values, weight.values, is_late)
+                    self._copies.append(copy)
 
     def pace(self) -> float | None:
         """How far they have moved, over how far their weights have. None for sharded weights."""
         own, weights = {}, {}
         for copy in self._copies:
-            try:
-                tensor = copy.holder[copy.key]
-            except LookupError:
-                continue
-            if not (
-                _is_plain(tensor) and _is_plain(copy.weight) and tensor.shape == copy.weight.shape
-            ):
-                continue
             # One that stays as it was, such as a reference model, may come or go.
-            if moved := math.dist(_values(tensor), copy.first):
-                own[tensor.data_ptr()] = moved
-                weights[tensor.data_ptr()] = math.dist(_values(copy.weight), copy.first)
+            if (tensor := copy.tensor()) is not None and copy.moved():
+                own[tensor.data_ptr()] = copy.moved()
+                weights[tensor.data_ptr()] = math.dist(_values(copy.weight), copy.weight_first)
         pace = math.hypot(*own.values()) / (math.hypot(*weights.values()) or math.inf)
         return pace if self._is_known and math.isfinite(pace) else None
+
+
+def _by_shape(weights: Iterable[torch.Tensor]) -> dict[torch.Size, list[_Weight]]:
+    found: dict[torch.Size, list[_Weight]] = {}
+    for each in weights:
+        values = _values(each) if each.dim() > 1 else ()
+        # Many a tensor holds only zeros, or ones.
+        if len(set(values)) > 1:
+            spread = math.dist(values, [sum(values) / len(values)] * len(values))
+            reach = _NEAR * spread if len(values) >= _FEWEST_NEAR else 0.0
+            found.setdefault(each.shape, []).append(_Weight(each, values, reach))
+    return found
 
 
 def _entries(holder: object) -> Iterator[tuple[Any, Any]]:

@@ -1,5 +1,7 @@
 """Scripts that hold a model beside the one that they train."""
 
+import weakref
+
 import pytest
 import torch
 
@@ -33,6 +35,10 @@ shadows = {
     "module": lambda: list(copy.deepcopy(model).requires_grad_(False).parameters()),
     "list": lambda: [each.detach().clone() for each in model.parameters()],
     "none": list,
+    "late": list,
+    "bf16": lambda: [each.detach().bfloat16() for each in model.parameters()],
+    # As from a checkpoint, in which it lags behind the weights.
+    "loaded": lambda: [each.detach() + 0.02 * each.detach().flip(0) for each in model.parameters()],
 }[args.ema]()
 if args.counts_flops:
     with torch.device("meta") if args.counts_flops == "meta" else FakeTensorMode():
@@ -42,9 +48,11 @@ for points in torch.utils.data.DataLoader(torch.randn(80, 8), 8):
     optimizer.zero_grad()
     (model(points) - points).square().mean().backward()
     optimizer.step()
+    if args.ema == "late" and not shadows:
+        shadows = [each.detach().clone() for each in model.parameters()]
     for index, (shadow, weight) in enumerate(zip(shadows, model.parameters())):
         lerp = shadow.lerp if args.ema == "list" else shadow.lerp_
-        shadows[index] = lerp(weight.detach(), 1 - args.decay)
+        shadows[index] = lerp(weight.detach().to(shadow), 1 - args.decay)
 """
 
 
@@ -65,6 +73,13 @@ def test_a_flag_that_changes_only_an_ema_fails(check, change, says):
     result = check(flag(**change))
     assert result.outcome == "different", result.verdict
     assert says in result.verdict
+
+
+@pytest.mark.parametrize("ema", ["bf16", "late", "loaded"])
+def test_an_ema_need_not_equal_the_first_weights(check, ema):
+    result = check(flag(decay=0.5), "--ema", ema, "--decay", "0.9")
+    assert result.outcome == "different", result.verdict
+    assert "such as an EMA" in result.verdict
 
 
 def test_it_does_not_matter_how_an_ema_is_kept_or_whether_a_frozen_copy_is(check):
@@ -89,6 +104,27 @@ def test_a_tensor_without_values_is_passed_over():
     weight.data += 1
     shadows[0] += 0.25
     assert copies.pace() == pytest.approx(0.25)
+
+
+def test_a_weight_that_is_computed_in_each_step_hides_no_ema():
+    weight = torch.nn.Parameter(torch.randn(8, 8))
+    held, copies = {"ema": weight.detach().clone(), "computed": weight * 1.01}, WeightCopies()
+    copies.find([weight])
+    weight.data += 1
+    held["ema"] += 0.25
+    held["computed"] = weight * 1.01
+    assert copies.pace() == pytest.approx(0.25)
+
+
+def test_a_late_snapshot_that_the_script_drops_is_not_kept_alive():
+    weight, copies = torch.nn.Parameter(torch.randn(8, 8)), WeightCopies()
+    copies.find([weight])
+    best = {"weight": weight.detach().clone()}
+    snapshot = weakref.ref(best["weight"])
+    copies.updated(2, [weight])
+    del best
+    copies.updated(4, [weight])
+    assert snapshot() is None
 
 
 def test_a_record_keeps_the_pace_of_the_copies():
