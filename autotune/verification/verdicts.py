@@ -42,6 +42,8 @@ _HOW: dict[Draws, str] = {
 
 # Any other outcome says only that a part of a config does not run without the rest.
 _NO_PASS = ("different", "inconclusive")
+# Of an exception's message, after its first.
+_MESSAGE_LINES = 3
 
 
 @dataclass
@@ -200,16 +202,26 @@ def with_exact_keys(whole: Verification, exact: Verification) -> Verification:
 
 
 def did_not_run(blank: Verification, failure: JobFailure) -> Verification:
-    verdict = f"{_subject(blank)} did not run: {failure.headline}."
+    verdict = f"{_subject(blank)} did not run: {_cause(failure)}."
     return replace(blank, outcome=failure.kind, verdict=verdict, detail=failure.detail or None)
 
 
 def no_reference(blank: Verification, failure: JobFailure) -> Verification:
     verdict = f"Nothing was compared, since {format_config(blank.reference)} did not run: "
-    verdict += f"{failure.headline}."
+    verdict += f"{_cause(failure)}."
     if failure.kind == "out_of_memory":
         verdict += " Verify on a smaller model or batch, where the script's own settings fit."
     return replace(blank, outcome="inconclusive", verdict=verdict, detail=failure.detail or None)
+
+
+def _cause(failure: JobFailure) -> str:
+    """The headline has only the first line of an exception, whose last often names the fault."""
+    first = failure.headline.partition(" failed: ")[2]
+    _, found, rest = f"\n{failure.detail}".rpartition(f"\n{first}\n")
+    lines = [line.strip() for line in rest.splitlines() if line.strip()] if first and found else []
+    if len(lines) > _MESSAGE_LINES:
+        lines[_MESSAGE_LINES - 1 : -1] = ["..."]
+    return " ".join([failure.headline, *lines]).rstrip(".")
 
 
 def inconclusive(blank: Verification, why: str) -> Verification:
