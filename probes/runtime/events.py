@@ -47,6 +47,8 @@ def has_closure(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
 
 Subscriber = Callable[[Call], object]
 OnError = Callable[[Exception], object]
+# With the runtime or scope through which it came.
+_Subscription = tuple[Subscriber, OnError | None, "Runtime"]
 
 
 class Runtime:
@@ -68,9 +70,8 @@ class Runtime:
         self.inner_passes = 0
         # True while an iterator is started that only takes over the rest of an epoch.
         self.resumes_epoch = False
-        self._began: dict[Phase, list[Subscriber]] = {phase: [] for phase in get_args(Phase)}
-        self._ended: dict[Phase, list[Subscriber]] = {phase: [] for phase in get_args(Phase)}
-        self._on_error: dict[Subscriber, OnError] = {}
+        self._began: dict[Phase, list[_Subscription]] = {phase: [] for phase in get_args(Phase)}
+        self._ended: dict[Phase, list[_Subscription]] = {phase: [] for phase in get_args(Phase)}
         self._updated: list[Callable[[Any], object]] = []
         self._gradients_ready: list[Callable[[], object]] = []
         self._inner_ready: list[Callable[[], object]] = []
@@ -107,15 +108,18 @@ class Runtime:
             self._install(phase)
             for table, subscriber in ((self._began, began), (self._ended, ended)):
                 if subscriber:
-                    table[phase].append(subscriber)
-                    if on_error:
-                        self._on_error[subscriber] = on_error
+                    table[phase].append((subscriber, on_error, self))
 
     def unsubscribe(self, *subscribers: Subscriber) -> None:
+        """Another scope keeps its own subscriptions of these."""
         # New lists, since this may be called from inside a subscriber.
         for table in (self._began, self._ended):
             for phase, listed in table.items():
-                table[phase] = [each for each in listed if each not in subscribers]
+                table[phase] = [
+                    (subscriber, on_error, owner)
+                    for subscriber, on_error, owner in listed
+                    if owner is not self or subscriber not in subscribers
+                ]
 
     def on_update(self, callback: Callable[[Any], object]) -> None:
         """Call back with the optimizer, once a step, also when the script has several."""
@@ -184,31 +188,30 @@ class Runtime:
     def begin(self, call: Call) -> None:
         self.stack.append(call)
         self.expects_forward = call.phase == "optimizer"
-        for subscriber in self._began[call.phase]:
+        for subscriber, on_error, _ in self._began[call.phase]:
             try:
                 subscriber(call)
             except Exception as error:
-                self._failed(subscriber, error)
+                if on_error is None:
+                    raise
+                on_error(error)
 
     def end(self, call: Call) -> None:
         stack = self.stack
         while stack and stack.pop() is not call:
             pass  # An optimizer step that raised has had no end event.
         self.expects_forward = not stack or stack[-1].phase == "optimizer"
-        for subscriber in self._ended[call.phase]:
+        for subscriber, on_error, _ in self._ended[call.phase]:
             try:
                 subscriber(call)
             except Exception as error:
-                self._failed(subscriber, error)
+                if on_error is None:
+                    raise
+                on_error(error)
         if call.label == "step" and call.returned and self._closes_step(call.subject):
             # A callback may close a scope, and open another.
             for callback in tuple(self._updated):
                 callback(call.subject)
-
-    def _failed(self, subscriber: Subscriber, error: Exception) -> None:
-        if subscriber not in self._on_error:
-            raise error
-        self._on_error[subscriber](error)
 
     def _closes_step(self, optimizer: object) -> bool:
         """A step runs from one update of the first optimizer to its next, whatever lies between."""
@@ -243,10 +246,8 @@ class _Scope(Runtime):
         ended: Subscriber | None = None,
         on_error: OnError | None = None,
     ) -> None:
-        self._root.subscribe(phases, began, ended, on_error)
-        for subscriber in filter(None, (began, ended)):
-            self.patcher.on_undo(partial(self._on_error.pop, subscriber, None))
-            self.patcher.on_undo(partial(self.unsubscribe, subscriber))
+        super().subscribe(phases, began, ended, on_error)
+        self.patcher.on_undo(partial(self.unsubscribe, *filter(None, (began, ended))))
 
     def on_update(self, callback: Callable[[Any], object]) -> None:
         self._root.on_update(callback)
@@ -271,9 +272,14 @@ class _Scope(Runtime):
         self._switching_off.undo()
         self.patcher.undo()
 
+    def _install(self, phase: Phase) -> None:
+        self._root._install(phase)
+
 
 def _discard(callbacks: list[Any], callback: object) -> None:
-    callbacks[:] = [each for each in callbacks if each != callback]
+    """Only once: another scope may have added an equal one."""
+    if callback in callbacks:
+        callbacks.remove(callback)
 
 
 private.skip_frames(_Scope.__getattr__.__code__)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -37,8 +36,7 @@ def watch(runtime: Runtime) -> None:
         original(model, *args)
 
     seams.DDP_BUILD_REDUCER.wrap(runtime.patcher, building)
-    # A subscriber of its own for each runtime, since one that closes takes out all that are equal.
-    runtime.subscribe(["optimizer"], ended=partial(_settle_buckets))
+    runtime.subscribe(["optimizer"], ended=_settle_buckets)
 
 
 def _settle_buckets(call: Call) -> None:
