@@ -128,7 +128,7 @@ class Model(nn.Module):
                 x = torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False)
             else:
                 x = block(x)
-        if "sleep" in FAULTS:
+        if FAULTS & {"sleep", "stray"}:
             x = SlowBackward.apply(x)
         return x
 
