@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from . import machine
 from .observer import Observer
 from .records import LoaderRecord, RankRecord, Step
-from .runtime import cuda, private, seams
+from .runtime import private, seams
 from .runtime.batches import PendingBatches
 from .runtime.events import Call
 from .runtime.tensors import leading_size, spread_digest, spread_values, tensors_in
@@ -43,23 +43,6 @@ def loader_label(loader: object) -> str:
 
 
 @dataclass
-class _Amount:
-    rows: int = 0
-    elements: int = 0
-
-    def share_of(self, whole: "_Amount") -> float | None:
-        """The larger share: a crop has fewer elements too, and a transposed batch fewer rows."""
-        if not (self.elements and whole.elements):
-            return None
-        return max(self.rows / whole.rows, self.elements / whole.elements)
-
-    def add(self, batch: object) -> None:
-        if rows := leading_size(batch):
-            self.rows += rows
-            self.elements += max(each.numel() for each in tensors_in(batch))
-
-
-@dataclass
 class _Loader:
     index: int
     record: LoaderRecord
@@ -72,7 +55,6 @@ class _Loader:
     cpu_s: float = 0.0
     worker_wait_ms: dict[int, float] = field(default_factory=dict)
     wait_ms: float = 0.0
-    loaded: _Amount = field(default_factory=_Amount)
 
 
 class _Work(Struct):
@@ -103,15 +85,11 @@ class Data(Observer):
         self._has_drawn = False
         self._restarts: list[int] = []
         self._timing = False
-        # The id of the first DDP module to train, and what it was given.
-        self._ddp: int | None = None
-        self._given, self._given_digests = _Amount(), list[int]()
         self.subscribe(["data"], self._fetching, self._fetched)
         self.subscribe(["forward"], self._forward)
         self.subscribe(["inference"], self._pending.inference)
         self.subscribe(["backward"], self._backward)
         self.after(seams.ITERATOR_NEXT_INDEX, self._drew)
-        self.after(seams.DDP_FORWARD, self._ddp_forward)
 
     def prefetching(self) -> tuple[int, int]:
         """How many steps a full queue can feed, and after how many the workers' turns repeat."""
@@ -142,8 +120,6 @@ class Data(Observer):
             self._read_workers(loader)
             record = LoaderRecord(**vars(loader.record))
             record.trains = fed[loader.index] > 1
-            record.ddp_share = self._given.share_of(loader.loaded)
-            record.ddp_digests = self._given_digests
             record.cpu_ms = loader.cpu_s * 1e3
             record.core_wait_ms = loader.wait_ms if loader.worker_wait_ms else None
             self._records.append(record)
@@ -155,11 +131,6 @@ class Data(Observer):
             for span in step.spans:
                 if span.phase == "data":
                     span.label = str(self._loaders[span.label].index)
-
-    @property
-    def _compares_amounts(self) -> bool:
-        """In the warm-up but for its first step, in which a loader may read ahead."""
-        return not self._timing and len(self._work) > 1
 
     def _count_samples(self) -> None:
         work = self._work[:-1]
@@ -214,8 +185,9 @@ class Data(Observer):
         if size is None or getattr(call.subject, "batch_sampler", None) is None:
             size = leading_size(call.result)
         self._pending.batches.append((loader, size))
-        if self._compares_amounts:
-            loader.loaded.add(call.result)
+        if not self._timing and len(self._work) == 2 and (rows := leading_size(call.result)):
+            record.second_step_rows += rows
+            record.second_step_elements += max(each.numel() for each in tensors_in(call.result))
         if not self._timing and len(record.content_digests) < _BATCHES_DIGESTED:
             tensors = list(tensors_in(call.result))
             record.own_iterator |= private.has_own_iterator(call.subject, call.args[0])
@@ -263,19 +235,6 @@ class Data(Observer):
         self._pending.evaluated = False
         if self._work[-1].input_size is None and not self._pending.batches:
             self._work[-1].input_size = leading_size((call.args[1:], call.kwargs))
-
-    def _ddp_forward(self, output: object, args: tuple[Any, ...], kwargs: object) -> None:
-        if not (self._compares_amounts and torch.is_grad_enabled()):
-            return
-        self._ddp = self._ddp or id(args[0])
-        first = next((each for each in tensors_in((args[1:], kwargs)) if each.dim()), None)
-        if first is None or id(args[0]) != self._ddp:
-            return
-        self._given.add(first)
-        capturing = first.is_cuda and cuda.is_capturing()
-        if len(self._given_digests) < _BATCHES_DIGESTED and not capturing:
-            plain = private.local_tensors(first)
-            self._given_digests += [spread_digest(each, _ELEMENTS_DIGESTED) for each in plain]
 
     def _backward(self, call: Call) -> None:
         work = self._work[-1]

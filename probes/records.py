@@ -108,11 +108,27 @@ class LoaderRecord:
     content_digests: list[list[int]] = field(default_factory=list)
     # For each of those tensors: how unlikely its values' order is, as a number of coin flips.
     content_bits: list[list[float]] = field(default_factory=list)
-    # How much of its batches went into the DDP module, and a digest of that module's first inputs.
-    ddp_share: float | None = None
-    ddp_digests: list[int] = field(default_factory=list)
+    # What it handed out in the step of `RankRecord.layer_inputs`, by each batch's largest tensor.
+    second_step_rows: int = 0
+    second_step_elements: int = 0
     # A shuffling DistributedSampler's epoch in each pass that fed more than one batch.
     sampler_epochs: list[int] = field(default_factory=list)
+
+
+@dataclass
+class LayerInput:
+    """The first tensor that a module got in the second step, or the model's output, or the loss."""
+
+    kind: str
+    # From its first call: a few values, and a digest of each global random generator's state, or 0
+    # for one from which the step had not drawn.
+    values: list[float]
+    draws: list[int]
+    # Whether no module with parameters had run yet, so that its size compares with the batch's.
+    raw: bool
+    # Over all its calls.
+    rows: int = 0
+    elements: int = 0
 
 
 @dataclass
@@ -353,11 +369,15 @@ class RankRecord:
     loaders: list[LoaderRecord] = field(default_factory=list)
     # For the first of `loaders`, in their order.
     sampling: list[SamplingRecord] = field(default_factory=list)
+    # In the order of their first calls.
+    layer_inputs: list[LayerInput] = field(default_factory=list)
     network: NetworkRecord | None = None
     # Over `network.ranks`, from the smallest message up.
     link: list[LinkTiming] = field(default_factory=list)
     # By `Span.label`: "file:line code" of the script's own collectives that hold up its thread.
     blocking_calls: dict[str, str] = field(default_factory=dict)
+    # By `Span.label`: the mean size of the collectives in the warm-up, after its first step.
+    collective_bytes: dict[str, float] = field(default_factory=dict)
     model: ModelRecord | None = None
     memory: MemoryRecord | None = None
     # The memory that this rank's node gives to the job.

@@ -14,6 +14,7 @@ from .device import training_device
 from .flags import ScriptFlags
 from .frameworks import Frameworks
 from .gradients import Replica, Tables, WastedGradients
+from .layer_inputs import LayerInputs
 from .lines.observer import Lines
 from .link import Link
 from .memory import Memory
@@ -30,7 +31,9 @@ from .tokens import Tokens
 from .tracing import Tracing
 
 # In the order in which they hear of an event and report.
-OBSERVERS: tuple[type[Observer], ...] = (Model, Frameworks, Timers, Data, Memory, Link, Cores)
+OBSERVERS: tuple[type[Observer], ...] = (
+    *(Model, Frameworks, Timers, Data, LayerInputs, Memory, Link, Cores),
+)  # fmt: skip
 # Only where the diagnosis goes down to the line.
 BY_LINE: tuple[type[Observer], ...] = (Lines, Tokens, WastedGradients, Tables, DebugModes, Replica)
 

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import msgspec
 
@@ -17,6 +17,7 @@ from .job import Job
 from .link import link_of, network_of
 from .loaders import describe_loaders
 from .peaks import mfu, peak_tflops
+from .shared_batches import give_the_model_the_same, sharing_samples, slice_each_batch
 from .traces import Trace
 from .verdict import checks_on, notes_on, verdict_on
 
@@ -75,7 +76,10 @@ def _add_lines(summary: Summary, job: Job) -> None:
     summary.flops_per_step = sum(table.flops.values()) or None
     summary.peak_tflops = peak_tflops(record.device_name, table.flops, record.tf32)
     summary.mfu = mfu(summary.flops_per_step, job.step_ms, summary.peak_tflops)
-    ranks = _ranks_with_samples_of_their_own(job)
+    # Tokens are counted as they go into the model, so only slices taken inside it count twice.
+    ranks = _ranks_with_samples_of_their_own(
+        job, lambda group: slice_each_batch(group) and give_the_model_the_same(group)
+    )
     counts = [r.sampled.tokens for r in job.records if r.rank in ranks and r.sampled.tokens]
     if counts:
         real = sum(each.real for each in counts)
@@ -137,8 +141,10 @@ def _host_ms(job: Job, rank: int) -> dict[str, float] | None:
     return dict(host)
 
 
-def _ranks_with_samples_of_their_own(job: Job) -> list[int]:
-    """None at all where that is not known."""
+def _ranks_with_samples_of_their_own(
+    job: Job, counts_once: Callable[[Sequence[RankRecord]], bool]
+) -> list[int]:
+    """None at all where that is not known. `counts_once` judges ranks that load the same."""
     if len(job.ranks) < job.records[0].world_size:
         return []
     if job.model and (job.model.tensor_parallel or job.model.parallelism == "tensor"):
@@ -147,11 +153,14 @@ def _ranks_with_samples_of_their_own(job: Job) -> list[int]:
         if not all(fed):
             return []
         return list(dict(zip(map(repr, fed), job.ranks, strict=True)).values())
-    return job.ranks
+    repeats = {
+        r.rank for group in sharing_samples(job.records) if counts_once(group) for r in group[1:]
+    }
+    return [rank for rank in job.ranks if rank not in repeats]
 
 
 def _global_batch(job: Job) -> int | None:
-    ranks = _ranks_with_samples_of_their_own(job)
+    ranks = _ranks_with_samples_of_their_own(job, slice_each_batch)
     totals = [sum(row.steps[rank].samples or 0 for rank in ranks) for row in job.rows]
     return statistics.median_high(totals) or None
 

@@ -166,6 +166,12 @@ def _take_modes() -> list[Any]:
     return [torch._C._pop_torch_function_stack() for _ in range(count)][::-1]
 
 
+def outside_dispatch_modes() -> contextlib.AbstractContextManager[object]:
+    """No `TorchDispatchMode` sees the operators in here."""
+    guard: contextlib.AbstractContextManager[object] = torch._C._DisableTorchDispatch()
+    return guard
+
+
 def checks_collectives() -> bool:
     """As `TORCH_DISTRIBUTED_DEBUG=DETAIL` has it, with a barrier before each."""
     c10d = torch._C._distributed_c10d

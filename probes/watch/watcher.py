@@ -154,8 +154,9 @@ class Watcher:
                 self._end_trace()
         elif self.updates == order.after_update:
             # With a fixed warm-up the ranks have nothing to agree on, so none waits for another.
+            # Its second step tells slices of a batch from duplicates.
             self._tracing = self._runtime.scope()
-            self._session = Session(self._tracing, Window(warmup=1, steps=order.steps), folder)
+            self._session = Session(self._tracing, Window(warmup=2, steps=order.steps), folder)
         elif self.updates > order.after_update:
             self._end_trace()  # The order came too late to trace the same steps as the others.
 

@@ -97,28 +97,3 @@ def test_the_edit_keeps_what_the_script_wrote(kind, source, line):
 def test_replicas_within_a_larger_job_are_split_by_their_group():
     edit = sharding_edit(SamplingRecord("sequential"), [0, 2], 4)
     assert "num_replicas=group.size(), rank=group.rank()" in edit
-
-
-@pytest.mark.parametrize(
-    ("parts", "kinds"),
-    [
-        ("[x.chunk(2)[torch.distributed.get_rank()] + noise]", []),
-        ("[x[:4]]", ["duplicate_data"]),
-        ("(x + noise).chunk(2)", ["duplicate_data"]),
-        ("[(x + noise).t()]", ["duplicate_data"]),
-    ],
-    ids=["its own slice", "the same slice", "augmented micro-batches", "augmented and transposed"],
-)
-def test_ranks_may_load_the_same_batch_if_each_trains_on_its_own_slice(jobs, parts, kinds):
-    script = f"""
-        torch.manual_seed(0)
-        noise = torch.distributed.get_rank() / 10
-        model = torch.nn.Sequential(torch.nn.Identity(), DDP(torch.nn.PReLU()))
-        optimizer = torch.optim.SGD(model.parameters(), 0.1)
-        for x in torch.utils.data.DataLoader(torch.randn(800, 4), 8):
-            for part in {parts}:
-                model(part).sum().backward()
-            optimizer.step()
-    """
-    findings = summary_of(jobs.records(toy_script(jobs, script))).findings
-    assert [each.kind for each in findings if each.severity == "error"] == kinds

@@ -10,6 +10,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
+from torch.utils.flop_counter import FlopCounterMode
 
 from autotune.probes.runtime import private, seams
 from autotune.probes.runtime.patching import Patcher
@@ -68,6 +69,13 @@ def test_a_hidden_function_is_not_compiled_but_what_a_skipped_one_calls_is():
     assert torch.compile(skipped, backend="eager")(torch.zeros(())) == (0, 1, 0)
     assert private.compilations()[0] == graphs + 1
     assert private.compilations()[1] > seconds
+
+
+def test_operators_can_be_hidden_from_a_dispatch_mode():
+    matrix = torch.ones(2, 2)
+    with FlopCounterMode(display=False) as counter, private.outside_dispatch_modes():
+        matrix @ matrix
+    assert counter.get_total_flops() == 0
 
 
 def test_both_ways_to_compile_a_module_are_recognised():

@@ -3,17 +3,11 @@
 import ast
 import re
 
-from ...probes.records import LoaderRecord, RankRecord, SamplingRecord
+from ...probes.records import SamplingRecord
 
 # DataLoader's arguments, as far as any that an edit touches.
 _POSITIONS = ("dataset", "batch_size", "shuffle", "sampler", "batch_sampler")
 _REMEDIES = "from autotune.remedies.sampling import"
-
-
-def sampling_of(record: RankRecord, loader: LoaderRecord) -> SamplingRecord:
-    index = next(index for index, each in enumerate(record.loaders) if each is loader)
-    known = record.sampling[index : index + 1]
-    return known[0] if known else SamplingRecord("iterable" if loader.iterable else "unknown")
 
 
 def sharding_edit(sampling: SamplingRecord, replicas: list[int], world_size: int) -> str:

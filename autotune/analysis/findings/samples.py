@@ -1,19 +1,23 @@
 """`duplicate_data`, `missing_set_epoch` and `unsynced_ranks`: another model is being trained."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from ...probes.records import LoaderRecord, RankRecord, SamplingRecord
+from ...probes.records import LoaderRecord, RankRecord
 from ...reports.summary import Finding
 from ...reports.units import format_ranks
 from ..job import Job
-from .sampler_edits import epoch_edit, sampling_of, sharding_edit
+from ..shared_batches import (
+    load_the_same,
+    main_loader,
+    sampling_of,
+    sharing_samples,
+    slice_each_batch,
+)
+from .sampler_edits import epoch_edit, sharding_edit
 from .wording import capitalised
 
 # Collectives with less than this share of the gradients' bytes carry only metrics.
 _METRICS = 0.05
-# Equal labels show equal samples only if they could not be equal by chance.
-_LABEL_BITS = 20
 
 
 def find(job: Job) -> Iterator[Finding]:
@@ -21,7 +25,7 @@ def find(job: Job) -> Iterator[Finding]:
     if ranks := _ranks_with_the_same_samples(job):
         record = records[ranks[-1]]
         assert record.model
-        sampling = sampling_of(record, _main_loader(record))
+        sampling = sampling_of(record, main_loader(record))
         yield Finding(
             kind="duplicate_data",
             severity="error",
@@ -75,7 +79,7 @@ def _never_syncs(job: Job) -> bool:
     if not model or len(records) < 2 or None in digests or job.gradient_syncs:
         return False
     # Equal weights from other samples show a sync that we do not see.
-    if len(set(digests)) == 1 and not _load_the_same(records):
+    if len(set(digests)) == 1 and not load_the_same(records):
         return False
     alike = all(
         r.model and r.model.gradient_sizes_bytes == model.gradient_sizes_bytes for r in records
@@ -95,50 +99,10 @@ def _shares_out(job: Job) -> bool:
     return any(each.kind == "distributed" or each.knows_rank for each in job.records[0].sampling)
 
 
-def _load_the_same(records: Sequence[RankRecord]) -> bool:
-    first, *others = ([e.content_digests for e in r.loaders if e.trains] for r in records)
-    return any(map(any, first)) and all(each == first for each in others)
-
-
 def _ranks_with_the_same_samples(job: Job) -> list[int]:
     """Among DDP's replicas only: ranks that split one model between them must share samples."""
-    alike: defaultdict[object, list[RankRecord]] = defaultdict(list)
-    for record in job.records:
-        model = record.model
-        if model and model.replicas and any(loader.trains for loader in record.loaders):
-            loader = _main_loader(record)
-            for signature in _signatures(loader, sampling_of(record, loader)):
-                alike[model.replicas[0], signature].append(record)
-    groups = (each for each in alike.values() if len(each) > 1 and not _slice_each_batch(each))
-    return sorted({record.rank for group in groups for record in group})
-
-
-def _slice_each_batch(records: list[RankRecord]) -> bool:
-    """Their DDP modules get inputs that differ, as with augmentation, and add up to one batch."""
-    loaders = list(map(_main_loader, records))
-    differ = len({tuple(each.ddp_digests) for each in loaders}) == len(loaders)
-    return differ and round(sum(each.ddp_share or 0 for each in loaders)) == 1
-
-
-def _main_loader(record: RankRecord) -> LoaderRecord:
-    return max((each for each in record.loaders if each.trains), key=lambda each: each.batches)
-
-
-def _signatures(loader: LoaderRecord, sampling: SamplingRecord) -> Iterator[object]:
-    # Only a tensor that changes from batch to batch says anything about the samples.
-    columns = enumerate(zip(*loader.content_digests, strict=False))
-    varying = [(index, column) for index, column in columns if len(set(column)) > 1]
-    if varying:
-        yield tuple(varying)
-    # Each rank may have a dataset of its own, so equal indices are not enough. Random augmentation
-    # changes the inputs, but leaves the labels equal.
-    # A sampler that knows its rank may repeat a sample on purpose, for another augmentation.
-    if loader.index_digests and not sampling.knows_rank:
-        yield from ((tuple(loader.index_digests), column) for column in varying)
-    # A stream has no indices, so its labels alone must tell.
-    if loader.iterable:
-        bits = dict(enumerate(map(sum, zip(*loader.content_bits, strict=False))))
-        yield from (column for column in varying if bits.get(column[0], 0) >= _LABEL_BITS)
+    groups = sharing_samples(each for each in job.records if each.model and each.model.replicas)
+    return sorted({each.rank for group in groups if not slice_each_batch(group) for each in group})
 
 
 def _stuck_loader(record: RankRecord) -> LoaderRecord | None:
