@@ -1,7 +1,9 @@
 """How this rank talks to the others, and how fast it could."""
 
 import contextlib
+import statistics
 import threading
+from collections import defaultdict
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -17,7 +19,9 @@ from .network import describe_network
 from .observer import Observer
 from .records import LinkTiming, NetworkRecord, RankRecord, record_path, write_json
 from .runtime import cuda, private
+from .runtime.events import Call
 from .runtime.ranks import distributed, own_keys
+from .runtime.tensors import largest_bytes
 
 _SECONDS = 1.0
 # For the other ranks to have written their traces, and then for all of the measurement.
@@ -31,6 +35,7 @@ class Link(Observer):
         self._network: NetworkRecord | None = None
         self._calls = BlockingCalls(self.runtime)
         self._seen = False
+        self._sizes: defaultdict[str, list[int]] = defaultdict(list)
         self.subscribe(["comm"], self._calls.began)
         self.subscribe(["forward", "backward"], ended=self._calls.passed)
 
@@ -39,6 +44,7 @@ class Link(Observer):
         if not self._seen:
             self._seen = True
             self._calls.forget()  # Those of the start-up.
+            self.subscribe(["comm"], self._communicating)
             if distributed() and dist.get_world_size() > 1:
                 modules = all_modules(self.training)
                 groups = (
@@ -47,10 +53,14 @@ class Link(Observer):
                 self._network = describe_network(next(groups, None), self.training.device)
 
     def start(self) -> None:
-        self.runtime.unsubscribe(self._calls.began, self._calls.passed)
+        self.unsubscribe()
 
     def report(self, record: RankRecord) -> None:
         record.network, record.blocking_calls = self._network, self._calls.lines()
+        record.collective_bytes = {k: statistics.fmean(v) for k, v in self._sizes.items()}
+
+    def _communicating(self, call: Call) -> None:
+        self._sizes[call.label].append(largest_bytes((call.args, call.kwargs)))
 
 
 def add_link_timings(record: RankRecord, folder: Path) -> None:

@@ -36,6 +36,11 @@ def leading_size(value: object) -> int | None:
     return next((len(tensor) for tensor in tensors_in(value) if tensor.dim()), None)
 
 
+def largest_bytes(value: object) -> int:
+    """Of a collective's arguments, this is the size of its message."""
+    return max((each.numel() * each.element_size() for each in tensors_in(value)), default=0)
+
+
 def spread_values(tensor: torch.Tensor, count: int) -> list[float]:
     """About so many of its values, evenly spaced. None of a sparse or nested tensor."""
     if tensor.layout != torch.strided or tensor.is_nested:
