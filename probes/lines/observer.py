@@ -17,7 +17,8 @@ from ..records import GRADIENT_SYNC, MOST_STEPS, LineRecord, Phase, RankRecord, 
 from ..runtime import private
 from ..runtime.events import Call
 from ..runtime.patching import Patcher
-from ..runtime.tensors import tensors_in
+from ..runtime.tensors import largest_bytes
+from .entry import EntryFinder
 from .loading import WorkerSamples, loading_key
 from .places import Line, charged_line, current_line, nearest_to_script, origin_of, place_of
 from .sampler import LineSampler
@@ -57,6 +58,10 @@ class Lines(Observer):
         self._files: set[str] = set()
         assert self.training.samples_folder is not None
         self._workers = WorkerSamples(self.training.samples_folder, self.runtime.patcher)
+        self._find_entries()
+
+    def start(self) -> None:
+        self.unsubscribe()
 
     def sample(self) -> None:
         models = list(self.training.modules.values())
@@ -75,6 +80,7 @@ class Lines(Observer):
         self.subscribe(["inference"], lambda call: self._current.uses.add(call.phase))
         self.subscribe(["comm"], self._communicating, self._communicated)
         self.subscribe(["backward"], self._backward)
+        self._find_entries()
         self._sampler = LineSampler(self._classify)
         collecting = self.guard(self._collect)
         gc.callbacks.append(collecting)
@@ -113,6 +119,9 @@ class Lines(Observer):
     def report(self, record: RankRecord) -> None:
         record.sampled = self._record
 
+    def _find_entries(self) -> None:
+        self.subscribe(["data", "forward", "backward"], EntryFinder().began)
+
     def _classify(self, frame: FrameType) -> _Key | None:
         """On the sampler's thread."""
         call = next(iter(self.runtime.stack[-1:]), None)
@@ -150,10 +159,7 @@ class Lines(Observer):
         self._began_s["comm"] = perf_counter()
 
     def _communicated(self, call: Call) -> None:
-        tensors = tensors_in((call.args, call.kwargs))
-        self._add(
-            "comm", call.label, max((t.numel() * t.element_size() for t in tensors), default=0)
-        )
+        self._add("comm", call.label, largest_bytes((call.args, call.kwargs)))
 
     def _collect(self, event: str, details: dict[str, int]) -> None:
         assert self._sampler is not None

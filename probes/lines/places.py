@@ -12,13 +12,14 @@ from ..runtime.frames import is_installed, line_of
 
 # A file and a line in it.
 Line = tuple[str, int]
-Origin = Literal["script", "library", "loop", "torch", "plumbing"]
+Origin = Literal["script", "library", "torch", "plumbing"]
 
 _OURS = __name__.partition(".")[0]
-# These run the training loop, so a line of the script further out only starts the training.
-_LOOPS = ("transformers.trainer", "lightning.pytorch.loops", "pytorch_lightning.loops")
 _PLUMBING = {_OURS, "accelerate", *sys.stdlib_module_names}
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
+
+# Lines that run a whole step in one call, and so say nothing of where its time goes.
+entry_lines: set[Line] = set()
 
 
 @functools.cache
@@ -28,8 +29,6 @@ def _origin(file: str, module: str) -> Origin:
         return "torch"
     if not (package == _OURS or is_installed(file) or _PACKAGE_FOLDERS & {*file.split(os.sep)}):
         return "plumbing" if _is_generated(file) else "script"
-    if module.startswith(_LOOPS):
-        return "loop"
     return "plumbing" if package in _PLUMBING or file.startswith("<") else "library"
 
 
@@ -50,14 +49,13 @@ def origin_of(frame: FrameType) -> Origin:
 
 
 def charged_frame(frame: FrameType | None, outermost: FrameType | None = None) -> FrameType | None:
-    """The innermost of the script's own or, under a framework's loop, of a library's."""
+    """The innermost of the script's own or, if that only starts the training, of a library's."""
     library = None
     while frame is not None and frame is not outermost:
         origin = origin_of(frame)
         if origin == "script":
-            return frame
-        if origin == "loop":
-            return library or frame
+            starts = library and (frame.f_code.co_filename, line_of(frame)) in entry_lines
+            return library if starts else frame
         if origin == "library":
             library = library or frame
         frame = frame.f_back

@@ -121,6 +121,16 @@ def test_small_collectives_are_counted_at_their_line_and_are_no_gradient_sync(pr
     assert "communication_bound" not in kinds(summary)
 
 
+def test_small_collectives_are_known_without_lines_as_in_a_search(jobs):
+    window = Window(warmup=3, steps=8, traced_steps=0, thorough=False)
+    outcome = jobs.launch(SCRIPT, "gathers", window=window)
+    summary = summarize_folder(outcome.folder, Environment())
+
+    found = finding(summary, "small_collectives")
+    assert (found.evidence["calls_per_step"], found.evidence["bytes_per_call"]) == (60, 4)
+    assert found.where == []
+
+
 @pytest.mark.parametrize(
     ("seed", "each_step", "errors"),
     [
@@ -268,3 +278,50 @@ def test_code_that_is_generated_into_a_temporary_file_is_charged_to_its_caller(j
         """,
     )
     assert summary.hot_spots[0].code == "generated()"
+
+
+TRAINER = """
+import time
+
+def log():
+    time.sleep(0.01)  # logging
+
+def fit(model, optimizer, batches, callback):
+    for batch in batches:
+        model(batch).backward()
+        optimizer.step()
+        log()
+        callback()
+"""
+
+
+@pytest.mark.parametrize(
+    ("training", "code"),
+    [
+        ("fit(model, optimizer, batches, list)", "time.sleep(0.01)  # logging"),
+        ("fit(model, optimizer, batches, callback)", "time.sleep(0.05)"),
+        ("for x in batches: log(); model(x).backward(); optimizer.step()", None),
+    ],
+    ids=["its line", "the script's callback", "the script's own loop"],
+)
+def test_under_an_installed_trainer_no_time_goes_to_the_line_that_starts_it(jobs, training, code):
+    installed = jobs.project / "site-packages"
+    installed.mkdir()
+    (installed / "some_trainer.py").write_text(TRAINER)
+    summary = summary_by_line(
+        jobs,
+        f"""
+        import sys, time, torch
+        sys.path.append("site-packages")
+        from some_trainer import fit, log
+
+        def callback():
+            time.sleep(0.05)
+
+        model, batches = torch.nn.Linear(2, 1), torch.ones(99, 2)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        {training}
+        """,
+    )
+    codes = {each.code for each in summary.hot_spots}
+    assert (code in codes and training not in codes) if code else codes == {training}
