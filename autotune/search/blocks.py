@@ -2,8 +2,7 @@
 
 import math
 import statistics
-from collections import defaultdict
-from collections.abc import Callable
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -21,7 +20,7 @@ from .objective import (
     step_series,
 )
 from .options import Options
-from .space import MIN_GAIN, Space, identity, margin_over
+from .space import MIN_GAIN, Space, identity
 from .trial_runner import Config, Measurement, TrialRunner
 
 # A ratio beyond this needs no second pair, unless the noise is as large.
@@ -38,6 +37,8 @@ _STRAY_GAP, _STRAY_RATIO = 3.0, 2.0
 # Once the script has ended this many launches, only the pairs that are needed are timed: while
 # exploring, and while confirming.
 _MOST_SCRIPT_ENDS = 2, 4
+# In blocks: one for the baseline and each tier, and one to spare.
+_ROOM_FOR_A_ROUND = 5
 _TRIES_PAST_AN_EPOCH = 2
 # For a switch, and for the ranks' records to be analysed.
 _OVERHEAD_S = 0.1
@@ -131,7 +132,7 @@ class Blocks:
         """One far slower than all its others is timed again: a lone stall is no other's gain."""
         slowest_ms = max((block.ms for block in self.of(config)), default=math.inf)
         ms = self.ms(title, config)
-        stalled = self.is_clear(ms / slowest_ms, MIN_GAIN)
+        stalled = self.is_clear(ms / slowest_ms)
         return self.ms(title, config) if stalled else ms
 
     def in_turn(self, title: str, configs: list[Config]) -> list[float]:
@@ -175,13 +176,17 @@ class Blocks:
         middle, most = statistics.median(logs), _STRAY_RATIO * self.noise()
         return math.exp(statistics.fmean(min(max(x, middle - most), middle + most) for x in logs))
 
-    def is_open(self, ratios: list[float], margin: float, gains: bool) -> bool:
-        """Wald's sequential test between no gain and twice the margin. We expect `gains`."""
-        lead = len(ratios) * math.log(self.typical(ratios) / margin) * (1 if gains else -1)
-        return -_TO_OVERTURN < lead * math.log(margin) / self.noise() ** 2 < _TO_BEAR_OUT
+    def is_open(self, ratios: list[float], gains: bool) -> bool:
+        """Wald's sequential test. We expect `gains`."""
+        return -_TO_OVERTURN < self.log_odds(ratios) * (1 if gains else -1) < _TO_BEAR_OUT
 
-    def is_clear(self, ratio: float, margin: float) -> bool:
-        return ratio >= CLEAR_GAIN and not self.is_open([ratio], margin, gains=False)
+    def log_odds(self, ratios: list[float]) -> float:
+        """For a gain of twice `MIN_GAIN`, against none."""
+        lead = len(ratios) * math.log(self.typical(ratios) / MIN_GAIN)
+        return lead * math.log(MIN_GAIN) / self.noise() ** 2
+
+    def is_clear(self, ratio: float) -> bool:
+        return ratio >= CLEAR_GAIN and not self.is_open([ratio], gains=False)
 
     def most_pairs(self, step_ms: float, spare_s: float) -> float:
         """Half of the spare time is left for later comparisons."""
@@ -194,7 +199,13 @@ class Blocks:
         return min(max(pairs, 1), _MOST_PAIRS[0]) if self.are_cheap() else 1
 
     def are_cheap(self, to_confirm: bool = False) -> bool:
-        return self._runner.script_ends < _MOST_SCRIPT_ENDS[to_confirm]
+        ends, most = self._runner.script_ends, _MOST_SCRIPT_ENDS[to_confirm]
+        return ends < most or (to_confirm and ends == most and self._has_room_for_a_round())
+
+    def _has_room_for_a_round(self) -> bool:
+        """Whether the running job will last, if it is as long as the one before."""
+        counts, launch = Counter(block.launch for block in self.timed), self._runner.launches
+        return counts[launch] + _ROOM_FOR_A_ROUND <= counts[launch - 1]
 
     def cheap_s(self) -> float:
         """About how long exploring can go on before the script has ended too often for repeats."""
@@ -223,32 +234,6 @@ class Blocks:
             window.least_warmup = max(window.least_warmup, math.ceil(queued_steps(self._baseline)))
         own_s = _OVERHEAD_S + block_steps(window, step_ms) * step_ms / 1e3
         return own_s * (1 + (self._runner.startup_s or 0) / max(self._runner.script_s, own_s))
-
-    def ratios(
-        self,
-        title: str,
-        slower: Config,
-        faster: Config,
-        has_time: Callable[[], bool],
-        spare_s: float,
-    ) -> list[float]:
-        """The first's step time over the second's, in as many pairs as it takes to tell."""
-        ratios: list[float] = []
-        margin = margin_over(slower, faster)
-        while True:
-            # Forth and back, so that neither always runs first.
-            if len(ratios) % 2:
-                slower_ms, faster_ms = self.ms(title, slower), self.ms(title, faster)
-            else:
-                faster_ms = self.ms(title, faster) if ratios else self.just_before(title, faster)
-                slower_ms = self.ms(title, slower)
-            ratios.append(slower_ms / faster_ms)
-            if len(ratios) == 1:
-                is_open = not self.is_clear(ratios[0], margin)
-            else:
-                is_open = self.is_open(ratios, margin, gains=True) and self.are_cheap()
-            if not (is_open and len(ratios) < self.most_pairs(faster_ms, spare_s) and has_time()):
-                return ratios
 
 
 def _may_mislead(measured: Measurement, window: Window, to_beat_ms: float) -> bool:

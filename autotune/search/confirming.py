@@ -9,13 +9,19 @@ from .blocks import CLEAR_GAIN
 from .budget import OutOfTime
 from .exploring import Explorer
 from .finalist import Finalist
-from .intervals import FEWEST_ROUNDS, MOST_ROUNDS, USUAL_ROUNDS, paired, unpaired
+from .intervals import (
+    ERRORS_TO_PROVE,
+    FEWEST_ROUNDS,
+    MOST_ROUNDS,
+    ROUNDS_TO_PROVE,
+    USUAL_ROUNDS,
+    paired,
+    unpaired,
+)
 from .space import MIN_GAIN, choice_of
 
-# A gain can be proven if it is this many standard errors after this many rounds.
-_ERRORS_TO_PROVE, _ROUNDS_TO_PROVE = 2.7, 48
-# A config is given up when it is this many of them short of a gain that could be proven: sooner,
-# if more rounds would overrun the first estimate. A runner-up must then be beyond that gain.
+# A config is given up when it is this many standard errors short of a provable gain: sooner, if
+# more rounds would overrun the first estimate. A runner-up must then be beyond that gain.
 _ERRORS_TO_GIVE_UP, _ERRORS_WHEN_LATE, _ERRORS_OF_A_LATE_RUNNER_UP = 2.0, 0.5, -0.5
 # They share one finalist's chance of a false gain.
 _MOST_RUNNERS_UP = 5
@@ -44,6 +50,7 @@ class Confirmer:
             timed = self._blocks.in_turn(f"Confirming, round {number}", configs)
             for each, ms in zip(order, timed, strict=True):
                 times[each].append(ms)
+            self._explorer.pairing.evidence.add_round(configs, timed)
             for finalist in filter(None, list(times)) if number > 1 else ():
                 share = 1 / _MOST_RUNNERS_UP if finalist.runner_up else 1
                 finalist.ratio = paired(times[None], times[finalist], noise, share)
@@ -168,7 +175,7 @@ class Confirmer:
     def _may_gain(self, speedup: float, pairs: int, errors: float) -> bool:
         """Whether so many standard errors more would be a gain that could be proven."""
         spread = self._blocks.noise() * math.sqrt(2)
-        provable = max(MIN_GAIN, math.exp(_ERRORS_TO_PROVE * spread / math.sqrt(_ROUNDS_TO_PROVE)))
+        provable = max(MIN_GAIN, math.exp(ERRORS_TO_PROVE * spread / math.sqrt(ROUNDS_TO_PROVE)))
         return speedup * math.exp(errors * spread / math.sqrt(pairs)) > provable
 
     def _has_time_for_a_round(self) -> bool:

@@ -9,11 +9,13 @@ from .consent import Tier
 from .exploring import Explorer
 from .finalist import Finalist
 from .journal import Entry
-from .space import MIN_LOSSY_GAIN, choice_of, ruled_out_values
+from .space import MIN_GAIN, choice_of, ruled_out_values
 from .trial_runner import Config
 from .trimming import Trimmer
 
 _ATTEMPTS = 4
+# Nobody has asked for an offer, and it costs a launch.
+_MIN_OFFERED_GAIN = 1.05
 
 
 @dataclass
@@ -135,16 +137,17 @@ class Decider:
         ]
 
     def _trim(self, finalist: Finalist, earlier: list[Finalist]) -> None:
-        """An offer is weighed only by what it adds to the recommendation."""
-        below = [each for each in earlier if self._tier(each) < Tier.OFFERED]
+        """It builds on the tier below. An offer is weighed only by what it adds to that."""
+        tier = self._tier(finalist)
+        below = [each for each in earlier if self._tier(each) < tier]
         settled: Config = {}
-        if below and self._tier(finalist) is Tier.OFFERED:
+        if below:
             settled, choice = below[-1].config, choice_of(finalist.config)
             for name, value in choice_of(below[-1].source.trial.config).items():
                 if name not in choice_of(settled) and choice.get(name) == value:
                     self._trimmer.drop(finalist, name)
             self._trimmer.rebase(finalist, settled)
-        self._trimmer.trim(finalist, settled)
+        self._trimmer.trim(finalist, settled if tier is Tier.OFFERED else {})
 
     def _choose(self) -> bool:
         """False if a finalist has fallen, so that another trial may take its place."""
@@ -217,13 +220,16 @@ class Decider:
                 f"{rival if finalist.to_beat > 1 else ''}."
             )
             return False
+        margin = _MIN_OFFERED_GAIN if tier is Tier.OFFERED else MIN_GAIN
         if lower and ratio and lower.ratio:
-            return ratio.estimate >= MIN_LOSSY_GAIN * lower.ratio.estimate
+            lead = ratio.estimate / lower.ratio.estimate
+            pairs = self._explorer.pairing.evidence.earlier(lower.config, finalist.config)
+            return lead > 1 and self._explorer.blocks.typical(pairs or [lead]) >= margin
         if lower:
             own_ms, lower_ms = (each.source.trial.step_ms or 0 for each in (finalist, lower))
-            return MIN_LOSSY_GAIN * own_ms <= lower_ms
-        small = ratio and ratio.estimate < MIN_LOSSY_GAIN and not self._history.must_change
-        if ratio and small and tier > Tier.LOSSLESS:
+            return margin * own_ms <= lower_ms
+        small = ratio and ratio.estimate < margin and not self._history.must_change
+        if ratio and small:
             self.decision.notes.append(
                 f"{config} is {format_speedup(ratio.estimate)} faster, "
                 "which is too little for a change that needs consent."

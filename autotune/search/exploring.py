@@ -66,7 +66,7 @@ class Explorer:
         self.space.switches = not journal.get("short", bool)
         self.limit = self.limit or default_limit(self.baseline)
         self.blocks = Blocks(runner, self.space, self.baseline, self.options)
-        self._pairing = Pairing(self.blocks, self._has_time)
+        self.pairing = Pairing(self.blocks, self._has_time)
         if first:
             self.blocks.add(anchor.trial.config, first)
             self._measure_noise(anchor.trial.config)
@@ -149,6 +149,8 @@ class Explorer:
         if leads and left > kept:
             explores = self.blocks.are_cheap() and self.spare_s() > 0
             config = self._proposer.within(fixed, explores)
+            if config is None and explores:
+                config = self._most_in_doubt(fixed)
         owed = self._proposer.first_trials()
         here = (each for each in owed if self.space.fixed_part(each) == fixed)
         config = config or next(here, None) or next(self._proposer.launches(), None)
@@ -158,6 +160,17 @@ class Explorer:
             return config
         return min(owed, key=lambda each: self.space.fixed_part(each) != fixed, default=config)
 
+    def _most_in_doubt(self, fixed: Config) -> Config | None:
+        """While there is time: the best with a change that may have lost only to noise."""
+        if not self.budget.is_early(self.forecast.whole_s(len(self.history))):
+            return None
+        doubts = [
+            (self.pairing.evidence.doubt(best, config), config)
+            for best, config in self._proposer.challengers(fixed)
+        ]
+        doubt, config = max(doubts, key=lambda each: each[0], default=(0.0, {}))
+        return config if doubt else None
+
     def _try(self, config: Config) -> None:
         history, fixed, began = self.history, self.space.fixed_part(config), self.budget.spent_s()
         title, tier = f"Trial {len(history)}", history.consent.tier(config)
@@ -166,11 +179,15 @@ class Explorer:
             return self.space.fixed_part(other) == fixed
 
         rival = history.best(tier, shares_a_launch)
+        if rival and (entry := history.find(config)):
+            entry.trial.step_ms = self.pairing.again(entry.trial, rival.trial)
+            self.amend(entry)
+            return
         if rival:
-            measured, step_ms = self._pairing.beside(title, config, rival.trial, self.spare_s())
+            measured, step_ms = self.pairing.beside(title, config, rival.trial, self.spare_s())
         else:
             rival = history.best(tier)
-            measured, step_ms = self._pairing.apart(title, config, rival.trial if rival else None)
+            measured, step_ms = self.pairing.apart(title, config, rival.trial if rival else None)
         trial = Trial(number=len(history), config=config, state="complete", step_ms=step_ms)
         trial.wall_s = self.budget.spent_s() - began
         to_beat_ms = rival.trial.step_ms if rival else None

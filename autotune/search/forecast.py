@@ -1,6 +1,7 @@
 """How long the rest of a search will take, from the measured start-up and step times."""
 
 import itertools
+import math
 
 from ..knobs import KNOBS
 from ..knobs.common.values import on_cuda
@@ -11,7 +12,8 @@ from .blocks import Blocks
 from .budget import Budget
 from .consent import Tier
 from .history import History
-from .intervals import FEWEST_ROUNDS, USUAL_ROUNDS
+from .intervals import ERRORS_TO_PROVE, FEWEST_ROUNDS, ROUNDS_TO_PROVE, USUAL_ROUNDS
+from .journal import Entry
 from .proposals import Proposer
 from .space import Space, choice_of, identity
 from .trial_runner import Config, TrialRunner
@@ -87,7 +89,8 @@ class Forecast:
         # Without a clear finding, there is an even chance of a small gain, which takes more rounds.
         sure = bool(saved >= _SURE_SAVING or finalists)
         rounds = max(pairs, FEWEST_ROUNDS) if sure else USUAL_ROUNDS * pairs
-        rounds_s = self._rounds_s(step_ms, 1, rounds) if in_rounds else 0
+        rounds = max(rounds, *map(self._rounds_to_prove, history.bests()))
+        rounds_s = self._rounds_s(step_ms, len(in_rounds), rounds) if in_rounds else 0
         launches = self._launches_to_verify(configs) * (1 if sure else 0.5) + len(apart)
         verifying_s = launches * self.verifying_s(step_ms) + self._epochs_s(configs, step_ms)
         return exploring_s + rounds_s + verifying_s
@@ -104,6 +107,13 @@ class Forecast:
         if trials and not self._blocks.has_job():
             seconds += self._runner.startup_s or 0
         return seconds, pairs
+
+    def _rounds_to_prove(self, best: Entry) -> float:
+        """Were its trial right."""
+        gain = math.log((self._anchor.trial.step_ms or 1) / (best.trial.step_ms or 1))
+        if gain <= 0 or not self._space.is_live(best.trial.config):
+            return 0
+        return min(2 * (ERRORS_TO_PROVE * self._blocks.noise() / gain) ** 2, ROUNDS_TO_PROVE)
 
     def _own_launches(self, most: int) -> list[Config]:
         """Every value that the user tunes gets one. Otherwise a key's first mostly settles it."""

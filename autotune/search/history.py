@@ -13,7 +13,7 @@ from ..reports.summary import Summary
 from .consent import Consent, Tier
 from .journal import Entry
 from .options import Options
-from .space import identity, margin_over
+from .space import MIN_GAIN, identity
 from .trial_runner import Config
 
 Filter = Callable[[Config], bool]
@@ -104,4 +104,4 @@ class History:
 
 
 def beats(trial: Trial, other: Trial) -> bool:
-    return margin_over(other.config, trial.config) * (trial.step_ms or 0) < (other.step_ms or 0)
+    return MIN_GAIN * (trial.step_ms or 0) < (other.step_ms or 0)

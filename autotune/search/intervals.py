@@ -8,6 +8,8 @@ from itertools import pairwise
 
 # A confirmation may stop after any number of rounds from the first of these to the last.
 FEWEST_ROUNDS, USUAL_ROUNDS, MOST_ROUNDS = 3, 6, 96
+# A gain can be proven if it is this many standard errors after this many rounds.
+ERRORS_TO_PROVE, ROUNDS_TO_PROVE = 2.7, 48
 # The interval's chance to miss, and what each of those rounds may have of it (Pocock's boundary).
 _ALPHA, _ALPHA_A_ROUND = 0.05, 0.004
 # How far two launches of one config are taken to differ, and for how many launches that counts.

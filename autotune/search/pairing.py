@@ -1,4 +1,4 @@
-"""Times a trial against the best so far. Its step time is given at the pace of that one's own."""
+"""Times two configs in turn. A trial's step time is given at the pace of its rival's own."""
 
 import itertools
 import math
@@ -6,8 +6,9 @@ from collections.abc import Callable
 
 from ..reports.search import Trial
 from .blocks import CLEAR_GAIN, Blocks
+from .evidence import Evidence
 from .objective import CLEARLY_WORSE
-from .space import margin_over
+from .space import MIN_GAIN
 from .trial_runner import Config, Measurement
 
 # The block that describes the trial, and its step time unless that block has failed.
@@ -17,39 +18,77 @@ Timed = tuple[Measurement, float | None]
 class Pairing:
     def __init__(self, blocks: Blocks, has_time: Callable[[], bool]) -> None:
         self._blocks, self._has_time = blocks, has_time
+        self.evidence = Evidence(blocks)
         self._doubts_the_machine = True
 
     def beside(self, title: str, config: Config, rival: Trial, spare_s: float) -> Timed:
         """Between two blocks of the rival, and again while that leaves it open."""
         assert rival.step_ms is not None
-        blocks, margin = self._blocks, margin_over(rival.config, config)
+        blocks, evidence = self._blocks, self.evidence
         before_ms = blocks.just_before(title, rival.config)
         first = measured = blocks.measure(title, config, before_ms, traced=True)
         ratios: list[float] = []
         for pairs in itertools.count(1):
             if measured.step_ms is None:
                 return measured, None
-            if pairs == 1 and blocks.is_clear(before_ms / measured.step_ms, margin):
+            if pairs == 1 and blocks.is_clear(before_ms / measured.step_ms):
                 ratios.append(before_ms / measured.step_ms)
                 break
             after_ms = blocks.rival_ms(title, rival.config)
             # If the machine's pace has jumped, there is no telling on which side this block lay.
             jumped = abs(math.log(after_ms / before_ms)) > math.log(CLEAR_GAIN)
-            unknown = pairs == 1 and jumped and max(before_ms, after_ms) > margin * measured.step_ms
-            if not unknown:
+            may_gain = max(before_ms, after_ms) > MIN_GAIN * measured.step_ms
+            if not (pairs == 1 and jumped and may_gain):
                 ratios.append(math.sqrt(before_ms * after_ms) / measured.step_ms)
-                is_open = blocks.is_open(ratios, margin, gains=False) and blocks.are_cheap()
+                known = evidence.pooled(rival.config, config, ratios, gains=False)
+                is_open = blocks.is_open(known, gains=False) and blocks.are_cheap()
                 most = blocks.most_pairs(after_ms, spare_s)
                 if not (is_open and pairs < most and self._has_time()):
                     break
             # Were these to give up as well, the quick ones would be timed again and the slow kept.
             before_ms, measured = after_ms, blocks.measure(title, config)
-        ratio = blocks.typical(ratios)
+        ratio = blocks.typical(evidence.pooled(rival.config, config, ratios, gains=False))
+        evidence.add(rival.config, config, ratios)
         if ratio * CLEARLY_WORSE >= 1 and first.peak_bytes is None and not first.cut_short:
             # It has given up without a trace, and so without a memory peak.
             compile_ms, first = first.compile_ms, blocks.measure(title, config, traced=True)
             first.compile_ms = compile_ms
         return first, first.step_ms and rival.step_ms / ratio
+
+    def again(self, trial: Trial, rival: Trial) -> float:
+        """The trial's step time from all its pairs with the rival, after a few more."""
+        assert rival.step_ms is not None
+        self.weigh(f"Trial {trial.number}", rival.config, trial.config, self._has_time, 0)
+        speedups = self.evidence.earlier(rival.config, trial.config)
+        return rival.step_ms / self._blocks.typical(speedups)
+
+    def weigh(
+        self,
+        title: str,
+        slower: Config,
+        faster: Config,
+        has_time: Callable[[], bool],
+        spare_s: float,
+    ) -> list[float]:
+        """The first's step time over the second's, in as many pairs as it takes to tell."""
+        blocks = self._blocks
+        ratios: list[float] = []
+        while True:
+            # Forth and back, so that neither always runs first.
+            if len(ratios) % 2:
+                slower_ms, faster_ms = blocks.ms(title, slower), blocks.ms(title, faster)
+            else:
+                faster_ms = (blocks.ms if ratios else blocks.just_before)(title, faster)
+                slower_ms = blocks.ms(title, slower)
+            ratios.append(slower_ms / faster_ms)
+            known = self.evidence.pooled(slower, faster, ratios, gains=True)
+            if len(ratios) == 1:
+                is_open = not blocks.is_clear(ratios[0])
+            else:
+                is_open = blocks.is_open(known, gains=True) and blocks.are_cheap()
+            if not (is_open and len(ratios) < blocks.most_pairs(faster_ms, spare_s) and has_time()):
+                self.evidence.add(slower, faster, ratios)
+                return known
 
     def apart(self, title: str, config: Config, rival: Trial | None) -> Timed:
         """In a launch that cannot switch to the rival, so against that one's latest launch."""

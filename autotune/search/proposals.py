@@ -62,6 +62,26 @@ class Proposer:
         )
         return next(filter(fits, self._usable(choices)), None)
 
+    def challengers(self, fixed: Config) -> Iterator[tuple[Config, Config]]:
+        """A best config with these fixed keys, and the same with a change that may save enough."""
+        space, history = self._space, self._history
+
+        def fits(config: Config) -> bool:
+            return space.fixed_part(config) == fixed
+
+        changes = [(name, value) for name in space.values for value in space.allowed(name)]
+        for name, value in changes:
+            best = history.best(space.tier(name, value), fits)
+            if not best or self.gain(name, value, history.summary(best)) < WORTHWHILE:
+                continue
+            config = space.config({**choice_of(best.trial.config), name: value})
+            if not (config and fits(config) and self._may_fit(config)):
+                continue
+            # Only a later trial can take the lead.
+            known, number = history.find(config), best.trial.number
+            if not known or (known.trial.state == "complete" and known.trial.number > number):
+                yield best.trial.config, config
+
     def launches(self, sampled: bool = True) -> Iterator[Config]:
         """Configs that are worth a launch of their own, the most promising first."""
         best = self._history.best()
@@ -137,10 +157,11 @@ class Proposer:
     def _usable(self, choices: Iterator[Choice]) -> Iterator[Config]:
         for choice in choices:
             config = self._space.config(choice)
-            if config is None or self._history.find(config):
-                continue
-            if self._limit is None or least_bytes(self._baseline, config) <= self._limit:
+            if config is not None and not self._history.find(config) and self._may_fit(config):
                 yield config
+
+    def _may_fit(self, config: Config) -> bool:
+        return self._limit is None or least_bytes(self._baseline, config) <= self._limit
 
     def _savings(self) -> Iterator[Choice]:
         """Nothing fits yet: every mix of the keys that save memory, the least changed first."""
@@ -179,10 +200,18 @@ class Proposer:
                 if value is not None and (launches or not self._space.needs_launch(name, value)):
                     remedies[name] = value
         yield {**base, **self._lossless(remedies)}
-        for best in () if launches else bests.values():
+        if launches:
+            return
+        # A lossy value that has led may have been overtaken by a config without it.
+        overtaken = (each for tier in Tier for each in self._lossy_leaders(tier)[-1:])
+        for best in (*bests.values(), *overtaken):
             choice = choice_of(best.trial.config)
             lossless = self._lossless(choice)
             yield {**base, **{name: choice[name] for name in choice if name not in lossless}}
+
+    def _lossy_leaders(self, tier: Tier) -> list[Entry]:
+        tier_of = self._history.consent.tier
+        return [e for e in self._history.leaders(tier) if tier_of(e.trial.config) > Tier.LOSSLESS]
 
     def _changes(self, bests: dict[Tier, Entry], launches: bool, retries: bool) -> Iterator[Choice]:
         exact = bests[Tier.LOSSLESS]

@@ -29,7 +29,7 @@ from .families import families
 from .finalist import Finalist
 from .history import beats
 from .objective import baseline_window
-from .space import choice_of, margin_over
+from .space import MIN_GAIN, choice_of
 from .verdict import has_answer, verdict_of
 
 RESULT = "search.json"
@@ -119,7 +119,7 @@ def _explained(explorer: Explorer, decision: Decision) -> Iterator[Trial]:
         elif decision.offered and (needs := history.consent.missing(trial.config)):
             why = f"It needs your consent, as it is {format_list(needs)}."
         elif not beats(trial, chosen):
-            why = f"Its lead is under {margin_over(chosen.config, trial.config) - 1:.0%}."
+            why = f"Its lead is under {MIN_GAIN - 1:.0%}."
         elif decision.complete:
             why = "Its lead was not confirmed when it was timed again."
         else:

@@ -24,8 +24,8 @@ Choice = dict[str, Any]
 WORTHWHILE = 0.03
 # And one that costs a launch, this share: more, if it could only be offered.
 REAL_CHANCE, _CHANCE_OF_AN_OFFER = 0.15, 0.2
-# What a key must be worth to stay. One that rounds the arithmetic must be worth more.
-MIN_GAIN, MIN_LOSSY_GAIN = 1.03, 1.05
+# What a key must be worth to stay.
+MIN_GAIN = 1.03
 
 _FLAG = "--"
 _NOT_A_DIMENSION = ("script_args", "accumulation_args")
@@ -177,13 +177,6 @@ def is_lossy(name: str, value: Any) -> bool:
 
 def saves_memory(name: str) -> bool:
     return name in KNOBS and "memory" in KNOBS[name].relieves
-
-
-def margin_over(config: Config, other: Config) -> float:
-    """How much faster `other` must be, to be taken instead."""
-    own = choice_of(config)
-    loses = any(is_lossy(k, v) and own.get(k) != v for k, v in choice_of(other).items())
-    return MIN_LOSSY_GAIN if loses else MIN_GAIN
 
 
 def identity(value: object) -> str:

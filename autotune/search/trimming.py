@@ -9,7 +9,7 @@ from .exploring import Explorer
 from .finalist import Finalist
 from .intervals import USUAL_ROUNDS
 from .memory_model import least_bytes
-from .space import MIN_GAIN, choice_of, margin_over
+from .space import MIN_GAIN, choice_of
 from .trial_runner import Config
 
 _WEIGHING = "Weighing each change"
@@ -35,19 +35,17 @@ class Trimmer:
             known = without in ({}, config) or choice_of(settled).get(name) == choice[name]
             apart = space.fixed_part(without) != space.fixed_part(config)
             # Few pairs would throw out a change that has won its trial, for no better reason.
-            costly = (
-                not self._blocks.are_cheap() and space.tier(name, choice[name]) is Tier.LOSSLESS
-            )
+            lossless = space.tier(name, choice[name]) is Tier.LOSSLESS
+            costly = lossless and not self._blocks.are_cheap()
             if known or apart or costly or not (self._has_time() and self._fits(without)):
                 continue
-            margin = margin_over(without, config)
             ratios = self._weigh(config, without)
             if not ratios:
                 continue
             worth = self._blocks.typical(ratios)
             # Where noise leaves it open, it costs less to keep an idle change than to lose a gain.
-            spared = margin == MIN_GAIN and self._blocks.is_open(ratios, margin, gains=True)
-            if worth >= (1 if spared else margin):
+            spared = lossless and self._blocks.is_open(ratios, gains=True)
+            if worth >= (1 if spared else MIN_GAIN):
                 dependants = needing[name] - {name}
                 finalist.worth[name] = worth / math.prod(
                     finalist.worth.get(n, 1) for n in dependants
@@ -55,22 +53,23 @@ class Trimmer:
             else:
                 self.drop(finalist, name)
 
-    def rebase(self, offer: Finalist, settled: Config) -> None:
-        """Put what needs consent on top of `settled`, unless the offer's other values are faster.
+    def rebase(self, finalist: Finalist, settled: Config) -> None:
+        """Put the values of its own tier on top of `settled`, unless its other values are faster.
 
-        Verification then has the rest of the offer already, which saves a launch.
+        Verification then has the rest of it already, which saves a launch.
         """
-        space, choice = self._space, choice_of(offer.config)
-        own = {name: v for name, v in choice.items() if space.tier(name, v) is Tier.OFFERED}
+        space, choice = self._space, choice_of(finalist.config)
+        tier = self._history.consent.tier(finalist.config)
+        own = {name: v for name, v in choice.items() if space.tier(name, v) is tier}
         config = space.config(choice_of(settled) | own) if own else None
-        if config is None or config == offer.config:
+        if config is None or config == finalist.config:
             return
-        apart = space.fixed_part(config) != space.fixed_part(offer.config)
+        apart = space.fixed_part(config) != space.fixed_part(finalist.config)
         if apart or not (self._has_time() and self._fits(config)):
             return
-        ratios = self._weigh(offer.config, config)
-        if ratios and self._blocks.typical(ratios) < margin_over(config, offer.config):
-            offer.config, offer.peak_bytes = config, self._peak(config)
+        ratios = self._weigh(finalist.config, config)
+        if ratios and self._blocks.typical(ratios) < MIN_GAIN:
+            finalist.config, finalist.peak_bytes = config, self._peak(config)
 
     def drop(self, finalist: Finalist, name: str) -> None:
         """Unless it is needed to fit in memory."""
@@ -82,7 +81,7 @@ class Trimmer:
         """The config's speed-ups over the other. There are none if the other does not run."""
         spare_s = self._budget.spare_s(self._explorer.forecast.closing_s(USUAL_ROUNDS))
         try:
-            return self._blocks.ratios(_WEIGHING, other, config, self._has_time, spare_s)
+            return self._explorer.pairing.weigh(_WEIGHING, other, config, self._has_time, spare_s)
         except Unusable as error:
             if error.config == config:
                 raise

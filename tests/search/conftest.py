@@ -182,7 +182,7 @@ def simulate(machine, tmp_path, monkeypatch):
             self.spend(machine.startup_s)
 
         def spend(self, seconds):
-            machine.clock_s += min(seconds, max(self.budget.left_s(), 0))
+            machine.clock_s += min(seconds, max(self.budget.left_s(), 0) + 1e-9)
             self.budget.require()
 
         def runs(self, launch):

@@ -34,7 +34,7 @@ def test_a_faster_lossy_config_is_offered_and_not_recommended(two_faults, simula
 
 
 @pytest.mark.parametrize(
-    ("first", "later", "why"), [(0.97, 0.97, "under 5%"), (0.7, 1.0, "not confirmed")]
+    ("first", "later", "why"), [(0.97, 0.97, "under 3%"), (0.7, 1.0, "not confirmed")]
 )
 def test_consent_is_not_said_to_hold_back_a_trial_where_nothing_is_offered(
     machine, simulate, first, later, why
@@ -137,10 +137,9 @@ def test_each_family_is_accounted_for(two_faults, simulate):
     assert list(families) == ["buckets", "workers", "precision", "sharding", "accumulation"]
     assert families["workers"][0] == families["accumulation"][0] == "tried"
     assert "defer_gradient_sync: true is recommended" in families["accumulation"][1]
-    assert families["precision"] == (
-        "tried",
-        "precision: bf16, tf32; it brought no reliable gain",
-    )
+    assert families["precision"] == ("tried", "precision: bf16; it brought no reliable gain")
+    tuned = said(simulate(tune={"precision": ["bf16", "tf32"]}))
+    assert tuned["precision"][1].startswith("precision: bf16, tf32;")
     assert families["sharding"] == ("skipped", "by the diagnosis, it could save under 3% of a step")
 
 

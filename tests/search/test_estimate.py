@@ -30,7 +30,7 @@ def test_the_first_estimate_leaves_out_the_repeats_that_a_short_script_will_not_
     machine, simulate
 ):
     machine.noise, machine.startup_s, machine.transfer_ms, machine.updates = 0.1, 6.0, 15.0, 45
-    results = [simulate(seed=seed) for seed in range(5)]
+    results = [simulate(seed=seed) for seed in range(15)]
     errors = [each.estimate_s / each.wall_s - 1 for each in results]
     assert abs(median(errors)) < 0.3
     assert max(errors) < 0.5
