@@ -8,8 +8,10 @@ from .blocks import CLEAR_GAIN, Blocks
 from .space import choice_of, identity
 from .trial_runner import Config
 
-# A change is in doubt until the log odds against its gain are 3, or 20 to 1, or for so many pairs.
-_TO_RULE_OUT, _MOST_PAIRS = 3.0, 36
+# Log odds of 20 to 1.
+_TO_BE_SURE = 3.0
+# After these, no change counts as in doubt.
+_MOST_PAIRS = 36
 
 # The values that go, and those that come.
 _Change = tuple[set[str], set[str]]
@@ -53,12 +55,17 @@ class Evidence:
         is_open = self._blocks.is_open(fresh, gains)
         return [*fresh, *self.earlier(before, after)] if is_open else fresh
 
+    def repeats_a_gain(self, before: Config, after: Config, speedup: float) -> bool:
+        """Whether this pair shows one by itself, and so have the earlier ones."""
+        sides = [speedup], self.earlier(before, after)
+        return all(each and self._blocks.log_odds(each) >= _TO_BE_SURE for each in sides)
+
     def doubt(self, before: Config, after: Config) -> float:
         """How far the log odds of a gain are from ruling it out. 0 if it was never timed."""
         speedups = self.earlier(before, after)
         if not 0 < len(speedups) < _MOST_PAIRS:
             return 0.0
-        return max(self._blocks.log_odds(speedups) + _TO_RULE_OUT, 0.0)
+        return max(self._blocks.log_odds(speedups) + _TO_BE_SURE, 0.0)
 
     def _are_alike(self, first: Config, second: Config) -> bool:
         times = [[block.ms for block in self._blocks.of(each)] for each in (first, second)]

@@ -83,7 +83,8 @@ class Pairing:
             ratios.append(slower_ms / faster_ms)
             known = self.evidence.pooled(slower, faster, ratios, gains=True)
             if len(ratios) == 1:
-                is_open = not blocks.is_clear(ratios[0])
+                repeats = self.evidence.repeats_a_gain(slower, faster, ratios[0])
+                is_open = not (repeats or blocks.is_clear(ratios[0]))
             else:
                 is_open = blocks.is_open(known, gains=True) and blocks.are_cheap()
             if not (is_open and len(ratios) < blocks.most_pairs(faster_ms, spare_s) and has_time()):

@@ -58,12 +58,20 @@ def test_changes_that_do_the_same_are_not_credited_with_each_others_pairs(machin
 def test_spare_time_goes_to_a_change_that_lost_to_noise(machine, simulate):
     def compute(config):
         runs = machine.runs.count(config)
-        unlucky = sum("fused_optimizer" in run for run in machine.runs) <= 2
-        fused = 1.0 if "fused_optimizer" not in config else 1.04 if unlucky else 0.88
-        return (0.5 if "static_graph" in config else 1.0) * fused * (0.96, 1.04)[runs % 2]
+        first = sum("fused_optimizer" in run for run in machine.runs) == 1
+        fused = 1.0 if "fused_optimizer" not in config else 1.1 if first else 0.88
+        return (0.83 if "static_graph" in config else 1.0) * fused * (0.96, 1.04)[runs % 2]
 
-    machine.compute = compute
+    machine.compute, machine.startup_s = compute, 5.0
     assert simulate(knobs=["static_graph", "fused_optimizer"]).recommended.config == STATIC | FUSED
+
+
+def test_on_a_quiet_machine_one_pair_weighs_a_change_that_has_won_its_trial(machine, simulate):
+    machine.compute = worth(static_graph=0.85, fused_optimizer=0.8)
+    result = simulate(knobs=["static_graph", "fused_optimizer"])
+    assert result.recommended.config == STATIC | FUSED
+    assert STATIC not in [trial.config for trial in result.trials]
+    assert machine.runs.count(STATIC) == 1
 
 
 @pytest.mark.slow
