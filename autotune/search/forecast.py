@@ -25,6 +25,8 @@ _LEAST_LEFT = 0.2
 _TO_SPARE = 1.15
 # Findings that promise this share of the step are taken to yield a gain.
 _SURE_SAVING = 0.1
+# Otherwise, the chance that each key yields one. With few keys, neither outcome may be far off.
+_CHANCE_OF_A_KEY, _LEAST_CHANCE = 0.3, 0.5
 # Beside the config's own: the reference twice, to see whether its order repeats, and both epochs.
 _STREAM_LAUNCHES = 4
 # The noise floor that calls for steadied runs, and then such a run of the reference and the config.
@@ -86,12 +88,13 @@ class Forecast:
         # A winner to come is confirmed in rounds only if a job can switch to it.
         in_rounds = finalists or ([wanted] if names else [])
         configs = [*in_rounds, *apart[:1]]
-        # Without a clear finding, there is an even chance of a small gain, which takes more rounds.
+        # Without a clear finding there may be a small gain, which takes more rounds.
         sure = bool(saved >= _SURE_SAVING or finalists)
         rounds = max(pairs, FEWEST_ROUNDS) if sure else USUAL_ROUNDS * pairs
         rounds = max(rounds, *map(self._rounds_to_prove, history.bests()))
         rounds_s = self._rounds_s(step_ms, len(in_rounds), rounds) if in_rounds else 0
-        launches = self._launches_to_verify(configs) * (1 if sure else 0.5) + len(apart)
+        chance = 1 if sure else max(1 - (1 - _CHANCE_OF_A_KEY) ** len(names), _LEAST_CHANCE)
+        launches = chance * self._launches_to_verify(configs) + len(apart)
         verifying_s = launches * self.verifying_s(step_ms) + self._epochs_s(configs, step_ms)
         return exploring_s + rounds_s + verifying_s
 

@@ -63,6 +63,14 @@ def test_a_winner_to_come_is_expected_to_need_the_launches_that_the_script_calls
     assert estimates[1] - estimates[0] == pytest.approx(machine.startup_s / 2, rel=0.15)
 
 
+def test_with_more_keys_a_winner_to_verify_is_likelier(machine, simulate):
+    machine.startup_s = 1e4
+    keys = ["static_graph", "gradient_as_bucket_view", "fused_optimizer", "align_gc"]
+    one, four = (simulate(knobs=[], tune={k: [True] for k in keys[:n]}) for n in (1, 4))
+    assert one.estimate_s == pytest.approx(1.5e4, rel=0.01)
+    assert four.estimate_s == pytest.approx(1.76e4, rel=0.01)
+
+
 def test_a_key_that_needs_launches_is_counted_for_one_unless_it_is_tuned(machine, simulate):
     machine.micro_batches, machine.startup_s = 8, 1000.0
     flags = {"accumulation_args": ["batch", "accumulate"], "words": ("train.py", "--batch", "8")}
