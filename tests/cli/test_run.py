@@ -157,3 +157,5 @@ def test_ranks_give_gloo_time_to_finish_after_the_last_exit_handler(tmp_path):
     (tmp_path / "trains.py").write_text(textwrap.dedent(noted + TRAINS))
     printed = cli(*RUN, "--nproc-per-node", 1, "trains.py").stdout.split()
     assert printed[-3:] == ["handler", "slept", "0.2"]
+    cli("profile", "-o", "out", "--steps", 1000, "--nproc-per-node", 1, "trains.py")
+    assert (tmp_path / "out/logs/rank-0.log").read_text().split()[-3:] == printed[-3:]

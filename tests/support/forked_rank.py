@@ -53,6 +53,7 @@ def run_as_main(argv: list[str]) -> None:
         sys.excepthook(type(error), error, error.__traceback__)
         code = 1
     threading._shutdown()
+    startup._EXIT_PAUSE_S = 0  # This interpreter never shuts down.
     atexit._run_exitfuncs()
     flush_output()
     os._exit(code)

@@ -30,7 +30,8 @@ if TYPE_CHECKING:
     from ...probes.runtime.ranks import Peers
 
 # A gloo thread that is still freeing the tensors of the last collective when Python shuts down
-# aborts the rank. That race is torch's, but a finished run must not look as if we had broken it.
+# aborts the rank, and its launcher then ends the others. That race is torch's, but a finished run
+# must not look as if we had broken it.
 _EXIT_PAUSE_S = 0.2
 
 
@@ -80,8 +81,7 @@ def start() -> Lineage:
         runtime = new_runtime()
         with_torch.on_undo(runtime.close)
         lineage.follow(runtime)
-        if real_run:
-            _pause_at_exit(runtime)
+        _pause_at_exit(runtime)
         if folder and (plan.window or plan.fingerprint):
             from .measuring import Measuring
 
