@@ -51,10 +51,15 @@ _CHOICES = _words(
 )
 _CONSTANTS = _words("0 1 true false yes no on off none null auto")
 _VOCABULARY = _words(
-    "adafactor adagrad accelerate bfloat16 constant cosine default disabled export float16 "
-    "float32 float64 launch linear localhost medium offline online python python3 rmsprop "
-    "torchrun validation"
+    "adafactor adagrad accelerate bfloat16 constant cosine default disabled evaluate export "
+    "finetune float16 float32 float64 launch linear localhost medium offline online predict "
+    "pretrain python python3 rmsprop torchrun validate validation"
 )
+_DIMENSIONS = _QUANTITIES | _words(
+    "channels depth emb embd embed head height model num patches seq sequence time"
+)
+_SIZES = r"[(\[][\w *+/.-]+(,[\w *+/.-]*)+[)\]]"
+_SHAPES = re.compile(rf"(?:[Ss]hape:? )?(?P<sizes>{_SIZES}( ?(x|@|,|->) ?{_SIZES})*)")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?")
 _SHORT = re.compile(r"[a-z][a-z\d]{0,4}(:\d+)?|\d{1,3}(\.\d+)?[A-Za-z]{1,3}|\d{1,4}(x\d{1,4})+")
 _FILE = re.compile(r".*\w\.(py|sh|ya?ml|jsonl?|toml|txt|[ct]sv|pth?|ckpt|bin|safetensors|tar|gz)")
@@ -104,6 +109,18 @@ def speaks_of_secret(name: str) -> bool:
 def is_ordinary(word: str) -> bool:
     """Whether this is a word of the field, or a program."""
     return word.lower() in _VOCABULARY or shutil.which(word) is not None
+
+
+def is_shape(comment: str) -> bool:
+    """Whether it says nothing but tensors' shapes, such as `(B, T, n_embd) -> [B, 512]`."""
+    shapes = _SHAPES.fullmatch(comment.strip())
+    parts = re.findall(r"[^\W_]+", shapes["sizes"]) if shapes else []
+    return bool(parts) and all(
+        _is_no_pin(part)
+        if part.isdecimal()
+        else part.lower() in _DIMENSIONS or (part.isalpha() and len(part) <= 2)
+        for part in parts
+    )
 
 
 def looks_random(text: str, shortest: int = 7) -> bool:

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 from msgspec import Struct, structs
 
-from .exposure import Exposure, exposure, is_secret_name, looks_random
+from .exposure import Exposure, exposure, is_secret_name, is_shape, looks_random
 from .masking import HIDDEN, Masker
 
 Document = TypeVar("Document")
@@ -196,6 +196,8 @@ class _Redactor:
         def literal(match: re.Match[str]) -> str:
             if ours and not match["quote"]:
                 return re.sub("`(.*?)`", lambda quoted: f"`{self._code(quoted[1])}`", match[0])
+            if is_shape(match["comment"] or ""):
+                return match[0]
             part = "text" if match["quote"] else "comment"
             text, start = match[part], match.start()
             is_key = code[:start].endswith("[") or code[match.end() :].startswith(":")

@@ -83,6 +83,7 @@ def test_a_value_that_may_be_secret_is_hidden(arguments):
         "--nproc-per-node 2 -m project.train --model_name_or_path meta-llama/Llama-3.1-8B",
         "train.py /data/imagenet config/small.yaml --output_dir runs/first model.depth=12",
         "train.py --data s3://bucket/shards/train.tar --dist-url tcp://node1:29500",
+        "-m project pretrain --config small.yaml",
         "-- bash -c 'torchrun --nproc-per-node 2 train.py --epochs 3'",
     ],
 )
@@ -164,6 +165,29 @@ def test_no_file_of_a_profile_quotes_a_secret(tmp_path):
         edit = edit.replace(secret, "<hidden>")
     assert json.loads(stored)["findings"][0]["edit"] == edit
     assert "Data('hunter4', split='train')" in for_terminal(summary).findings[0].edit
+
+
+@pytest.mark.parametrize(
+    ("comment", "secret"),
+    [
+        ("(B, nh, T, hs) x (B, nh, hs, T) -> (B, nh, T, T)", None),
+        ("shape: [batch_size, seq_len, 3 * n_embd]", None),
+        ("[N, 1024,]", None),
+        ("(admin, hunter)", "hunter"),
+        ("(B, 771231)", "771231"),
+        ("(B, x9Qa3Zk)", "x9Qa3Zk"),
+        ("(B, T) hunter2", "hunter2"),
+        ("pin: (12, 34)", "34"),
+    ],
+)
+def test_a_comment_is_shown_if_it_holds_only_shapes(comment, secret):
+    spot = HotSpot(where="train.py:9", code=f"y = q @ k  # {comment}", part="other", ms=5.0)
+    shown = redacted(spot).code
+    assert secret not in shown if secret else shown == spot.code
+
+
+def test_a_word_of_the_field_is_hidden_under_a_secret_name():
+    assert shared(["train.py", "--password", "pretrain"])[-1] == "<hidden>"
 
 
 def test_a_verdict_that_quotes_its_config():
