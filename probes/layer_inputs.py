@@ -97,7 +97,10 @@ class LayerInputs(Observer):
     def _note(self, key: object, kind: str, value: object) -> None:
         tensor = next(tensors_in(value), None)
         plain = type(tensor) is torch.Tensor and not tensor.is_nested
-        if tensor is None or not plain or (tensor.is_cuda and cuda.is_capturing()):
+        if tensor is None or not plain:
+            return
+        # A capture allows no reading of the GPU's generator either.
+        if "cuda" in (tensor.device.type, self.training.device.type) and cuda.is_capturing():
             return
         if key not in self._inputs:
             self._inputs[key] = LayerInput(kind, _values(tensor), self._draws(), self._raw)

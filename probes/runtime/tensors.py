@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from . import private
@@ -45,8 +46,12 @@ def spread_values(tensor: torch.Tensor, count: int) -> list[float]:
     """About so many of its values, evenly spaced. None of a sparse or nested tensor."""
     if tensor.layout != torch.strided or tensor.is_nested:
         return []
-    flat = tensor.detach().reshape(-1)
-    return flat[:: max(1, len(flat) // count)].tolist()
+    tensor, step = tensor.detach(), max(1, tensor.numel() // count)
+    if step == 1 or tensor.is_contiguous() or type(tensor) is not torch.Tensor:
+        return tensor.reshape(-1)[::step].tolist()
+    # Flattening would copy all of it.
+    places = np.unravel_index(np.arange(0, tensor.numel(), step), tensor.shape)
+    return tensor[tuple(map(torch.from_numpy, places))].tolist()
 
 
 def spread_digest(tensor: torch.Tensor, count: int) -> int:
