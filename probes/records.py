@@ -364,6 +364,8 @@ class RankRecord:
     cut_short: bool = False
     # See `Schedule.gives_up`.
     gave_up: bool = False
+    # See `Window.thorough`.
+    thorough: bool = True
     # The members of each process group that `Span.group` names.
     groups: dict[str, list[int]] = field(default_factory=dict)
     loaders: list[LoaderRecord] = field(default_factory=list)

@@ -57,6 +57,8 @@ class Session:
         self._on_first_update, self._on_complete = on_first_update, on_complete
         self._training = Training(samples_folder=folder)
         kinds: list[type[Observer]] = [*OBSERVERS, *(BY_LINE if window.explains else ()), Tracing]
+        if window.switched:
+            kinds.remove(LayerInputs)  # In so short a warm-up, it would pass for a slow config.
         self._observers = {kind: kind(runtime, self._training) for kind in kinds}
         self._at_each_step = [
             each for kind, each in self._observers.items() if kind.step is not Observer.step
@@ -157,7 +159,7 @@ class Session:
         schedule, updates = self._schedule or _NEVER, self._updates
         record = new_record(peers, self._training.device)
         record.updates, record.cut_short = updates, not self._stopped
-        record.gave_up = schedule.gives_up
+        record.gave_up, record.thorough = schedule.gives_up, self._window.thorough
         timed = 0 < schedule.start < updates
         record.warmup_steps = schedule.start if timed else min(MIN_WARMUP, updates // 2)
         return record

@@ -59,9 +59,9 @@ def slice_each_batch(group: Sequence[RankRecord]) -> bool:
         return True
     first = differing[0]
     random = any(each.draws != first[0].draws for each in first)
-    # A whole batch that differs was augmented, with a generator that we do not see.
-    whole = first[0].raw and batches(first)[1] > 1
-    return load_the_same(group) and not (random or whole)
+    # Inputs that do not add up to one batch got noise, from a generator that we do not see.
+    augmented = first[0].raw and batches(first)[1] != 1
+    return load_the_same(group) and not (random or augmented)
 
 
 def give_the_model_the_same(group: Sequence[RankRecord]) -> bool:

@@ -160,7 +160,10 @@ def _ranks_with_samples_of_their_own(
 
 
 def _global_batch(job: Job) -> int | None:
-    ranks = _ranks_with_samples_of_their_own(job, slice_each_batch)
+    # A search rejects a trial with another global batch, and a trial may not see the slices.
+    ranks = _ranks_with_samples_of_their_own(
+        job, lambda group: group[0].thorough and slice_each_batch(group)
+    )
     totals = [sum(row.steps[rank].samples or 0 for rank in ranks) for row in job.rows]
     return statistics.median_high(totals) or None
 

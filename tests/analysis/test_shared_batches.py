@@ -2,9 +2,12 @@
 
 import pytest
 
+from autotune.launch.local.results import read_records
 from autotune.probes.schedule import Window
 from autotune.profiling import summarize_folder
 from autotune.reports.summary import Environment
+from autotune.search.objective import baseline_window, block_window
+from autotune.search.options import Options
 from support.knobs import toy_script
 from support.records import summary_of
 
@@ -68,6 +71,7 @@ REPEATS = {
     "dropout in a layer of half the size": {"inside": "second(dropout(first(x)))"},
     "a random crop to half": {"parts": "[x[:, torch.randperm(6)[:3]]]"},
     "noise from random": {"inside": "second(first(x) + random.random())"},
+    "noisy latents, smaller than the batch": {"parts": "[noisy(x[:, :1])]"},
     "augmented micro-batches": {"parts": "noisy(x).chunk(2)"},
     "augmented inside, and transposed": {"inside": "second(first(noisy(x).transpose(0, 1)))"},
 }
@@ -87,6 +91,18 @@ def test_ranks_that_each_train_on_a_slice_share_one_batch(jobs, case):
 @pytest.mark.parametrize("case", REPEATS)
 def test_randomness_does_not_hide_duplicates(jobs, case):
     assert errors_and_batch(jobs, **REPEATS[case]) == (["duplicate_data"], 16)
+
+
+def test_a_search_skips_slices_in_short_blocks_and_keeps_one_global_batch(jobs):
+    script = toy_script(jobs, SCRIPT.format(**PLAIN | SLICES["the sequence"]))
+    options = Options(warmup=3, steps=3)
+    first = read_records(jobs.launch(script, window=baseline_window(options)).folder)
+    baseline = summary_of(first)
+    trial = read_records(jobs.launch(script, window=block_window(options, baseline, {})).folder)
+
+    assert not [each for each in baseline.findings if each.severity == "error"]
+    assert not trial[0].layer_inputs
+    assert summary_of(trial).global_batch == baseline.global_batch
 
 
 @pytest.mark.slow
