@@ -1,19 +1,17 @@
 """What to try next: what the diagnosis asks for, then one change at a time, then the sampler's."""
 
 import itertools
-import json
 from collections.abc import Iterator
 from typing import Any
-
-import optuna
 
 from ..knobs import KNOBS
 from ..knobs.common.values import on_cuda
 from ..reports.summary import Summary
 from .consent import Tier
 from .history import History
-from .journal import Entry, distributions
+from .journal import Entry
 from .memory_model import least_bytes
+from .sampling import draw_mixes
 from .space import REAL_CHANCE, WORTHWHILE, Choice, Space, choice_of, identity, saves_memory
 from .trial_runner import Config
 
@@ -27,7 +25,6 @@ _SHORTER = 1.5
 _PATIENCE, _PATIENCE_WHEN_TUNING = 3, 4
 # For keys that cannot switch, unless the user or the memory limit asks for more.
 _MOST_LAUNCHES = 2
-_DRAWS = 30
 
 
 class Proposer:
@@ -245,8 +242,6 @@ class Proposer:
         tried = [t for t in self._history if name in choice_of(t.config)]
         if name in self._space.tuned and all(choice_of(t.config)[name] != value for t in tried):
             return promise
-        if name in self._space.named and not tried:
-            promise = max(promise, WORTHWHILE)
         promise *= 2.0 if any(f.config.get(name) == value for f in summary.findings) else 1.0
         return promise * self._discount(name, value, choice, base)
 
@@ -293,27 +288,6 @@ class Proposer:
         patience = _PATIENCE_WHEN_TUNING if self._space.tuned else _PATIENCE
         if self._sampled_since[number] > patience or len(values) < 2:
             return
-        known = distributions(values)
-        study = optuna.create_study(sampler=make_sampler(self._seed + len(self._history)))
-        worst_ms = max(trial.step_ms or 0 for trial in self._history)
-        for trial in self._history:
-            choice = choice_of(trial.config)
-            on_offer = all(choice.get(name) in (None, *values[name]) for name in values)
-            if on_offer and all(choice.get(name) == value for name, value in fixed.items()):
-                # Told as a failure, a bad region would be ignored, and so be tried again and again.
-                score = trial.step_ms if trial.state in ("complete", "pruned") else 2 * worst_ms
-                params = {name: identity(choice.get(name)) for name in values}
-                study.add_trial(
-                    optuna.trial.create_trial(params=params, distributions=known, value=score)
-                )
         floor = {**choice_of(self._baseline.environment.config), **fixed}
-        for _ in range(_DRAWS):
-            asked = study.ask(known)
-            drawn = {name: json.loads(text) for name, text in asked.params.items()}
-            yield {**floor, **{name: value for name, value in drawn.items() if value is not None}}
-            # It was tried before, or cannot be: steer the next draw away from it.
-            study.tell(asked, worst_ms)
-
-
-def make_sampler(seed: int) -> optuna.samplers.BaseSampler:
-    return optuna.samplers.TPESampler(seed=seed, n_startup_trials=0, multivariate=True)
+        for drawn in draw_mixes(values, fixed, self._history, self._seed):
+            yield {**floor, **drawn}
