@@ -113,6 +113,10 @@ def test_without_the_scripts_workers_a_change_late_in_an_epoch_is_found(jobs, ea
     assert "later batches may differ" in said
 
 
+# For the same crop of an image and its mask, where only some samples have one.
+PAIRED = "s = random.getrandbits(32); torch.manual_seed(s); torch.rand(()); torch.manual_seed(s)"
+
+
 def seeding(statement):
     return f"""
         class Data:
@@ -124,7 +128,9 @@ def seeding(statement):
     """
 
 
-@pytest.mark.parametrize("seed", ["np.random.seed", "random.seed", "torch.manual_seed"])
+@pytest.mark.parametrize(
+    "seed", ["np.random.seed", "random.seed", "torch.manual_seed", "random.seed(1); random.seed"]
+)
 def test_a_dataset_that_seeds_at_its_first_index_gets_no_workers(jobs, seed):
     script = epochs_of(jobs, seeding(f"if index == 0: {seed}(1)"))
     message = declined(jobs, script, config={"num_workers": 2}, ranks=1)
@@ -132,11 +138,12 @@ def test_a_dataset_that_seeds_at_its_first_index_gets_no_workers(jobs, seed):
 
 
 def test_a_dataset_that_seeds_later_keeps_the_samples_that_follow(jobs):
-    dataset = seeding("if index == 6: random.seed(1), np.random.seed(1), torch.manual_seed(1)")
+    # Past what the workers load before the first update, when the key could still be declined.
+    dataset = seeding("if index == 10: random.seed(1), np.random.seed(1), torch.manual_seed(1)")
     script = epochs_of(jobs, dataset)
     (found,), said = fallen_back(jobs, script, config={"num_workers": 2}, ranks=1)
     assert "seeds a global random generator" in said
-    assert found["values"][6:] == reports(jobs, script, ranks=1)[0]["values"][6:]
+    assert found["values"][10:] == reports(jobs, script, ranks=1)[0]["values"][10:]
 
 
 @pytest.mark.parametrize("workers", [0, 3])
@@ -154,10 +161,52 @@ def test_a_dataset_that_seeds_at_one_index_keeps_its_own_workers(jobs, workers):
         ("random.seed(random.getrandbits(32))", ""),
         ("if index == 0: s = np.random.get_state(); np.random.seed(1); np.random.set_state(s)", ""),
         ("if not vars(self): np.random.seed(os.getpid()); self.seeded = True", "num_workers=1"),
+        (f"if index == 6: {PAIRED}", ""),
+        ("if index == 6: np.random.seed()", ""),
+        ("random.seed(index); index == 5 and random.setstate(random.getstate())", ""),
     ],
-    ids=["by index", "from a draw", "restored", "once a worker"],
+    ids=["by index", "from a draw", "restored", "once a worker", "paired", "entropy", "rewound"],
 )
 def test_seeding_that_no_other_batch_depends_on_takes_workers(jobs, statement, loader):
     script = epochs_of(jobs, seeding(statement), loader)
     (log,) = jobs.train(script, config={"num_workers": 2}, ranks=1)
     assert "`num_workers`" not in log
+
+
+def test_loaders_in_two_threads_leave_the_seeding_functions_as_they_were(jobs):
+    script = toy_script(
+        jobs,
+        """
+        import random, threading
+        began, overtaken, ended = (threading.Event() for _ in range(3))
+
+        class Data:
+            def __len__(self):
+                return 1
+            def __getitem__(self, index):
+                torch.wait_for_the_other()
+                return 1.0
+
+        def load():
+            began.wait()
+            list(DataLoader(Data(), num_workers=1))
+
+        def wait():
+            is_main = threading.current_thread() is threading.main_thread()
+            (began if is_main else overtaken).set()
+            (overtaken if is_main else ended).wait()
+
+        # Where the dataset's state is not followed, since an event cannot be compared.
+        torch.wait_for_the_other = wait
+        seed, thread = random.seed, threading.Thread(target=load)
+        thread.start()
+        model = nn.Linear(1, 1)
+        (batch,) = DataLoader(Data(), num_workers=1)
+        ended.set()
+        thread.join()
+        model(batch.float()).backward()
+        torch.optim.SGD(model.parameters(), 0.0).step()
+        assert random.seed is seed
+        """,
+    )
+    jobs.train(script, config={"num_workers": 0}, ranks=1)

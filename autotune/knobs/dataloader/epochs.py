@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import threading
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -70,8 +71,8 @@ class Pass:
 class Passes:
     def __init__(self, patcher: Patcher) -> None:
         self._passes: WeakKeyDictionary[object, Pass] = WeakKeyDictionary()
-        # The pass whose batch the rank is about to load.
-        self._in_rank: Pass | None = None
+        # The pass whose batch the rank is about to load, by thread.
+        self._in_rank: dict[threading.Thread, Pass] = {}
         seams.MAP_FETCH.wrap(patcher, self._loading)
         seams.ITERATOR_NEXT_INDEX.wrap(patcher, self._ordering)
         seams.WORKERS_NEXT_DATA.wrap(patcher, self._from_workers)
@@ -93,22 +94,24 @@ class Passes:
         current = self._passes.get(iterator)
         if current is None:
             return original(iterator)
-        self._in_rank = current
+        self._in_rank[threading.current_thread()] = current
         try:
             batch = original(iterator)
         except StopIteration:
             current.compare_in_rank(surely=True)
             raise
         finally:
-            self._in_rank = None
+            self._in_rank.pop(threading.current_thread(), None)
         current.handed_out += 1
         current.compare_in_rank(surely=current.handed_out <= 2)
         return batch
 
     def _loading(self, original: Function, fetcher: object, indices: object) -> Any:
         """Without the sampler, which runs in the rank in any case and may seed as it likes."""
-        current, self._in_rank = self._in_rank, None
-        if current is None:
+        thread = threading.current_thread()
+        current = self._in_rank.pop(thread, None)
+        # Another thread would count the loop's draws, and two could not undo their patches in turn.
+        if current is None or thread is not threading.main_thread():
             return original(fetcher, indices)
         with current.seeds.loading():
             return original(fetcher, indices)
