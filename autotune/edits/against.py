@@ -65,6 +65,10 @@ def _judge(stored: Stored, cache: RunCache, blank: Verification, config: Config)
         if not strict.passed:
             note = " That is with the lossy keys as they were in the record."
             return replace(strict, verdict=strict.verdict + note)
+    recorded = reference.backward_passes
+    edited = bool(recorded) and recorded != evidence.run.backward_passes
+    if result.passed and (edited or parts.recounts(config, stored.record.config)):
+        result = verdicts.recounted(result)
     if result.passed and reference.idle_optimizers:
         result.verdict += " One of the script's optimizers has not stepped in these updates."
     return result

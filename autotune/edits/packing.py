@@ -71,6 +71,8 @@ class _Run(Struct):
     unsteadied: bool = False
     dropout_sites: list[list[DropoutSite]] | None = None
     copies_pace: float | None = None
+    near_copies_pace: float | None = None
+    backward_passes: list[int] = []
 
 
 def pack(runs: Mapping[Key, Run]) -> bytes:
@@ -142,6 +144,8 @@ def _pack_run(key: Key, run: Run, base: Run | None) -> _Run:
         dropout_sites=run.dropout_sites,
         idle_optimizers=run.idle_optimizers,
         copies_pace=run.copies_pace,
+        near_copies_pace=run.near_copies_pace,
+        backward_passes=run.backward_passes,
         checkpoints=[
             _Checkpoint(place, save.shapes, tensors(save.values, _saved(base, place)))
             for place, save in run.checkpoints.items()
@@ -189,6 +193,8 @@ def _unpack_run(run: _Run, base: Run | None) -> Run:
         dropout_sites=run.dropout_sites,
         idle_optimizers=run.idle_optimizers,
         copies_pace=run.copies_pace,
+        near_copies_pace=run.near_copies_pace,
+        backward_passes=run.backward_passes,
     )
 
 

@@ -53,7 +53,15 @@ def saved_state(reference: Run, repeat: Run, run: Run) -> Check | None:
 
 def weight_copies(reference: Run, run: Run) -> Check | None:
     """An EMA follows its weights at one pace, even where other random draws move those."""
-    name, theirs, ours = "weight copies", reference.copies_pace, run.copies_pace
+    checks = [_same_pace(reference.copies_pace, run.copies_pace, len(run.steps))]
+    # What only lies near the weights may be a snapshot for a log, which may come or go.
+    if reference.near_copies_pace and run.near_copies_pace:
+        checks.append(_same_pace(reference.near_copies_pace, run.near_copies_pace, len(run.steps)))
+    return min(filter(None, checks), key=lambda check: check.passed, default=None)
+
+
+def _same_pace(theirs: float | None, ours: float | None, update: int) -> Check | None:
+    name = "weight copies"
     if theirs is None or ours is None or not (theirs or ours):
         return None
     if abs(ours - theirs) <= SAVED * theirs:
@@ -63,7 +71,7 @@ def weight_copies(reference: Run, run: Run) -> Check | None:
         detail = f"a {subject} follows them {ours / theirs:.2g} times as fast as the reference's"
     else:
         detail = f"a {subject} follows them in only one of the runs"
-    return Check(name=name, passed=False, detail=detail, update=len(run.steps))
+    return Check(name=name, passed=False, detail=detail, update=update)
 
 
 def _faults(reference: Run, run: Run, key: tuple[int, int, int]) -> Iterator[tuple[str, str]]:

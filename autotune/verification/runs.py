@@ -77,11 +77,12 @@ class Run:
     # Rank 0's.
     idle_optimizers: int = 0
     copies_pace: float | None = None
+    near_copies_pace: float | None = None
     # Whether fixing the draws is known to have taken nothing but dropout out of the model.
     only_dropout: bool = False
     # Whether several ranks all had the same samples, and so have no gradients to tell apart.
     ranks_alike: bool = False
-    # By update, on rank 0. A record does not keep them.
+    # By update, on rank 0. An older record has none.
     backward_passes: list[int] = field(default_factory=list)
 
     @property
@@ -123,6 +124,7 @@ def join(ranks: Sequence[Fingerprint]) -> Run:
         dropout_sites=_dropout_sites(ranks),
         idle_optimizers=ranks[0].idle_optimizers,
         copies_pace=ranks[0].copies_pace,
+        near_copies_pace=ranks[0].near_copies_pace,
         only_dropout=all(rank.model_noise is False for rank in ranks),
         ranks_alike=_are_alike(ranks),
         backward_passes=[update.backward_passes for update in ranks[0].updates],

@@ -1,6 +1,7 @@
 """Puts what was seen into words."""
 
 import math
+import textwrap
 from dataclasses import dataclass
 from typing import get_args
 
@@ -13,7 +14,6 @@ from ..reports.record import Steadying
 from ..reports.units import format_config, format_count, format_list
 from ..reports.verification import Check, Effect, Verification
 from ..reports.verification_outline import format_error
-from . import parts
 from .runs import Run
 from .tolerances import rounding
 
@@ -43,7 +43,7 @@ _HOW: dict[Draws, str] = {
 # Any other outcome says only that a part of a config does not run without the rest.
 _NO_PASS = ("different", "inconclusive")
 # Of an exception's message, after its first.
-_MESSAGE_LINES = 3
+_MESSAGE_LINES, _LINE_LENGTH = 3, 200
 
 
 @dataclass
@@ -68,7 +68,7 @@ def compared(blank: Verification, evidence: Evidence) -> Verification:
         verdict = f"{_subject(blank)} does not train the same model: {when}{failed.detail}.{how}"
     else:
         verdict = _same(evidence, {check.name: check for check in checks})
-    result = replace(
+    return replace(
         blank,
         passed=not failed,
         outcome="different" if failed else "same",
@@ -79,17 +79,14 @@ def compared(blank: Verification, evidence: Evidence) -> Verification:
         to_the_end=run.ended,
         checks=checks,
     )
-    if blank.record and result.passed and parts.recounts(blank.config, blank.reference):
-        return recounted(result)
-    return result
 
 
 def recounted(result: Verification) -> Verification:
     """For a pass with other micro-batches, whatever class its updates have met."""
     note = (
-        "The config is recounted: it changes the micro-batches, which may matter only after these "
-        "updates. They show nothing of a later schedule that counts batches, or of a loss term "
-        "that compares a micro-batch's samples and is still zero."
+        f"{_subject(result)} is recounted: it has other micro-batches, which may matter only after "
+        "these updates. They show nothing of a later schedule that counts batches, or of a loss "
+        "term that compares a micro-batch's samples and is still zero."
     )
     effects: list[Effect] = ["recounted", result.effect]
     effect = max(effects, key=get_args(Effect).index)
@@ -221,6 +218,7 @@ def _cause(failure: JobFailure) -> str:
     lines = [line.strip() for line in rest.splitlines() if line.strip()] if first and found else []
     if len(lines) > _MESSAGE_LINES:
         lines[_MESSAGE_LINES - 1 : -1] = ["..."]
+    lines = [textwrap.shorten(line, _LINE_LENGTH) for line in lines]
     return " ".join([failure.headline, *lines]).rstrip(".")
 
 

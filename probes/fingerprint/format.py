@@ -141,6 +141,8 @@ class Fingerprint:
     idle_optimizers: int = 0
     # How far copies of the weights have moved, over how far those have: 0 without any.
     copies_pace: float | None = None
+    # The same for those that did not equal the first weights, but were found close to the weights.
+    near_copies_pace: float | None = None
 
 
 def keeps_sketches(update: int) -> bool:

@@ -105,6 +105,7 @@ class Recorder:
         fingerprint.streams = self._streams.describe()
         fingerprint.idle_optimizers = len(self._idle_optimizers)
         fingerprint.copies_pace = self._copies.pace()
+        fingerprint.near_copies_pace = self._copies.pace(near=True)
         if self._removed and not compilations()[0]:
             fingerprint.dropout = sorted(self._removed.dropout_rates)
             fingerprint.model_noise = self._removed.model_noise
@@ -115,6 +116,7 @@ class Recorder:
     ) -> None:
         original(optimizer, *args, **kw)
         self._idle_optimizers.add(optimizer)
+        self._copies.optimizers.add(optimizer)
 
     def _forward(self, call: Call) -> None:
         new = self._parameters.meet(call.subject)

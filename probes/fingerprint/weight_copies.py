@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeGuard
+from weakref import WeakSet
 
 import torch
 
@@ -29,6 +30,11 @@ class _Copy:
     weight_first: Values
     is_late: bool
 
+    @property
+    def is_near(self) -> bool:
+        """Or else it started as an equal of the first weights."""
+        return self.is_late or self.first != self.weight_first
+
     def tensor(self) -> torch.Tensor | None:
         try:
             tensor = self.holder[self.key]
@@ -52,6 +58,7 @@ class _Weight:
 
 class WeightCopies:
     def __init__(self) -> None:
+        self.optimizers: WeakSet[object] = WeakSet()
         self._copies: list[_Copy] = []
         self._is_known = False
 
@@ -71,13 +78,17 @@ class WeightCopies:
         self._is_known = True
         followed = (copy.tensor() for copy in self._copies)
         known = {each.data_ptr() for each in (*trained, *followed) if each is not None}
+        # ASGD's average or Lookahead's slow weights, of which ZeRO leaves this rank only some.
+        state = {each.data_ptr() for each in filter(_is_plain, _state_of(self.optimizers))}
+        known |= state if is_late else set()
         found = {}
         for each in filter(_is_plain, gc.get_objects()):
             if each.shape in by_shape and each.data_ptr() not in known:
                 values = _values(each)
                 weight = min(by_shape[each.shape], key=lambda w: math.dist(w.values, values))
                 # One that is computed in each step, as by `weight_norm`, would drown out an EMA.
-                reach = weight.reach if each.grad_fn is None else 0.0
+                must_equal = each.grad_fn is not None or each.data_ptr() in state
+                reach = 0.0 if must_equal else weight.reach
                 if math.dist(weight.values, values) <= reach:
                     found[id(each)] = each, weight, values
         if not found:
@@ -89,12 +100,16 @@ class WeightCopies:
                     copy = _Copy(holder, key, weight.tensor, values, weight.values, is_late)
                     self._copies.append(copy)
 
-    def pace(self) -> float | None:
-        """How far they have moved, over how far their weights have. None for sharded weights."""
+    def pace(self, near: bool = False) -> float | None:
+        """How far they have moved, over how far their weights have. None for sharded weights.
+
+        The two kinds are kept apart, since a snapshot of the last step would drown out an EMA.
+        """
         own, weights = {}, {}
         for copy in self._copies:
             # One that stays as it was, such as a reference model, may come or go.
-            if (tensor := copy.tensor()) is not None and copy.moved():
+            tensor = copy.tensor()
+            if copy.is_near == near and tensor is not None and copy.moved():
                 own[tensor.data_ptr()] = copy.moved()
                 weights[tensor.data_ptr()] = math.dist(_values(copy.weight), copy.weight_first)
         pace = math.hypot(*own.values()) / (math.hypot(*weights.values()) or math.inf)
@@ -111,6 +126,12 @@ def _by_shape(weights: Iterable[torch.Tensor]) -> dict[torch.Size, list[_Weight]
             reach = _NEAR * spread if len(values) >= _FEWEST_NEAR else 0.0
             found.setdefault(each.shape, []).append(_Weight(each, values, reach))
     return found
+
+
+def _state_of(optimizers: Iterable[object]) -> Iterator[object]:
+    for each in optimizers:
+        for _, state in _entries(getattr(each, "state", None)):
+            yield from (value for _, value in _entries(state))
 
 
 def _entries(holder: object) -> Iterator[tuple[Any, Any]]:

@@ -72,14 +72,17 @@ def test_a_lossy_key_does_not_hide_that_a_config_is_recounted(verifier, script):
 
 
 @pytest.mark.slow
-def test_against_a_record_the_config_is_recounted_too(jobs, script, monkeypatch):
+def test_against_a_record_a_config_or_an_edit_is_recounted_too(jobs, script, monkeypatch):
     monkeypatch.setattr(timing, "LAUNCHES", 1)
     launcher, folder = Launcher(Target.parse([str(script)], 1), (), print), jobs.new_folder()
     record(Runner(launcher, folder / "runs", 120, print), {}, 5)
+    edited = Launcher(Target.parse([str(script), "--batch=8", "--accumulate=1"], 1), (), print)
 
-    result = against(read_record(folder), Runner(launcher, jobs.new_folder(), 120, print), MERGED)
+    for each, config in ((launcher, MERGED), (edited, {})):
+        result = against(read_record(folder), Runner(each, jobs.new_folder(), 120, print), config)
 
-    assert (result.outcome, result.effect) == ("same", "recounted"), result.verdict
+        assert (result.outcome, result.effect) == ("same", "recounted"), result.verdict
+        assert result.verdict.count("recounted") == 1
 
 
 def test_a_search_tells_from_its_profile_whether_the_flags_matter(search_check, script):

@@ -2,7 +2,9 @@
 
 import pytest
 
-from autotune.verification import verify
+from autotune.launch.local.failures import JobFailure
+from autotune.reports.verification import Verification
+from autotune.verification import verdicts, verify
 from support.changes import flag
 
 SCRIPT = """
@@ -33,3 +35,15 @@ def test_the_verdict_has_the_last_line_of_an_exception(jobs, lines, says):
 
     assert result.outcome == "error"
     assert result.verdict.endswith(f"failed: ValueError: {says}"), result.verdict
+
+
+def test_a_long_list_of_missing_keys_is_cut_short():
+    first = "RuntimeError: Error(s) in loading state_dict for Net:"
+    keys = ", ".join(f'"blocks.{number}.weight"' for number in range(500))
+    detail = f"{first}\n\tMissing key(s) in state_dict: {keys}."
+    blank = Verification(passed=False, updates=0, verdict="", config={})
+
+    result = verdicts.did_not_run(blank, JobFailure("error", f"rank 0 failed: {first}", detail))
+
+    assert 'Missing key(s) in state_dict: "blocks.0.weight"' in result.verdict
+    assert len(result.verdict) < 400
