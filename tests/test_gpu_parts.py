@@ -21,6 +21,7 @@ from autotune.config import load_config
 from autotune.reports.search import Baseline, Recommendation, SearchResult, Trial
 from autotune.reports.verification import Verification
 from support.records import job, summary_of
+from support.virtual_training import join_one_rank
 
 FOLDER = Path(__file__).parents[1] / "benchmarks" / "gpu"
 MACHINE = {"gpu": "made up", "gpu_gib": 80}
@@ -42,13 +43,9 @@ def modules(monkeypatch):
 
 def run_script(path, *words):
     init = dist.init_process_group
-
-    def join(backend):
-        init("gloo", store=dist.HashStore(), rank=0, world_size=1)
-
     with (
         mock.patch.object(sys, "argv", [path, *words, *TINY[Path(path).name].split()]),
-        mock.patch.object(dist, "init_process_group", join),
+        mock.patch.object(dist, "init_process_group", lambda backend: join_one_rank(init)),
         contextlib.redirect_stdout(io.StringIO()) as printed,
     ):
         runpy.run_path(path, run_name="__main__")

@@ -147,7 +147,9 @@ def test_a_command_that_trains_with_the_config_confirms_it(tmp_path, seen):
     assert ("autotune: the config is applied" not in stderr.splitlines()) == seen
 
 
-def test_ranks_give_gloo_time_to_finish_after_the_last_exit_handler(tmp_path):
+def test_ranks_give_gloo_time_to_finish_as_their_group_ends_and_after_the_last_exit_handler(
+    tmp_path,
+):
     (tmp_path / "config.yaml").write_text("{}\n")
     noted = """
     import atexit, time, torch
@@ -156,6 +158,6 @@ def test_ranks_give_gloo_time_to_finish_after_the_last_exit_handler(tmp_path):
     """
     (tmp_path / "trains.py").write_text(textwrap.dedent(noted + TRAINS))
     printed = cli(*RUN, "--nproc-per-node", 1, "trains.py").stdout.split()
-    assert printed[-3:] == ["handler", "slept", "0.2"]
+    assert printed[-6:] == ["finished", "slept", "0.2", "handler", "slept", "0.2"]
     cli("profile", "-o", "out", "--steps", 1000, "--nproc-per-node", 1, "trains.py")
-    assert (tmp_path / "out/logs/rank-0.log").read_text().split()[-3:] == printed[-3:]
+    assert (tmp_path / "out/logs/rank-0.log").read_text().split()[-6:] == printed[-6:]

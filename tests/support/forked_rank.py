@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from autotune.knobs.env.knob import read_on_import
-from autotune.launch.in_rank import startup
+from autotune.launch.in_rank import startup, teardown
 from autotune.launch.local.leader import execute
 from autotune.launch.plan import Plan
 from autotune.probes.runtime import seams
@@ -38,6 +38,7 @@ def run_as_main(argv: list[str]) -> None:
     # Ranks hang at teardown unless the script's globals live until `os._exit`.
     main = sys.modules["__main__"] = ModuleType("__main__")
     _keep_the_last_ddp_model()
+    teardown.PAUSE_S = 0  # With that, and without a shutdown, gloo's threads can do no harm.
     if sys.platform == "linux":
         _keep_gloo_from_spinning()
     code = 0
@@ -53,7 +54,6 @@ def run_as_main(argv: list[str]) -> None:
         sys.excepthook(type(error), error, error.__traceback__)
         code = 1
     threading._shutdown()
-    startup._EXIT_PAUSE_S = 0  # This interpreter never shuts down.
     atexit._run_exitfuncs()
     flush_output()
     os._exit(code)

@@ -151,9 +151,18 @@ def as_one_job(records):
     return records
 
 
+# A DDP model that outlives its group can deadlock with gloo's threads as it is freed.
+_last_group = []
+
+
+def join_one_rank(init):
+    init("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    _last_group[:] = [dist.group.WORLD]
+
+
 @contextlib.contextmanager
 def one_rank():
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    join_one_rank(dist.init_process_group)
     try:
         yield
     finally:

@@ -4,12 +4,10 @@ Launchers, loader workers and compile workers come through here too. They take n
 so nothing ever happens in them. Other children of the script are left out: see `children.py`.
 """
 
-import atexit
 import faulthandler
 import functools
 import os
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
@@ -28,11 +26,6 @@ from .exceptions import report_exceptions
 if TYPE_CHECKING:
     from ...probes.runtime.events import Runtime
     from ...probes.runtime.ranks import Peers
-
-# A gloo thread that is still freeing the tensors of the last collective when Python shuts down
-# aborts the rank, and its launcher then ends the others. That race is torch's, but a finished run
-# must not look as if we had broken it.
-_EXIT_PAUSE_S = 0.2
 
 
 def start() -> Lineage:
@@ -75,13 +68,14 @@ def start() -> Lineage:
 
     def torch_imported(torch: ModuleType) -> None:
         from ...probes.runtime.sources import new_runtime
+        from .teardown import Teardown
 
         if lineage.left_out:
             return
         runtime = new_runtime()
         with_torch.on_undo(runtime.close)
         lineage.follow(runtime)
-        _pause_at_exit(runtime)
+        Teardown(runtime)
         if folder and (plan.window or plan.fingerprint):
             from .measuring import Measuring
 
@@ -139,24 +133,6 @@ def _at_first_update(runtime: "Runtime", callback: Callable[[], object]) -> None
         callback()
 
     scope.on_update(updated)
-
-
-def _pause_at_exit(runtime: "Runtime") -> None:
-    """Call before the knobs come: exit handlers run last to first, and some run collectives."""
-    from ...probes.runtime.ranks import distributed
-
-    has_peers = False
-
-    def updated() -> None:
-        nonlocal has_peers
-        has_peers = distributed()
-
-    def pause() -> None:
-        if has_peers:
-            time.sleep(_EXIT_PAUSE_S)
-
-    _at_first_update(runtime, updated)
-    atexit.register(pause)
 
 
 def _confirm(folder: Path | None) -> None:
