@@ -43,9 +43,13 @@ def modules(monkeypatch):
 
 def run_script(path, *words):
     init = dist.init_process_group
+
+    def join(backend):
+        join_one_rank(init)
+
     with (
         mock.patch.object(sys, "argv", [path, *words, *TINY[Path(path).name].split()]),
-        mock.patch.object(dist, "init_process_group", lambda backend: join_one_rank(init)),
+        mock.patch.object(dist, "init_process_group", join),
         contextlib.redirect_stdout(io.StringIO()) as printed,
     ):
         runpy.run_path(path, run_name="__main__")
