@@ -32,8 +32,15 @@ from .tracing import Tracing
 
 # In the order in which they hear of an event and report.
 OBSERVERS: tuple[type[Observer], ...] = (
-    *(Model, Frameworks, Timers, Data, LayerInputs, Memory, Link, Cores),
-)  # fmt: skip
+    Model,
+    Frameworks,
+    Timers,
+    Data,
+    LayerInputs,
+    Memory,
+    Link,
+    Cores,
+)
 # Only where the diagnosis goes down to the line.
 BY_LINE: tuple[type[Observer], ...] = (Lines, Tokens, WastedGradients, Tables, DebugModes, Replica)
 

@@ -174,11 +174,7 @@ class Explorer:
     def _try(self, config: Config) -> None:
         history, fixed, began = self.history, self.space.fixed_part(config), self.budget.spent_s()
         title, tier = f"Trial {len(history)}", history.consent.tier(config)
-
-        def shares_a_launch(other: Config) -> bool:
-            return self.space.fixed_part(other) == fixed
-
-        rival = history.best(tier, shares_a_launch)
+        rival = history.best(tier, self.space.shares_launch(fixed))
         if rival and (entry := history.find(config)):
             entry.trial.step_ms = self.pairing.again(entry.trial, rival.trial)
             self.amend(entry)

@@ -43,10 +43,7 @@ class Proposer:
 
         Unless it `explores`, a key that has not helped needs a real chance to be tried again.
         """
-
-        def fits(config: Config) -> bool:
-            return self._space.fixed_part(config) == fixed
-
+        fits = self._space.shares_launch(fixed)
         found = {tier: self._history.best(tier, fits) for tier in Tier}
         if found[Tier.OFFERED] is None:
             return None
@@ -62,10 +59,7 @@ class Proposer:
     def challengers(self, fixed: Config) -> Iterator[tuple[Config, Config]]:
         """A best config with these fixed keys, and the same with a change that may save enough."""
         space, history = self._space, self._history
-
-        def fits(config: Config) -> bool:
-            return space.fixed_part(config) == fixed
-
+        fits = space.shares_launch(fixed)
         changes = [(name, value) for name in space.values for value in space.allowed(name)]
         for name, value in changes:
             best = history.best(space.tier(name, value), fits)

@@ -1,7 +1,7 @@
 """The values that are worth trying on this script, and the configs that they make."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -139,6 +139,10 @@ class Space:
             saving = ("accumulation_args", *(key for key in KNOBS if saves_memory(key)))
             live = {key: value for key, value in live.items() if key not in saving}
         return {key: value for key, value in config.items() if key not in live}
+
+    def shares_launch(self, fixed: Config) -> Callable[[Config], bool]:
+        """Tells the configs that a launch with these fixed keys can switch to."""
+        return lambda config: self.fixed_part(config) == fixed
 
     def is_live(self, config: Config) -> bool:
         """Whether a job with the script's own settings can switch to it."""

@@ -109,8 +109,8 @@ class WeightCopies:
         for copy in self._copies:
             # One that stays as it was, such as a reference model, may come or go.
             tensor = copy.tensor()
-            if copy.is_near == near and tensor is not None and copy.moved():
-                own[tensor.data_ptr()] = copy.moved()
+            if copy.is_near == near and tensor is not None and (moved := copy.moved()):
+                own[tensor.data_ptr()] = moved
                 weights[tensor.data_ptr()] = math.dist(_values(copy.weight), copy.weight_first)
         pace = math.hypot(*own.values()) / (math.hypot(*weights.values()) or math.inf)
         return pace if self._is_known and math.isfinite(pace) else None

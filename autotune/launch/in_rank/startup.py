@@ -75,7 +75,7 @@ def start() -> Lineage:
         runtime = new_runtime()
         with_torch.on_undo(runtime.close)
         lineage.follow(runtime)
-        Teardown(runtime)
+        _at_first_update(runtime, Teardown(runtime).training_began)
         if folder and (plan.window or plan.fingerprint):
             from .measuring import Measuring
 

@@ -21,8 +21,6 @@ class Teardown:
     def __init__(self, runtime: Runtime) -> None:
         """Comes before the knobs: exit handlers run last to first, and some run collectives."""
         self._has_peers = False
-        self._first_update = runtime.scope()
-        self._first_update.on_update(self._updated)
         atexit.register(self._pause)
         if dist.is_available():
             also = [dist]
@@ -30,8 +28,7 @@ class Teardown:
                 dist.distributed_c10d, "destroy_process_group", self._leaving, also
             )
 
-    def _updated(self, optimizer: object) -> None:
-        self._first_update.close()
+    def training_began(self) -> None:
         self._has_peers = distributed()
 
     def _leaving(self, original: Function, group: object = None, *args: Any, **kwargs: Any) -> Any:
