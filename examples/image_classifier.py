@@ -160,6 +160,8 @@ def main():
         }
         print(json.dumps(result), flush=True)
     if world_size > 1:
+        # A rank that exits right after a backward pass can abort in gloo's threads.
+        dist.barrier()
         dist.destroy_process_group()
 
 
