@@ -9,6 +9,7 @@ from itertools import pairwise
 from ..knobs.common.values import keeps_ahead, training_loaders
 from ..probes.schedule import Window
 from ..reports.summary import Summary
+from .crashes import Crashes
 from .objective import (
     CLEARLY_WORSE,
     block_steps,
@@ -40,7 +41,7 @@ _MOST_SCRIPT_ENDS = 2, 4
 # In blocks: one for the baseline and each tier, and one to spare.
 _ROOM_FOR_A_ROUND = 5
 _TRIES_PAST_AN_EPOCH = 2
-# For a switch, and for the ranks' records to be analysed.
+# For a switch, and for the ranks' records to be analysed, until blocks have shown it.
 _OVERHEAD_S = 0.1
 
 
@@ -68,8 +69,11 @@ class Blocks:
     ) -> None:
         self._runner, self._space, self._baseline, self._options = runner, space, baseline, options
         self.timed: list[Block] = []
+        self.crashes = Crashes(runner, space, baseline, options, self.add)
         # The configs whose workers have been seen to keep ahead.
         self._fed: list[Config] = []
+        # What blocks took beside their steps, with the script's evaluations and saves.
+        self._overheads_s = [_OVERHEAD_S]
         series = step_series(baseline)
         size = max(period_of(baseline, {}), _STEPS_A_STRETCH)
         paces = [sum(series[at : at + size]) for at in range(0, len(series) - size + 1, size)]
@@ -82,7 +86,10 @@ class Blocks:
         known_ms = min((block.ms for block in self.of(config)), default=0.0)
         window = block_window(self._options, self._baseline, config, to_beat_ms, traced, known_ms)
         window.keeps_workers = config in self._fed and not traced
-        measured = self._within_an_epoch(title, config, window)
+        launch, measured = self._runner.launches, self._within_an_epoch(title, config, window)
+        if known_ms and not traced and measured.step_ms and measured.launch == launch:
+            steps_s = block_steps(window, measured.step_ms) * measured.step_ms / 1e3
+            self._overheads_s.append(max(measured.wall_s - steps_s, 0))
         if to_beat_ms and _may_mislead(measured, window, to_beat_ms):
             again = self.measure(title, config, traced=traced)
             again.compile_ms = measured.compile_ms or again.compile_ms
@@ -92,13 +99,12 @@ class Blocks:
 
     def _within_an_epoch(self, title: str, config: Config, window: Window) -> Measurement:
         """The last steps of a long epoch wait for no worker, and share no core with one."""
-        fixed = self._space.fixed_part(config)
-        measured = self._runner.measure(title, config, fixed, window)
+        measured = self.crashes.measure(title, config, window)
         for _ in range(_TRIES_PAST_AN_EPOCH if has_long_epochs(self._baseline) else 0):
             if measured.drained and measured.summary and not measured.cut_short:
-                compile_ms = measured.compile_ms
-                measured = self._runner.measure(title, config, fixed, window)
-                measured.compile_ms = compile_ms or measured.compile_ms
+                drained, measured = measured, self.crashes.measure(title, config, window)
+                measured.compile_ms = drained.compile_ms or measured.compile_ms
+                measured.wall_s += drained.wall_s
         return measured
 
     def add(self, config: Config, measured: Measurement) -> None:
@@ -119,10 +125,11 @@ class Blocks:
             self._fed.append(config)
 
     def ms(self, title: str, config: Config) -> float:
-        """For a config that has run before. Its first mishap may be the work of the last one."""
+        """For a config that has run before."""
         measured = self.measure(title, config)
-        if measured.failure and (measured.switched or not config):
-            self._runner.stop()
+        if measured.failure and measured.switched:
+            measured = self.crashes.reproduce(config, measured) or self.measure(title, config)
+        elif measured.failure and not config:
             measured = self.measure(title, config)
         if measured.step_ms is None:
             raise Unusable(config, measured)
@@ -232,7 +239,7 @@ class Blocks:
         )
         if traced or not self._fed:
             window.least_warmup = max(window.least_warmup, math.ceil(queued_steps(self._baseline)))
-        own_s = _OVERHEAD_S + block_steps(window, step_ms) * step_ms / 1e3
+        own_s = statistics.fmean(self._overheads_s) + block_steps(window, step_ms) * step_ms / 1e3
         return own_s * (1 + (self._runner.startup_s or 0) / max(self._runner.script_s, own_s))
 
 

@@ -55,8 +55,7 @@ class Decider:
     def decide(self) -> None:
         """Again from the trials on, whenever a finalist falls."""
         for _ in range(_ATTEMPTS):
-            for fixed in self._explorer.explore():
-                self._settle(fixed)
+            self._explore()
             self._settle({})
             for best in self._history.bests():
                 self._settle(self._space.fixed_part(best.trial.config))
@@ -66,6 +65,12 @@ class Decider:
         else:
             self.decision.notes.append("The fastest configs failed when they were checked again.")
         self.decision.complete = not self._explorer.budget.ran_out
+
+    def _explore(self) -> None:
+        for fixed in self._explorer.explore():
+            self._settle(fixed)
+        if self._explorer.excuse_trials():
+            self._explore()
 
     def _settle(self, fixed: Config) -> None:
         """Trim and confirm each tier's best, where a launch with these keys can run it."""

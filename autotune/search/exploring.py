@@ -96,6 +96,7 @@ class Explorer:
                 self.rule_out(error)
             except OutOfTime:
                 break
+            self.excuse_trials()
             self.on_trial()
         yield fixed
 
@@ -116,6 +117,16 @@ class Explorer:
         entry.trial.reason = str(error)
         self.refuted.append(error.config)
         self.amend(entry)
+
+    def excuse_trials(self) -> bool:
+        """Those that the script's own failure has cut off. Their changes may then come again."""
+        entries = filter(None, map(self.history.find, self.blocks.crashes.excuse()))
+        cut_off = [entry for entry in entries if entry.trial.step_ms is None]
+        for entry in cut_off:
+            entry.excused = True
+            entry.trial.reason = f"the script's own failure cut it off: {entry.trial.reason}"
+            self.amend(entry)
+        return bool(cut_off)
 
     def amend(self, entry: Entry) -> None:
         self.space.declined += entry.declined

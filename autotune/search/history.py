@@ -13,7 +13,7 @@ from ..reports.summary import Summary
 from .consent import Consent, Tier
 from .journal import Entry
 from .options import Options
-from .space import MIN_GAIN, identity
+from .space import MIN_GAIN, choice_of, identity
 from .trial_runner import Config
 
 Filter = Callable[[Config], bool]
@@ -44,8 +44,12 @@ class History:
         self.entries.append(entry)
 
     def find(self, config: Config) -> Entry | None:
-        wanted = identity(config)
-        return next((e for e in self.entries if identity(e.trial.config) == wanted), None)
+        wanted, entries = identity(config), (e for e in self.entries if not e.excused)
+        return next((e for e in entries if identity(e.trial.config) == wanted), None)
+
+    def with_key(self, name: str) -> list[Trial]:
+        trials = (entry.trial for entry in self.entries if not entry.excused)
+        return [trial for trial in trials if name in choice_of(trial.config)]
 
     def summary(self, entry: Entry) -> Summary:
         if entry.run not in self._summaries:

@@ -31,6 +31,8 @@ class Entry(msgspec.Struct):
     # What this trial showed to be unsafe or impossible for the script.
     declined: list[DeclinedValue] = []
     verification: Verification | None = None
+    # The script's own failure has cut it off, so it says nothing of its config.
+    excused: bool = False
 
 
 class Journal:

@@ -233,7 +233,7 @@ class Proposer:
     def _promise(self, name: str, value: Any, choice: Choice, base: Entry) -> float:
         summary = self._history.summary(base)
         promise = self.gain(name, value, summary)
-        tried = [t for t in self._history if name in choice_of(t.config)]
+        tried = self._history.with_key(name)
         if name in self._space.tuned and all(choice_of(t.config)[name] != value for t in tried):
             return promise
         promise *= 2.0 if any(f.config.get(name) == value for f in summary.findings) else 1.0
@@ -242,7 +242,7 @@ class Proposer:
     def _discount(self, name: str, value: Any, choice: Choice, base: Entry) -> float:
         """What is left of a value's promise after the key's trials that did not help."""
         tier, left = self._space.tier(name, value), 1.0
-        for trial in (t for t in self._history if name in choice_of(t.config)):
+        for trial in self._history.with_key(name):
             own = choice_of(trial.config)[name]
             # A value of another tier was in another race.
             if own == choice.get(name) or self._space.tier(name, own) != tier:

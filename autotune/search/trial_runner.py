@@ -62,7 +62,9 @@ class Measurement:
     # Whether it lay at the end of an epoch, where the workers have nothing left to load.
     drained: bool = False
     compile_ms: float | None = None
-    # After a failure: the log, from the search's folder, and its end.
+    # After a failure: the most updates that its launch can have made, the log, from the search's
+    # folder, and the end of that.
+    updates: int = 0
     log: str | None = None
     output: str | None = None
 
@@ -228,6 +230,7 @@ class TrialRunner(Launcher):
         elif measured.failure:
             log = log_of(folder, measured.failure.rank or 0)
             measured.log, measured.output = str(log.relative_to(self._folder)), tail_of(log) or None
+            measured.updates = max(map(_most_updates, status.read_pulses(folder)), default=0)
         measured.wall_s = time.monotonic() - began
         return measured
 
@@ -272,6 +275,13 @@ class TrialRunner(Launcher):
         folder = next(each for each in folders if not each.exists())
         folder.mkdir(parents=True)
         return folder
+
+
+def _most_updates(pulse: status.Pulse) -> int:
+    """A rank that was killed may have gone on for a beat after its last pulse."""
+    if pulse.ended or not pulse.step_s:
+        return pulse.updates
+    return pulse.updates + math.ceil(status.beat_seconds(pulse.world_size) / pulse.step_s)
 
 
 def _failed_while_tracing_cuda(folder: Path) -> bool:

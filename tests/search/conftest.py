@@ -35,6 +35,7 @@ class Machine:
     drift: float = 0.0
     pace: float = 0.0
     startup_s: float = 20.0
+    between_blocks_s: float = 0.1
     clock_s: float = 0.0
     launches: int = 0
     capacity_gib: float = 80.0
@@ -50,6 +51,8 @@ class Machine:
     is_traced: object = lambda config: True
     compute: object = lambda config: 1.0
     fails: object = lambda config: None
+    # The same as `fails`, and the update at which it does.
+    fails_at: object = lambda config: (None, math.inf)
     hangs: object = lambda config: False
     starts_slowly: object = lambda config: False
     # By how much one of a block's steps is longer.
@@ -139,23 +142,31 @@ def simulate(machine, tmp_path, monkeypatch):
             machine.windows.append(window)
             if machine.hangs(config):
                 self.fixed = None
-                machine.clock_s += min(self.timeout_s, self.budget.block_limit_s())
+                machine.clock_s += min(self.timeout_s, self.budget.block_limit_s()) + 1e-9
                 self.budget.require(self.budget.reserved_s)
                 return Measurement(self.launches, 1.0, failure=JobFailure("timeout", "it hung"))
             result = machine.measure(config)
             if isinstance(result, JobFailure):
                 self.fixed = fixed if result.declined and switched else None
-                return Measurement(self.launches, 1.0, failure=result)
+                made = self.updates if switched else 0
+                return Measurement(self.launches, 1.0, None, result, switched, updates=made)
             if window.traces_cuda:
                 machine.describe_trace(result)
             self.fixed, steps = fixed, block_steps(window, result.step_ms)
-            self.spend(min(steps, self.updates_left) * result.step_ms / 1e3)
-            self.updates_left -= steps
-            if self.updates_left < 0 and switched:
+            failure, last = machine.fails_at(config)
+            if self.updates <= last < self.updates + steps:
+                self.fixed = None
+                self.spend((last - self.updates) * result.step_ms / 1e3)
+                return Measurement(self.launches, 1.0, None, failure, switched, updates=last)
+            wall_s = machine.between_blocks_s
+            wall_s += min(steps, machine.updates - self.updates) * result.step_ms / 1e3
+            self.spend(wall_s)
+            self.updates += steps
+            if self.updates > machine.updates and switched:
                 self.fixed, self.script_ends = None, self.script_ends + 1
                 self.script_s = machine.updates * result.step_ms / 1e3
                 return self.measure(title, config, fixed, window)
-            measured = Measurement(self.launches, 1.0, result, switched=switched)
+            measured = Measurement(self.launches, wall_s, result, switched=switched)
             measured.cut_short, measured.compile_ms = machine.steps < 6, result.compile_ms
             if window.give_up_ms and machine.starts_slowly(config):
                 # Its one step is fed from the queue.
@@ -177,7 +188,7 @@ def simulate(machine, tmp_path, monkeypatch):
             return None, measured if measured and measured.summary else None
 
         def start(self):
-            self.launches, self.updates_left = self.launches + 1, machine.updates
+            self.launches, self.updates = self.launches + 1, 0
             machine.launches += 1
             self.spend(machine.startup_s)
 

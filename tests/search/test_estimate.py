@@ -143,3 +143,10 @@ def test_a_timeout_leaves_the_launches_that_verify_a_deep_net(machine, simulate)
     results = [simulate(seed=seed, timeout_s=90) for seed in range(3)]
 
     assert all("channels_last" in each.recommended.config for each in results)
+
+
+def test_the_first_estimate_counts_what_blocks_take_beside_their_steps(machine, simulate):
+    machine.startup_s, machine.between_blocks_s = 3.0, 3.0
+    machine.compute = lambda config: 0.8 if config else 1.0
+    result = simulate(knobs=["static_graph"])
+    assert result.estimate_s == pytest.approx(result.wall_s, rel=0.3)

@@ -1,0 +1,104 @@
+"""Tells whose fault a failure in mid-run is: a config's, the script's own, or nobody's."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Callable
+
+from ..launch.local.failures import JobFailure
+from ..probes.schedule import Window
+from ..reports.summary import Summary
+from ..reports.units import format_config, format_count
+from .objective import block_window
+from .options import Options
+from .space import Space
+from .trial_runner import Config, Measurement, TrialRunner
+
+_TITLE = "Checking a failure"
+# A switch may start a stream again, so the same place in the script can come at another update.
+_FURTHER = 1.25
+# How much slower than the baseline's the updates of a replay may be, before it counts as hung.
+_SLOWEST = 10
+
+
+class Crashes:
+    def __init__(
+        self,
+        runner: TrialRunner,
+        space: Space,
+        baseline: Summary,
+        options: Options,
+        on_block: Callable[[Config, Measurement], object],
+    ) -> None:
+        self._runner, self._space, self._baseline = runner, space, baseline
+        self._options, self._on_block = options, on_block
+        # How the script has failed with its own settings, and after how many updates.
+        self._own: dict[str, int] = {}
+        self._unexplained: list[tuple[Config, Measurement]] = []
+
+    def measure(self, title: str, config: Config, window: Window) -> Measurement:
+        """The script's own failure counts as its end, so the block is timed in a new launch."""
+        fixed = self._space.fixed_part(config)
+        measured = self._runner.measure(title, config, fixed, window)
+        if measured.failure and measured.switched:
+            if self._is_own(measured):
+                self._runner.script_ends += 1
+                return self._runner.measure(title, config, fixed, window)
+            self._unexplained.append((config, measured))
+        return measured
+
+    def excuse(self) -> list[Config]:
+        """The configs whose failure has turned out to be the script's own, each once."""
+        found = [each for each in self._unexplained if self._is_own(each[1])]
+        self._unexplained = [each for each in self._unexplained if each not in found]
+        return [config for config, _ in found]
+
+    def reproduce(self, config: Config, failed: Measurement) -> Measurement | None:
+        """The failure from a cold start, if the config is to blame.
+
+        It may have been an earlier config's doing, or lie at a place such as an epoch's end.
+        """
+        assert failed.failure is not None
+        notes, own = self._runner.notes, self._baseline.environment.config
+        again = self._replay(config, failed.updates)
+        if not again.failure:
+            notes[
+                f"A launch failed once with {format_config(config)}, which got further from a "
+                f"cold start: {failed.failure.headline}"
+            ] = None
+            return None
+        if again.failure.declined:
+            return again
+        control = again if config == own else self._replay(own, again.updates)
+        if control.failure:
+            self._own[_without_numbers(control.failure)] = control.updates
+            notes[
+                f"The script fails by itself within {format_count(control.updates, 'update')}, "
+                f"which the search took for its end: {control.failure.headline}"
+            ] = None
+        return None if self._is_own(again) else again
+
+    def _is_own(self, failed: Measurement) -> bool:
+        assert failed.failure is not None
+        return (
+            self._own.get(_without_numbers(failed.failure), math.inf) <= _FURTHER * failed.updates
+        )
+
+    def _replay(self, config: Config, updates: int) -> Measurement:
+        runner, window = self._runner, block_window(self._options, self._baseline, config)
+        steps = max(math.ceil(_FURTHER * updates), window.min_steps)
+        window = dataclasses.replace(window, steps=steps)
+        usual_s = runner.timeout_s
+        runner.stop()
+        runner.timeout_s = usual_s and usual_s + _SLOWEST * steps * self._baseline.step_ms / 1e3
+        try:
+            measured = runner.measure(_TITLE, config, self._space.fixed_part(config), window)
+        finally:
+            runner.timeout_s = usual_s
+        self._on_block(config, measured)
+        return measured
+
+
+def _without_numbers(failure: JobFailure) -> str:
+    """Another rank may be the first to fail, at another step."""
+    return re.sub(r"\d+", "", failure.headline)

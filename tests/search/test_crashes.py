@@ -1,0 +1,96 @@
+"""Failures that come only after some training, such as at an epoch's end."""
+
+import math
+
+import pytest
+
+from autotune.launch.local.failures import JobFailure
+from autotune.search.blocks import Unusable
+from autotune.search.budget import Budget
+from autotune.search.exploring import Explorer
+from autotune.search.journal import Journal
+from autotune.search.options import Options
+from support.searches import runner_for
+
+CRASH = JobFailure("error", "rank 1 failed: RuntimeError: at step 7")
+STATIC, FUSED = {"static_graph": True}, {"fused_optimizer": True}
+BOTH = [*STATIC, *FUSED]
+FAILS_LATER = """
+import itertools, os, signal, sys, time, torch
+
+model = torch.nn.Linear(2, 1)
+optimizer = torch.optim.AdamW(model.parameters())
+for update in itertools.count():
+    if update == 120 and (sys.argv[1] == "always" or optimizer.param_groups[0]["fused"]):
+        assert sys.argv[2] == "killed", "no validation set"
+        os.kill(os.getpid(), signal.SIGSEGV)
+    time.sleep(0.005)
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+"""
+
+
+@pytest.fixture(autouse=True)
+def two_gains(machine):
+    machine.compute = lambda config: 0.85 ** len(config.keys() & BOTH)
+
+
+def notes(result, words):
+    return [note for note in result.notes if words in note]
+
+
+@pytest.mark.parametrize("update", [82, 90, 106])
+def test_a_winner_that_fails_at_the_same_place_again_is_not_recommended(machine, simulate, update):
+    machine.fails_at = lambda config: (CRASH, update if config else math.inf)
+    result = simulate(knobs=[*STATIC])
+    assert result.recommended.config == {}
+    assert result.trials[1].reason == f"when it was run again, {CRASH.headline}"
+    assert result.launches == 3
+
+
+@pytest.mark.parametrize("update", [50, 70, 90])
+def test_the_scripts_own_failure_is_named_and_costs_no_change(machine, simulate, update):
+    machine.fails_at = lambda config: (CRASH, update)
+    result = simulate(knobs=BOTH)
+    assert result.recommended.config == STATIC | FUSED
+    (note,) = notes(result, f"The script fails by itself within {update} updates")
+    assert CRASH.headline in note
+    failed = [trial.reason for trial in result.trials if trial.state == "failed"]
+    assert failed == [f"the script's own failure cut it off: {CRASH.headline}"] * (update == 70)
+
+
+def test_a_failure_that_does_not_come_again_is_forgiven_and_told(machine, simulate):
+    machine.fails = lambda config: config and machine.runs.count(config) == 3 and CRASH
+    result = simulate(knobs=[*STATIC])
+    assert (result.recommended.config, result.launches) == (STATIC, 3)
+    (note,) = notes(result, "failed once with static_graph: true")
+    assert CRASH.headline in note
+
+
+def test_the_scripts_own_error_far_earlier_in_the_run_is_the_configs_fault(machine, simulate):
+    machine.fails_at = lambda config: (CRASH, 50)
+    machine.fails = lambda config: config and CRASH
+    result = simulate(knobs=[*STATIC])
+    assert notes(result, "The script fails by itself")
+    assert [trial.reason for trial in result.trials] == [None, CRASH.headline]
+    assert machine.runs.count(STATIC) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("when", "how"), [("always", "raised"), ("fused", "raised"), ("fused", "killed")]
+)
+def test_real_ranks_are_run_as_far_again_to_find_the_culprit(jobs, when, how):
+    runner, folder = runner_for(jobs, jobs.target(jobs.script(FAILS_LATER), when, how, ranks=None))
+    options = Options(trials=1, warmup=3, steps=20)
+    explorer, blamed = Explorer(runner, Journal(folder), options, folder, Budget()), None
+    try:
+        explorer.prepare()
+        for _ in range(5):
+            explorer.blocks.ms("", FUSED)
+    except Unusable as error:
+        blamed = error.config
+    finally:
+        runner.stop(at_once=True)
+    own = [note for note in runner.notes if "by itself within 120 updates" in note]
+    assert (blamed, len(own)) == ((None, 1) if when == "always" else (FUSED, 0))
