@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any, get_args
 
 from .base import AnyKnob, Config, Effect
-from .common import fallback
+from .common import fallback, heap
 
 if TYPE_CHECKING:
     from ..probes.runtime.events import Runtime
@@ -73,6 +73,8 @@ def prepare_child(config: Config, patcher: "Patcher") -> None:
 
 def install(config: Config, runtime: "Runtime", measured: bool = False) -> None:
     fallback.install(runtime, measured)
+    if config:
+        heap.raise_trim_threshold()
     for knob in used_by(config):
         knob.install(config[knob.key], config, runtime)
 

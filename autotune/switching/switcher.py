@@ -4,7 +4,7 @@ from typing import Any
 
 from .. import knobs
 from ..knobs.base import Config, Part
-from ..knobs.common import fallback
+from ..knobs.common import fallback, heap
 from ..probes.runtime import cuda
 from ..probes.runtime.events import Runtime
 from ..probes.runtime.sources import beneath_forward_events
@@ -21,6 +21,8 @@ class Switcher:
         """Installs both configs. Only the keys of `live` can change later."""
         self._runtime, self._fixed, self._live, self._handover = runtime, fixed, live, handover
         self._scopes: dict[tuple[Part, ...], Runtime] = {}
+        if live:
+            heap.raise_trim_threshold()
         with beneath_forward_events(runtime):
             knobs.install(fixed, runtime, measured=True)
             for parts in (_LOADER, _MODEL):
@@ -34,6 +36,8 @@ class Switcher:
         """All ranks do the same. The result fills with the keys that decline, and their reasons."""
         before, self._live = self._live, live
         declined = fallback.collect(live.keys())
+        # For the script's own settings too, so that no key is credited with it.
+        heap.raise_trim_threshold()
         for device in cuda.devices_in_use():
             cuda.synchronize(device)
         # Also with the same keys: workers have loaded ahead while the ranks waited, and a full

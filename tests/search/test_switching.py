@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import platform
 import time
 
 import pytest
@@ -14,6 +15,7 @@ from autotune.search.budget import OutOfTime
 from autotune.verification import streams
 from support.jobs import SCRIPTS
 from support.searches import runner_for
+from support.warm_parent import forking_from
 
 SCRIPT = SCRIPTS / "switched.py"
 BLOCK = Window(warmup=3, steps=2, traced_steps=0)
@@ -48,6 +50,20 @@ while True:
     before = gc.get_stats()[2]["collections"]
     passing = [[] for _ in range(4 * gc.get_threshold()[0])]
     print(json.dumps({"full": gc.get_stats()[2]["collections"] - before}), flush=True)
+    optimizer.step()
+"""
+FREES_ITS_ACTIVATIONS = """
+import json, resource, torch
+
+model = torch.nn.Linear(2, 1)
+optimizer = torch.optim.AdamW(model.parameters())
+while True:
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    activations = [b"a" * (12 << 20) for _ in range(4)]
+    del activations
+    faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+    print(json.dumps({"faults": faults}), flush=True)
+    model(torch.ones(2)).sum().backward()
     optimizer.step()
 """
 WRAPS_DDP_AND_EVALUATES_ALONE = """
@@ -219,6 +235,24 @@ def test_the_full_collection_that_start_up_leaves_due_falls_into_no_block(jobs):
     finally:
         job.runner.stop(at_once=True)
     assert {line["full"] for line in job.printed("full")} == {0}
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc's allocator")
+@pytest.mark.parametrize(
+    ("configs", "fixed", "keeps"),
+    [([{}], {}, False), ([{}, {}], {}, True), ([FUSED], {}, True), ([FUSED], FUSED, True)],
+    ids=["as it is", "switched", "switchable from cold", "as a run starts"],
+)
+def test_freed_memory_is_kept_alike_after_a_switch_and_from_cold(jobs, configs, fixed, keeps):
+    job = Job(*runner_for(jobs, jobs.target(jobs.script(FREES_ITS_ACTIVATIONS), ranks=None)))
+    try:
+        with forking_from(None):
+            for config in configs:
+                job.runner.measure("", config, fixed, BLOCK)
+    finally:
+        job.runner.stop(at_once=True)
+    assert (min(line["faults"] for line in job.printed("faults")[-3:]) < 10) is keeps
 
 
 def test_a_block_says_that_it_gave_up(jobs):
