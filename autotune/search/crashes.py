@@ -71,7 +71,7 @@ class Crashes:
             return again
         control = again if config == own else self._replay(own, again.updates)
         if control.failure:
-            self._own[_without_numbers(control.failure)] = control.updates
+            self._own[_signature(control.failure)] = control.updates
             notes[
                 f"The script fails by itself within {format_count(control.updates, 'update')}, "
                 f"which the search took for its end: {control.failure.headline}"
@@ -80,9 +80,7 @@ class Crashes:
 
     def _is_own(self, failed: Measurement) -> bool:
         assert failed.failure is not None
-        return (
-            self._own.get(_without_numbers(failed.failure), math.inf) <= _FURTHER * failed.updates
-        )
+        return self._own.get(_signature(failed.failure), math.inf) <= _FURTHER * failed.updates
 
     def _replay(self, config: Config, updates: int) -> Measurement:
         runner, window = self._runner, block_window(self._options, self._baseline, config)
@@ -99,6 +97,6 @@ class Crashes:
         return measured
 
 
-def _without_numbers(failure: JobFailure) -> str:
-    """Another rank may be the first to fail, at another step."""
-    return re.sub(r"\d+", "", failure.headline)
+def _signature(failure: JobFailure) -> str:
+    """Another rank may be the first to fail, at another step. A hang may come at any stage."""
+    return failure.kind if failure.kind == "timeout" else re.sub(r"\d+", "", failure.headline)

@@ -76,6 +76,17 @@ def test_the_scripts_own_error_far_earlier_in_the_run_is_the_configs_fault(machi
     assert machine.runs.count(STATIC) == 1
 
 
+def test_the_scripts_own_hang_is_known_again_at_another_stage(machine, simulate):
+    def hang(config):
+        when = "warming up after 15" if config else "measuring after 52.5"
+        return JobFailure("timeout", f"still {when} s, so it was stopped"), 90
+
+    machine.fails_at = hang
+    result = simulate(knobs=BOTH)
+    assert result.recommended.config == STATIC | FUSED
+    assert notes(result, "The script fails by itself")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("when", "how"), [("always", "raised"), ("fused", "raised"), ("fused", "killed")]
