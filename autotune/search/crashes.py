@@ -67,7 +67,8 @@ class Crashes:
                 f"cold start: {failed.failure.headline}"
             ] = None
             return None
-        if again.failure.declined:
+        # If the script's own settings do not fit, nothing can show that the failure is theirs.
+        if again.failure.declined or own:
             return again
         control = again if config == own else self._replay(own, again.updates)
         if control.failure:

@@ -87,6 +87,14 @@ def test_the_scripts_own_hang_is_known_again_at_another_stage(machine, simulate)
     assert notes(result, "The script fails by itself")
 
 
+def test_the_failure_of_the_baselines_stand_in_is_not_the_scripts_own(two_faults, simulate):
+    two_faults.capacity_gib = 44
+    two_faults.fails_at = lambda c: (CRASH, 35 if c.get("sharding") == "zero1" else math.inf)
+    result = simulate(knobs=["sharding", "num_workers"])
+    assert not notes(result, "The script fails by itself")
+    assert result.trials[1].reason == f"when it was run again, {CRASH.headline}"
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("when", "how"), [("always", "raised"), ("fused", "raised"), ("fused", "killed")]
