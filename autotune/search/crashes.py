@@ -19,6 +19,8 @@ _TITLE = "Checking a failure"
 _FURTHER = 1.25
 # How much slower than the baseline's the updates of a replay may be, before it counts as hung.
 _SLOWEST = 10
+# The other failures of a trial are taken for its config's.
+_OWN_KINDS = "error", "hang", "timeout"
 
 
 class Crashes:
@@ -35,6 +37,8 @@ class Crashes:
         # How the script has failed with its own settings, and after how many updates.
         self._own: dict[str, int] = {}
         self._unexplained: list[tuple[Config, Measurement]] = []
+        # The most updates for which they have been replayed.
+        self._checked = 0
 
     def measure(self, title: str, config: Config, window: Window) -> Measurement:
         """The script's own failure counts as its end, so the block is timed in a new launch."""
@@ -70,14 +74,23 @@ class Crashes:
         # If the script's own settings do not fit, nothing can show that the failure is theirs.
         if again.failure.declined or own:
             return again
-        control = again if config == own else self._replay(own, again.updates)
+        self._learn(self._replay({}, again.updates) if config else again)
+        return None if self._is_own(again) else again
+
+    def check_trials(self) -> None:
+        """Trains the script's own settings as far as any launch that has failed in mid-run."""
+        failed = (each for _, each in self._unexplained)
+        ends = [each.updates for each in failed if each.failure and each.failure.kind in _OWN_KINDS]
+        if max(ends, default=0) > self._checked and not self._baseline.environment.config:
+            self._learn(self._replay({}, max(ends)))
+
+    def _learn(self, control: Measurement) -> None:
         if control.failure:
             self._own[_signature(control.failure)] = control.updates
-            notes[
+            self._runner.notes[
                 f"The script fails by itself within {format_count(control.updates, 'update')}, "
                 f"which the search took for its end: {control.failure.headline}"
             ] = None
-        return None if self._is_own(again) else again
 
     def _is_own(self, failed: Measurement) -> bool:
         assert failed.failure is not None
@@ -95,6 +108,8 @@ class Crashes:
         finally:
             runner.timeout_s = usual_s
         self._on_block(config, measured)
+        if not config:
+            self._checked = max(self._checked, updates)
         return measured
 
 

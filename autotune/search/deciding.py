@@ -69,6 +69,8 @@ class Decider:
     def _explore(self) -> None:
         for fixed in self._explorer.explore():
             self._settle(fixed)
+        if self._has_nothing():
+            self._explorer.blocks.crashes.check_trials()
         if self._explorer.excuse_trials():
             self._explore()
 

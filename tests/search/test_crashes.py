@@ -95,6 +95,13 @@ def test_the_failure_of_the_baselines_stand_in_is_not_the_scripts_own(two_faults
     assert result.trials[1].reason == f"when it was run again, {CRASH.headline}"
 
 
+def test_the_scripts_own_failure_in_the_only_trial_does_not_hide_its_gain(machine, simulate):
+    machine.fails_at = lambda config: (CRASH, 70)
+    result = simulate(knobs=[*STATIC])
+    assert result.recommended.config == STATIC
+    assert result.trials[1].reason == f"the script's own failure cut it off: {CRASH.headline}"
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("when", "how"), [("always", "raised"), ("fused", "raised"), ("fused", "killed")]
