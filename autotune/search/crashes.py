@@ -37,7 +37,9 @@ class Crashes:
         # How the script has failed with its own settings, and after how many updates.
         self._own: dict[str, int] = {}
         self._unexplained: list[tuple[Config, Measurement]] = []
-        # The most updates for which they have been replayed.
+        # The values that may be behind a config's late failure, and that failure.
+        self._suspects: list[tuple[Config, Measurement]] = []
+        # The most updates for which the script's own settings have been replayed.
         self._checked = 0
 
     def measure(self, title: str, config: Config, window: Window) -> Measurement:
@@ -49,6 +51,8 @@ class Crashes:
                 self._runner.script_ends += 1
                 return self._runner.measure(title, config, fixed, window)
             self._unexplained.append((config, measured))
+            if declined := measured.failure.declined:
+                self._suspects.append(({declined.key: config.get(declined.key)}, measured))
         return measured
 
     def excuse(self) -> list[Config]:
@@ -63,16 +67,31 @@ class Crashes:
         It may have been an earlier config's doing, or lie at a place such as an epoch's end.
         """
         assert failed.failure is not None
-        notes, own = self._runner.notes, self._baseline.environment.config
+        # Before the replay, which the time may cut short.
+        self._suspects.append((config, failed))
         again = self._replay(config, failed.updates)
         if not again.failure:
-            notes[
+            self._suspects.pop()
+            self._runner.notes[
                 f"A launch failed once with {format_config(config)}, which got further from a "
                 f"cold start: {failed.failure.headline}"
             ] = None
+        return self._blamed(config, again)
+
+    def inherited(self, config: Config) -> Measurement | None:
+        """Its failure where a config that shares a value with it has failed, if it is to blame."""
+        ends = [
+            failed.updates
+            for values, failed in self._suspects
+            if any(each in config.items() for each in values.items()) and not self._is_own(failed)
+        ]
+        return self._blamed(config, self._replay(config, max(ends))) if ends else None
+
+    def _blamed(self, config: Config, again: Measurement) -> Measurement | None:
+        if not again.failure:
             return None
         # If the script's own settings do not fit, nothing can show that the failure is theirs.
-        if again.failure.declined or own:
+        if again.failure.declined or self._baseline.environment.config:
             return again
         self._learn(self._replay({}, again.updates) if config else again)
         return None if self._is_own(again) else again

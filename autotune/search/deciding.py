@@ -176,6 +176,9 @@ class Decider:
 
     def _holds(self, finalist: Finalist) -> bool:
         explorer, tier = self._explorer, self._tier(finalist)
+        if failed := explorer.blocks.crashes.inherited(finalist.config):
+            explorer.rule_out(Unusable(finalist.config, failed), finalist.source)
+            return False
         result = explorer.prover.check(finalist.config, timed=True)
         if not result.passed or self._history.consent.ruled_out(finalist.config):
             self._reject(finalist.source, finalist.config)

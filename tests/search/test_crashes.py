@@ -102,6 +102,16 @@ def test_the_scripts_own_failure_in_the_only_trial_does_not_hide_its_gain(machin
     assert result.trials[1].reason == f"the script's own failure cut it off: {CRASH.headline}"
 
 
+@pytest.mark.parametrize("declines", [False, True])
+def test_a_value_that_has_failed_late_does_not_win_in_another_config(
+    two_faults, simulate, declining, declines
+):
+    failure = declining("num_workers") if declines else CRASH
+    two_faults.noise = 0.02
+    two_faults.fails_at = lambda c: (failure, 100 if c.get("num_workers") else math.inf)
+    assert "num_workers" not in simulate(trials=10).recommended.config
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("when", "how"), [("always", "raised"), ("fused", "raised"), ("fused", "killed")]
