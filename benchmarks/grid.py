@@ -50,7 +50,7 @@ GRIDS = {
 }
 UPDATES, FINALISTS, RANDOM_SEEDS = 12, 3, 200
 # The finalists run in turn until their means are this precise.
-ROUNDS, STANDARD_ERROR = range(3, 41), 0.01
+ROUNDS, STANDARD_ERROR = range(3, 161), 0.01
 
 
 def silent(*arguments):
