@@ -50,6 +50,10 @@ class Evidence:
             for speedup in each.speedups
         ]
 
+    def speedup(self, before: Config, after: Config) -> float:
+        """From all those pairs. 1 if there are none."""
+        return self._blocks.typical(self.earlier(before, after) or [1.0])
+
     def pooled(self, before: Config, after: Config, fresh: list[float], gains: bool) -> list[float]:
         """Earlier pairs count only where these leave it open, since changes may interact."""
         is_open = self._blocks.is_open(fresh, gains)

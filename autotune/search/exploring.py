@@ -19,6 +19,7 @@ from .options import Options
 from .pairing import Pairing
 from .proof import Prover
 from .proposals import Proposer
+from .small_gains import with_small_gains
 from .space import Dimensions, Space, dimensions_of
 from .trial_runner import Config, Measurement, TrialRunner
 
@@ -160,6 +161,7 @@ class Explorer:
         if leads and left > kept:
             explores = self.blocks.are_cheap() and self.spare_s() > 0
             config = self._proposer.within(fixed, explores)
+            config = config or self._with_small_gains(fixed)
             if config is None and explores:
                 config = self._most_in_doubt(fixed)
         owed = self._proposer.first_trials()
@@ -170,6 +172,12 @@ class Explorer:
         if config and (left > len(untried) or config.keys() & untried):
             return config
         return min(owed, key=lambda each: self.space.fixed_part(each) != fixed, default=config)
+
+    def _with_small_gains(self, fixed: Config) -> Config | None:
+        best = self.history.best(Tier.LOSSLESS, self.space.shares_launch(fixed))
+        config = best and with_small_gains(best.trial.config, self.space, self.pairing.evidence)
+        is_new = config and not self.history.find(config)
+        return config if config and is_new and self.space.fixed_part(config) == fixed else None
 
     def _most_in_doubt(self, fixed: Config) -> Config | None:
         """While there is time: the best with a change that may have lost only to noise."""

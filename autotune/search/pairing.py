@@ -59,8 +59,7 @@ class Pairing:
         """The trial's step time from all its pairs with the rival, after a few more."""
         assert rival.step_ms is not None
         self.weigh(f"Trial {trial.number}", rival.config, trial.config, self._has_time, 0)
-        speedups = self.evidence.earlier(rival.config, trial.config)
-        return rival.step_ms / self._blocks.typical(speedups)
+        return rival.step_ms / self.evidence.speedup(rival.config, trial.config)
 
     def weigh(
         self,

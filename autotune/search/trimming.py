@@ -9,6 +9,7 @@ from .exploring import Explorer
 from .finalist import Finalist
 from .intervals import USUAL_ROUNDS
 from .memory_model import least_bytes
+from .small_gains import SMALL_GAIN
 from .space import MIN_GAIN, choice_of
 from .trial_runner import Config
 
@@ -28,6 +29,7 @@ class Trimmer:
         The values of `settled` have earned their place already.
         """
         space, choice = self._space, choice_of(finalist.config)
+        evidence, small = self._explorer.pairing.evidence, {}
         needing = {name: {*choice} - {*choice_of(self._without(finalist, name))} for name in choice}
         for name in sorted(choice, key=lambda n: (-space.tier(n, choice[n]), len(needing[n]))):
             config, without = finalist.config, self._without(finalist, name)
@@ -50,8 +52,12 @@ class Trimmer:
                 finalist.worth[name] = worth / math.prod(
                     finalist.worth.get(n, 1) for n in dependants
                 )
+            elif lossless and evidence.speedup(without, config) > SMALL_GAIN:
+                small[name] = evidence.speedup(without, config)
             else:
                 self.drop(finalist, name)
+        if small:
+            self._trim_together(finalist, small)
 
     def rebase(self, finalist: Finalist, settled: Config) -> None:
         """Put the values of its own tier on top of `settled`, unless its other values are faster.
@@ -76,6 +82,18 @@ class Trimmer:
         without = self._without(finalist, name)
         if without and self._fits(without):
             finalist.config, finalist.peak_bytes = without, self._peak(without)
+
+    def _trim_together(self, finalist: Finalist, worth: dict[str, float]) -> None:
+        """Small gains stay if they are worth the margin as one. With no other, the rounds tell."""
+        bare = Finalist(finalist.source, finalist.config, finalist.peak_bytes)
+        for name in worth:
+            bare.config = self._without(bare, name)
+        can_weigh = bare.config and self._has_time() and self._fits(bare.config)
+        ratios = self._weigh(finalist.config, bare.config) if can_weigh else []
+        if ratios and self._blocks.typical(ratios) < MIN_GAIN:
+            finalist.config, finalist.peak_bytes = bare.config, self._peak(bare.config)
+        else:
+            finalist.worth |= worth
 
     def _weigh(self, config: Config, other: Config) -> list[float]:
         """The config's speed-ups over the other. There are none if the other does not run."""

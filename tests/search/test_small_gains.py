@@ -34,6 +34,25 @@ def test_an_offer_needs_more(machine, simulate, scale, offered):
     assert (result.offered is not None) is offered
 
 
+@pytest.mark.parametrize("lead", [1.0, 0.8], ids=["alone", "beside a large one"])
+@pytest.mark.parametrize(
+    ("scales", "kept"),
+    [
+        ((0.975, 0.975, 0.975), 3),
+        ((0.975, 0.975, 1), 2),
+        ((0.975, 1, 1), 0),
+        ((0.985, 0.985, 1), 0),
+    ],
+)
+def test_small_gains_are_taken_where_they_reach_the_margin_together(
+    machine, simulate, lead, scales, kept
+):
+    keys = [*STATIC, *FUSED, "gradient_as_bucket_view"]
+    machine.compute = worth(bucket_cap_mb=lead, **dict(zip(keys, scales, strict=True)))
+    chosen = simulate(knobs=keys, tune={"bucket_cap_mb": [5]}).recommended.config
+    assert set(chosen) == {*keys[:kept], *["bucket_cap_mb"] * (lead < 1)}
+
+
 def test_pairs_count_for_the_same_change_at_about_the_same_speed():
     def blocks_of(config):
         return [SimpleNamespace(ms=50.0 if "num_workers" in config else 100.0 - 5 * len(config))]
