@@ -97,11 +97,14 @@ class Crashes:
         return None if self._is_own(again) else again
 
     def check_trials(self) -> None:
-        """Trains the script's own settings as far as any launch that has failed in mid-run."""
+        """Trains the script's own settings as far as any launch that has failed in mid-run.
+
+        The running job does for that, so a trial that fails still costs one launch.
+        """
         failed = (each for _, each in self._unexplained)
         ends = [each.updates for each in failed if each.failure and each.failure.kind in _OWN_KINDS]
         if max(ends, default=0) > self._checked and not self._baseline.environment.config:
-            self._learn(self._replay({}, max(ends)))
+            self._learn(self._replay({}, max(ends), cold=False))
 
     def _learn(self, control: Measurement) -> None:
         if control.failure:
@@ -115,12 +118,13 @@ class Crashes:
         assert failed.failure is not None
         return self._own.get(_signature(failed.failure), math.inf) <= _FURTHER * failed.updates
 
-    def _replay(self, config: Config, updates: int) -> Measurement:
+    def _replay(self, config: Config, updates: int, cold: bool = True) -> Measurement:
         runner, window = self._runner, block_window(self._options, self._baseline, config)
         steps = max(math.ceil(_FURTHER * updates), window.min_steps)
         window = dataclasses.replace(window, steps=steps)
         usual_s = runner.timeout_s
-        runner.stop()
+        if cold:
+            runner.stop()
         runner.timeout_s = usual_s and usual_s + _SLOWEST * steps * self._baseline.step_ms / 1e3
         try:
             measured = runner.measure(_TITLE, config, self._space.fixed_part(config), window)

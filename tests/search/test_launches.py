@@ -30,6 +30,13 @@ def test_a_trial_that_fails_costs_one_launch(two_faults, simulate, kind):
     assert (set(result.recommended.config), result.launches) == (BOTH, 3)
 
 
+def test_it_costs_no_more_where_nothing_gains(machine, simulate):
+    machine.fails = lambda config: "fused_optimizer" in config and JobFailure("error", "rank 1")
+    result = simulate(knobs=["fused_optimizer", "static_graph"])
+    assert [trial.state for trial in result.trials][:3] == ["complete", "failed", "complete"]
+    assert (result.recommended.config, result.launches) == ({}, 2)
+
+
 @pytest.mark.parametrize("after", [1, 2])
 def test_a_neighbour_that_slows_the_machine_prunes_nothing(machine, simulate, after):
     machine.compute = lambda config: (

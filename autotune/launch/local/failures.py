@@ -91,7 +91,7 @@ def log_of(folder: Path, rank: int) -> Path:
 
 def timed_out(folder: Path, timeout_s: float | None, rank_stacks: str) -> JobFailure:
     stage = status.read_progress(folder).stage
-    headline = f"still {stage} after {timeout_s:g} s, so it was stopped"
+    headline = f"still {stage} after {round(timeout_s or 0, 1):g} s, so it was stopped"
     return JobFailure("timeout", headline, rank_stacks or tail_of(log_of(folder, 0)))
 
 
