@@ -1,6 +1,6 @@
 """Sets the search beside an exhaustive grid, and beside random search in the same wall time.
 
-    python benchmarks/grid.py [--seeds 3] [--only NAME...]
+    python benchmarks/grid.py [--seeds 3] [--error 0.01] [--only NAME...]
 
 Every config of a few keys is timed twice, in a running job. The fastest are timed again, in turn
 with what real searches over the same keys recommend. Random search is replayed on the grid's
@@ -49,8 +49,8 @@ GRIDS = {
     ),
 }
 UPDATES, FINALISTS, RANDOM_SEEDS = 12, 3, 200
-# The finalists run in turn until their means are this precise.
-ROUNDS, STANDARD_ERROR = range(3, 161), 0.01
+# The finalists run in turn until their means are as precise as `--error` asks.
+ROUNDS = range(3, 301)
 
 
 def silent(*arguments):
@@ -82,7 +82,7 @@ class Grid:
         measured = self.runner.measure("", config, self.space.fixed_part(config), window)
         return measured.step_ms or math.inf
 
-    def measure_again(self, keys):
+    def measure_again(self, keys, wanted_error):
         """Each config's mean step time, and the standard error of one beside the others."""
         runs = {key: [] for key in sorted(keys, key=self.launch_of)}
         for number in range(1, ROUNDS.stop):
@@ -93,7 +93,7 @@ class Grid:
                 own = (
                     statistics.variance(map(operator.sub, each, paces)) for each in runs.values()
                 )
-                if (error := math.sqrt(sum(own) / (len(runs) - 1) / number)) <= STANDARD_ERROR:
+                if (error := math.sqrt(sum(own) / (len(runs) - 1) / number)) <= wanted_error:
                     break
         return {key: math.exp(statistics.fmean(each)) for key, each in runs.items()}, error
 
@@ -108,7 +108,7 @@ class Grid:
             tried.append(key)
 
 
-def compare(name, seeds, folder):
+def compare(name, seeds, wanted_error, folder):
     workload, keys = GRIDS[name]
     # This process is inside the slow link already.
     workload, began = workload._replace(link=None), time.monotonic()
@@ -122,7 +122,8 @@ def compare(name, seeds, folder):
     wall_s = statistics.median(each["wall_s"] for each in ours)
     drawn = Counter(grid.random_search(seed, wall_s, launch_s) for seed in range(RANDOM_SEEDS))
     fastest = sorted(grid.ms, key=grid.ms.get)[:FINALISTS]
-    fresh, error = grid.measure_again({*fastest, *chosen, *dict(drawn.most_common(FINALISTS))})
+    finalists = {*fastest, *chosen, *dict(drawn.most_common(FINALISTS))}
+    fresh, error = grid.measure_again(finalists, wanted_error)
     runner.stop()
     for key, ms in fresh.items():
         print(f"{ms:.1f} ms, recommended {chosen.count(key)} times: {key}", file=sys.stderr)
@@ -142,16 +143,17 @@ def compare(name, seeds, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--error", type=float, default=0.01, help="the standard error to reach")
     parser.add_argument("--only", nargs="+", choices=GRIDS, default=list(GRIDS))
     parser.add_argument("--inside", choices=GRIDS, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.inside:
         with tempfile.TemporaryDirectory() as folder:
-            compare(options.inside, range(options.seeds), Path(folder))
+            compare(options.inside, range(options.seeds), options.error, Path(folder))
         return
     print_header("Workload", "Grid", "The search", "Its share", "Random search's", "Standard error")
     for name in options.only:
-        command = [sys.executable, __file__, "--seeds", str(options.seeds), "--inside", name]
+        command = [sys.executable, __file__, *sys.argv[1:], "--inside", name]
         subprocess.run(GRIDS[name][0].within_link(command), check=True)
 
 
