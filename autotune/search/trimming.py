@@ -1,5 +1,6 @@
 """Takes the changes that bring nothing out of a finalist, and says what the others are worth."""
 
+import functools
 import math
 
 from ..knobs.common.values import on_cuda
@@ -22,6 +23,7 @@ class Trimmer:
     def __init__(self, explorer: Explorer) -> None:
         self._explorer, self._blocks, self._space = explorer, explorer.blocks, explorer.space
         self._history, self._budget = explorer.history, explorer.budget
+        self._evidence = explorer.pairing.evidence
 
     def trim(self, finalist: Finalist, settled: Config) -> None:
         """Take each change out in turn, those of a high tier first, and keep those that are missed.
@@ -29,10 +31,10 @@ class Trimmer:
         The values of `settled` have earned their place already.
         """
         space, choice = self._space, choice_of(finalist.config)
-        evidence, small = self._explorer.pairing.evidence, {}
-        needing = {name: {*choice} - {*choice_of(self._without(finalist, name))} for name in choice}
+        needing = {n: {*choice} - {*choice_of(self._without(finalist.config, n))} for n in choice}
+        small: dict[str, float] = {}
         for name in sorted(choice, key=lambda n: (-space.tier(n, choice[n]), len(needing[n]))):
-            config, without = finalist.config, self._without(finalist, name)
+            config, without = finalist.config, self._without(finalist.config, name)
             # The rounds against the baseline will say what the last change is worth.
             known = without in ({}, config) or choice_of(settled).get(name) == choice[name]
             apart = space.fixed_part(without) != space.fixed_part(config)
@@ -52,12 +54,15 @@ class Trimmer:
                 finalist.worth[name] = worth / math.prod(
                     finalist.worth.get(n, 1) for n in dependants
                 )
-            elif lossless and evidence.speedup(without, config) > SMALL_GAIN:
-                small[name] = evidence.speedup(without, config)
+            elif lossless and (gain := self._evidence.speedup(without, config)) > SMALL_GAIN:
+                small[name] = gain
             else:
                 self.drop(finalist, name)
         if small:
-            self._trim_together(finalist, small)
+            # Small gains are weighed as one. With no other change, the rounds do that.
+            bare = functools.reduce(self._without, small, finalist.config)
+            if not (bare and self._replace(finalist, bare)):
+                finalist.worth |= small
 
     def rebase(self, finalist: Finalist, settled: Config) -> None:
         """Put the values of its own tier on top of `settled`, unless its other values are faster.
@@ -70,30 +75,23 @@ class Trimmer:
         config = space.config(choice_of(settled) | own) if own else None
         if config is None or config == finalist.config:
             return
-        apart = space.fixed_part(config) != space.fixed_part(finalist.config)
-        if apart or not (self._has_time() and self._fits(config)):
-            return
-        ratios = self._weigh(finalist.config, config)
-        if ratios and self._blocks.typical(ratios) < MIN_GAIN:
-            finalist.config, finalist.peak_bytes = config, self._peak(config)
+        if space.fixed_part(config) == space.fixed_part(finalist.config):
+            self._replace(finalist, config)
 
     def drop(self, finalist: Finalist, name: str) -> None:
         """Unless it is needed to fit in memory."""
-        without = self._without(finalist, name)
+        without = self._without(finalist.config, name)
         if without and self._fits(without):
             finalist.config, finalist.peak_bytes = without, self._peak(without)
 
-    def _trim_together(self, finalist: Finalist, worth: dict[str, float]) -> None:
-        """Small gains stay if they are worth the margin as one. With no other, the rounds tell."""
-        bare = Finalist(finalist.source, finalist.config, finalist.peak_bytes)
-        for name in worth:
-            bare.config = self._without(bare, name)
-        can_weigh = bare.config and self._has_time() and self._fits(bare.config)
-        ratios = self._weigh(finalist.config, bare.config) if can_weigh else []
-        if ratios and self._blocks.typical(ratios) < MIN_GAIN:
-            finalist.config, finalist.peak_bytes = bare.config, self._peak(bare.config)
-        else:
-            finalist.worth |= worth
+    def _replace(self, finalist: Finalist, other: Config) -> bool:
+        """Unless its own config is faster by the margin, or the two cannot be weighed."""
+        can_weigh = self._has_time() and self._fits(other)
+        ratios = self._weigh(finalist.config, other) if can_weigh else []
+        if not ratios or self._blocks.typical(ratios) >= MIN_GAIN:
+            return False
+        finalist.config, finalist.peak_bytes = other, self._peak(other)
+        return True
 
     def _weigh(self, config: Config, other: Config) -> list[float]:
         """The config's speed-ups over the other. There are none if the other does not run."""
@@ -105,9 +103,9 @@ class Trimmer:
                 raise
             return []
 
-    def _without(self, finalist: Finalist, name: str) -> Config:
-        without = self._space.without(finalist.config, name)
-        return finalist.config if without is None else without
+    def _without(self, config: Config, name: str) -> Config:
+        without = self._space.without(config, name)
+        return config if without is None else without
 
     def _fits(self, config: Config) -> bool:
         known, limit = self._history.find(config), self._explorer.limit
