@@ -2,9 +2,9 @@
 
     python benchmarks/grid.py [--seeds 3] [--error 0.01] [--only NAME...]
 
-Every config of a few keys is timed twice, in a running job. The fastest are timed again, in turn
-with what real searches over the same keys recommend. Random search is replayed on the grid's
-figures, and pays the measured cost of a torchrun launch for each trial. It verifies nothing.
+Every config of a few keys is timed twice or more, in a running job. The fastest are timed again, in
+turn with what real searches over the same keys recommend. Random search is replayed on the grid's
+blocks, and pays the measured cost of a torchrun launch for each trial. It verifies nothing.
 Prints a Markdown table.
 """
 
@@ -48,7 +48,9 @@ GRIDS = {
         "channels_last,fused_optimizer,gradient_as_bucket_view,precision",
     ),
 }
-UPDATES, FINALISTS, RANDOM_SEEDS = 12, 3, 200
+UPDATES, FINALISTS, RANDOM_SEEDS = 12, 3, 2000
+# The whole grid is timed forth and back until this time has passed.
+SWEEPS_S = 60
 # The finalists run in turn until their means are as precise as `--error` asks.
 ROUNDS = range(3, 301)
 
@@ -67,8 +69,11 @@ class Grid:
         choices = itertools.product(*([None, *values] for values in names.values()))
         self.points = [self.key(dict(zip(names, each, strict=True))) for each in choices]
         keys = sorted(set(self.points), key=self.launch_of)
-        forth, back = ({key: self.measure(key) for key in each} for each in (keys, keys[::-1]))
-        self.ms = {key: math.sqrt(forth[key] * back[key]) for key in keys}
+        self.blocks, began = {key: [] for key in keys}, time.monotonic()
+        while time.monotonic() - began < SWEEPS_S:
+            for key in [*keys, *keys[::-1]]:
+                self.blocks[key].append(self.measure(key))
+        self.ms = {key: statistics.geometric_mean(each) for key, each in self.blocks.items()}
 
     def key(self, choice):
         return identity(self.space.config({k: v for k, v in choice.items() if v is not None}) or {})
@@ -98,14 +103,14 @@ class Grid:
         return {key: math.exp(statistics.fmean(each)) for key, each in runs.items()}, error
 
     def random_search(self, seed, wall_s, launch_s):
-        """What it ends with. It sees one of the grid's figures for each launch."""
-        draw, tried = random.Random(seed), [identity({})]
+        """What it ends with. For each launch it sees two of that config's blocks."""
+        draw, key, seen = random.Random(seed), identity({}), []
         while True:
+            seen.append((math.prod(draw.sample(self.blocks[key], 2)), key))
             key = draw.choice(self.points)
             wall_s -= launch_s + UPDATES * min(self.ms[key], self.ms[identity({})] * 5) / 1e3
             if wall_s < 0:
-                return min(tried, key=self.ms.get)
-            tried.append(key)
+                return min(seen)[1]
 
 
 def compare(name, seeds, wanted_error, folder):
@@ -128,15 +133,17 @@ def compare(name, seeds, wanted_error, folder):
     for key, ms in fresh.items():
         print(f"{ms:.1f} ms, recommended {chosen.count(key)} times: {key}", file=sys.stderr)
 
+    pace = statistics.geometric_mean(ms / grid.ms[key] for key, ms in fresh.items())
+
     def share(key):
-        if key in fresh:
-            return min(fresh.values()) / fresh[key]
-        return share(fastest[0]) * grid.ms[fastest[0]] / grid.ms[key]
+        return min(fresh.values()) / fresh.get(key, pace * grid.ms[key])
 
     shares = (statistics.fmean(map(share, each)) for each in (chosen, drawn.elements()))
     launches = statistics.median(each["launches"] for each in ours)
     estimate_s = statistics.median(each["estimate_s"] for each in ours)
     cost = f"{launches:g} launches, {wall_s:.0f} s (estimate {estimate_s:.0f} s)"
+    close = sum(abs(each["estimate_s"] / each["wall_s"] - 1) <= 0.3 for each in ours)
+    print(f"The estimate was within 30% in {close} of {len(ours)} searches.", file=sys.stderr)
     print_row(name, len(grid.ms), cost, *(f"{each:.1%}" for each in shares), f"{error:.1%}")
 
 

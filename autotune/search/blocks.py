@@ -3,8 +3,10 @@
 import math
 import statistics
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 from ..knobs.common.values import keeps_ahead, training_loaders
 from ..probes.schedule import Window
@@ -16,25 +18,23 @@ from .objective import (
     block_window,
     has_long_epochs,
     is_slow_by_chance,
+    local_ms,
     period_of,
     queued_steps,
     step_series,
+    sustained_ms,
 )
 from .options import Options
-from .space import MIN_GAIN, Space, identity
+from .space import Space, identity
+from .speedups import Speedups, pairs_for_a_tie
 from .trial_runner import Config, Measurement, TrialRunner
 
-# A ratio beyond this needs no second pair, unless the noise is as large.
-CLEAR_GAIN = 1.25
-# The log odds that end a comparison: for what we expect, and against it.
-_TO_BEAR_OUT, _TO_OVERTURN = 1.2, 2.0
 # An open comparison always gets the first number of pairs, and the second if time is to spare.
 _MOST_PAIRS = 4, 12
 # Until blocks have shown how far they differ, stretches of the baseline stand in for them.
 _STEPS_A_STRETCH, _LEAST_FIRST_GAP = 4, 0.03
-# A gap between blocks counts for at most this many medians, and a ratio lies at most this many
-# standard deviations of a block from the median ratio.
-_STRAY_GAP, _STRAY_RATIO = 3.0, 2.0
+# A gap between blocks counts for at most this many medians.
+_STRAY_GAP = 3.0
 # Once the script has ended this many launches, only the pairs that are needed are timed: while
 # exploring, and while confirming.
 _MOST_SCRIPT_ENDS = 2, 4
@@ -59,8 +59,26 @@ class Block:
     config: Config
     launch: int
     ms: float
+    # Of that, what lies outside the collectives.
+    local_ms: float
     switched: bool
     peak_bytes: int | None
+
+
+class Pair(NamedTuple):
+    """A speed-up between neighbouring blocks."""
+
+    step: float
+    # What it would be if the time in collectives had stayed the same.
+    local: float
+
+
+def pair_of(before: Sequence[Block], after: Block) -> Pair:
+    """Against one block, or the two on either side."""
+    ms = statistics.geometric_mean(block.ms for block in before)
+    local_ms = statistics.geometric_mean(block.local_ms for block in before)
+    share = (local_ms + after.local_ms) / (ms + after.ms)
+    return Pair(ms / after.ms, (local_ms / after.local_ms) ** share)
 
 
 class Blocks:
@@ -108,12 +126,12 @@ class Blocks:
         return measured
 
     def add(self, config: Config, measured: Measurement) -> None:
-        if ms := measured.step_ms:
+        if summary := measured.summary:
             # A launch's first block is a cold start even if it had to be timed again.
             switched = any(block.launch == measured.launch for block in self.timed)
-            self.timed.append(Block(config, measured.launch, ms, switched, measured.peak_bytes))
-        if measured.summary:
-            self._note_workers(config, measured.summary)
+            times = sustained_ms(summary), local_ms(summary)
+            self.timed.append(Block(config, measured.launch, *times, switched, measured.peak_bytes))
+            self._note_workers(config, summary)
 
     def _note_workers(self, config: Config, summary: Summary) -> None:
         loaders = [each for each in training_loaders(summary) if each.num_workers]
@@ -124,7 +142,7 @@ class Blocks:
         elif whole_turn and config not in self._fed:
             self._fed.append(config)
 
-    def ms(self, title: str, config: Config) -> float:
+    def time(self, title: str, config: Config) -> Block:
         """For a config that has run before."""
         measured = self.measure(title, config)
         if measured.failure and measured.switched:
@@ -133,22 +151,19 @@ class Blocks:
             measured = self.measure(title, config)
         if measured.step_ms is None:
             raise Unusable(config, measured)
-        return measured.step_ms
+        return self.timed[-1]
 
-    def rival_ms(self, title: str, config: Config) -> float:
+    def time_rival(self, title: str, config: Config) -> Block:
         """One far slower than all its others is timed again: a lone stall is no other's gain."""
         slowest_ms = max((block.ms for block in self.of(config)), default=math.inf)
-        ms = self.ms(title, config)
-        stalled = self.is_clear(ms / slowest_ms)
-        return self.ms(title, config) if stalled else ms
+        block = self.time(title, config)
+        stalled = block.ms > slowest_ms and self.speedups([block.ms / slowest_ms]).is_clear
+        return self.time(title, config) if stalled else block
 
-    def in_turn(self, title: str, configs: list[Config]) -> list[float]:
+    def in_turn(self, title: str, configs: list[Config]) -> list[Block]:
         """A block of each. Where the script ends in between, the first ones are timed again."""
-        found = [(self.ms(title, config), self._runner.launches) for config in configs]
-        return [
-            ms if launch == found[-1][1] else self.ms(title, config)
-            for config, (ms, launch) in zip(configs, found, strict=True)
-        ]
+        found = [self.time(title, config) for config in configs]
+        return [b if b.launch == found[-1].launch else self.time(title, b.config) for b in found]
 
     def has_job(self) -> bool:
         return self._last_of_running_job() is not None
@@ -158,10 +173,10 @@ class Blocks:
         last = self._last_of_running_job()
         return last is not None and self._space.is_live(last.config)
 
-    def just_before(self, title: str, config: Config) -> float:
+    def just_before(self, title: str, config: Config) -> Block:
         """The running job's last block if it is this config's, or else a new one."""
         last = self._last_of_running_job()
-        return last.ms if last and last.config == config else self.rival_ms(title, config)
+        return last if last and last.config == config else self.time_rival(title, config)
 
     def _last_of_running_job(self) -> Block | None:
         return self.timed[-1] if self.timed and self._runner.runs(self.timed[-1].launch) else None
@@ -177,23 +192,8 @@ class Blocks:
                 launches[block.launch].append(block.ms)
         return {launch: statistics.geometric_mean(each) for launch, each in launches.items()}
 
-    def typical(self, ratios: list[float]) -> float:
-        """Their geometric mean, with those of stray blocks drawn in towards the median."""
-        logs = list(map(math.log, ratios))
-        middle, most = statistics.median(logs), _STRAY_RATIO * self.noise()
-        return math.exp(statistics.fmean(min(max(x, middle - most), middle + most) for x in logs))
-
-    def is_open(self, ratios: list[float], gains: bool) -> bool:
-        """Wald's sequential test. We expect `gains`."""
-        return -_TO_OVERTURN < self.log_odds(ratios) * (1 if gains else -1) < _TO_BEAR_OUT
-
-    def log_odds(self, ratios: list[float]) -> float:
-        """For a gain of twice `MIN_GAIN`, against none."""
-        lead = len(ratios) * math.log(self.typical(ratios) / MIN_GAIN)
-        return lead * math.log(MIN_GAIN) / self.noise() ** 2
-
-    def is_clear(self, ratio: float) -> bool:
-        return ratio >= CLEAR_GAIN and not self.is_open([ratio], gains=False)
+    def speedups(self, ratios: list[float]) -> Speedups:
+        return Speedups(ratios, self.noise())
 
     def most_pairs(self, step_ms: float, spare_s: float) -> float:
         """Half of the spare time is left for later comparisons."""
@@ -202,7 +202,7 @@ class Blocks:
 
     def usual_pairs(self) -> float:
         """For a change that makes no difference."""
-        pairs = _TO_BEAR_OUT * (self.noise() / math.log(MIN_GAIN)) ** 2
+        pairs = pairs_for_a_tie(self.noise())
         return min(max(pairs, 1), _MOST_PAIRS[0]) if self.are_cheap() else 1
 
     def are_cheap(self, to_confirm: bool = False) -> bool:
@@ -220,14 +220,19 @@ class Blocks:
         launch_s = runner.script_s + (runner.startup_s or 0)
         return (_MOST_SCRIPT_ENDS[0] - runner.script_ends) * launch_s if self.are_cheap() else 0
 
-    def noise(self) -> float:
-        """The standard deviation of a block, relative to the last of the same config."""
-        last: dict[tuple[str, int], float] = {}
+    def noise(self, local: bool = False) -> float:
+        """The standard deviation of a block, relative to the last of the same config.
+
+        With `local`, only as far as it comes from outside the collectives.
+        """
+        last: dict[tuple[str, int], Block] = {}
         gaps = [self._first_gap]
         for block in self.timed:
             key = identity(block.config), block.launch
-            gaps += [math.log(block.ms / last[key])] if key in last else []
-            last[key] = block.ms
+            if key in last:
+                pair = pair_of([last[key]], block)
+                gaps.append(math.log(pair.local if local else pair.step))
+            last[key] = block
         # From the mean distance, which stray blocks move less than they would the squares.
         most = max(_STRAY_GAP * statistics.median_high(map(abs, gaps)), _LEAST_FIRST_GAP)
         return statistics.fmean(min(abs(gap), most) for gap in gaps) * math.sqrt(math.pi) / 2

@@ -11,6 +11,8 @@ _WRAP_UP_S, _WRAP_UP_SHARE = 2.0, 0.1
 # In first estimates: up to where runners-up and a narrower interval are worth their time, more
 # trials and pairs, and more rounds for a gain that is in doubt.
 _EARLY, _ON_TIME, _LATE = 0.85, 1.05, 1.25
+# Up to where even an unlikely gain is worth ruling out.
+_VERY_EARLY = 0.8
 # Of the time that is left, for one run's reading of a stream. Other runs are still to come.
 _READING_SHARE = 0.2
 
@@ -64,6 +66,9 @@ class Budget:
 
     def is_early(self, needed_s: float = 0.0) -> bool:
         return self.spent_s() + needed_s < _EARLY * (self.estimate_s or 0)
+
+    def is_very_early(self) -> bool:
+        return self.spent_s() < _VERY_EARLY * (self.estimate_s or 0)
 
     def is_late(self, needed_s: float) -> bool:
         return self.spent_s() + needed_s > _LATE * (self.estimate_s or math.inf)

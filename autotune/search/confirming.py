@@ -5,7 +5,6 @@ import operator
 import statistics
 
 from ..reports.units import format_config, format_ms
-from .blocks import CLEAR_GAIN
 from .budget import OutOfTime
 from .exploring import Explorer
 from .finalist import Finalist
@@ -19,10 +18,13 @@ from .intervals import (
     unpaired,
 )
 from .space import MIN_GAIN, choice_of
+from .speedups import CLEAR_GAIN
 
 # A config is given up when it is this many standard errors short of a provable gain: sooner, if
 # more rounds would overrun the first estimate. A runner-up must then be beyond that gain.
 _ERRORS_TO_GIVE_UP, _ERRORS_WHEN_LATE, _ERRORS_OF_A_LATE_RUNNER_UP = 2.0, 0.5, -0.5
+# Later, while there is nothing to verify and much of the first estimate is left.
+_ERRORS_WHEN_IDLE = 3.5
 # They share one finalist's chance of a false gain.
 _MOST_RUNNERS_UP = 5
 _COLD_WITHIN = 1.25
@@ -48,9 +50,9 @@ class Confirmer:
             order = list(times)[:: 1 if number % 2 else -1]
             configs = [each.config if each else self._own for each in order]
             timed = self._blocks.in_turn(f"Confirming, round {number}", configs)
-            for each, ms in zip(order, timed, strict=True):
-                times[each].append(ms)
-            self._explorer.pairing.evidence.add_round(configs, timed)
+            for each, block in zip(order, timed, strict=True):
+                times[each].append(block.ms)
+            self._explorer.pairing.evidence.add_round(timed)
             for finalist in filter(None, list(times)) if number > 1 else ():
                 share = 1 / _MOST_RUNNERS_UP if finalist.runner_up else 1
                 finalist.ratio = paired(times[None], times[finalist], noise, share)
@@ -59,7 +61,7 @@ class Confirmer:
                 ratios = list(map(operator.truediv, times[None], times[finalist]))
                 if number >= FEWEST_ROUNDS and self._is_settled(finalist, ratios):
                     del times[finalist]
-            if len(times) == 1 or (number >= FEWEST_ROUNDS and not self._has_time_for_a_round()):
+            if len(times) == 1 or (number >= FEWEST_ROUNDS and not self._has_time(finalists)):
                 return
 
     def runners_up(self, refuted: list[Finalist]) -> list[Finalist]:
@@ -76,7 +78,7 @@ class Confirmer:
             if len(choice_of(config)) != 1 or config in taken or self._space.fixed_part(config):
                 continue
             speedup = (own.step_ms or 0) / (entry.trial.step_ms or 1)
-            if pairs and self._may_gain(speedup, pairs, _ERRORS_TO_GIVE_UP):
+            if pairs and self._may_gain(speedup, pairs, self._errors_to_give_up(idle=True)):
                 found.append(Finalist(entry, config, entry.trial.peak_bytes, runner_up=True))
         return found[:_MOST_RUNNERS_UP]
 
@@ -93,7 +95,7 @@ class Confirmer:
             # That launch met a slower machine, or was not timed. This one has the baseline too.
             self._budget.require(self._explorer.forecast.verifying_s())
             self._explorer.runner.stop()
-            cold_ms, own_ms = self._blocks.ms(title, config), self._blocks.ms(title, self._own)
+            cold_ms, own_ms = (self._blocks.time(title, each).ms for each in (config, self._own))
         except OutOfTime:
             doubt = f" Its first took {format_ms(cold_ms)} a step." if cold_ms else ""
             self.notes.append(
@@ -133,7 +135,7 @@ class Confirmer:
                 return
             self._explorer.runner.stop()
             next_is_own = not own or (len(own) <= len(base) and max(base) > max(own))
-            self._blocks.ms("Confirming", finalist.config if next_is_own else self._own)
+            self._blocks.time("Confirming", finalist.config if next_is_own else self._own)
 
     def _baselines(self, others: list[Finalist]) -> dict[int, float]:
         """By launch."""
@@ -155,8 +157,8 @@ class Confirmer:
         if self._history.must_change or plain:
             return True
         # Only more rounds can tell a stall that came by chance from one that the config causes.
-        hope = max(ratio.estimate, self._blocks.typical(ratios))
-        if not self._may_gain(hope, rounds, _ERRORS_TO_GIVE_UP):
+        hope = max(ratio.estimate, self._blocks.speedups(ratios).typical)
+        if not self._may_gain(hope, rounds, self._errors_to_give_up(finalist.runner_up)):
             return True
         if rounds < USUAL_ROUNDS and not finalist.runner_up:
             return False
@@ -172,11 +174,17 @@ class Confirmer:
         on_time = budget.is_early() or not budget.is_late(needed_s)
         return not (on_time or self._may_gain(ratio.estimate, rounds, _ERRORS_WHEN_LATE))
 
+    def _errors_to_give_up(self, idle: bool) -> float:
+        return _ERRORS_WHEN_IDLE if idle and self._budget.is_very_early() else _ERRORS_TO_GIVE_UP
+
     def _may_gain(self, speedup: float, pairs: int, errors: float) -> bool:
         """Whether so many standard errors more would be a gain that could be proven."""
         spread = self._blocks.noise() * math.sqrt(2)
         provable = max(MIN_GAIN, math.exp(ERRORS_TO_PROVE * spread / math.sqrt(ROUNDS_TO_PROVE)))
         return speedup * math.exp(errors * spread / math.sqrt(pairs)) > provable
 
-    def _has_time_for_a_round(self) -> bool:
-        return self._budget.allows(self._explorer.forecast.closing_s(rounds=1))
+    def _has_time(self, finalists: list[Finalist]) -> bool:
+        """For a round. Until a gain is proven, time kept for a long verification is of no use."""
+        forecast = self._explorer.forecast
+        proven = any(each.wins for each in finalists)
+        return self._budget.allows(forecast.closing_s(rounds=1, at_best=not proven))

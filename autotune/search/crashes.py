@@ -37,8 +37,8 @@ class Crashes:
         # How the script has failed with its own settings, and after how many updates.
         self._own: dict[str, int] = {}
         self._unexplained: list[tuple[Config, Measurement]] = []
-        # The values that may be behind a config's late failure, and that failure.
-        self._suspects: list[tuple[Config, Measurement]] = []
+        # The keys that may be behind a config's late failure, and that failure.
+        self._suspects: list[tuple[set[str], Measurement]] = []
         # The most updates for which the script's own settings have been replayed.
         self._checked = 0
 
@@ -52,7 +52,7 @@ class Crashes:
                 return self._runner.measure(title, config, fixed, window)
             self._unexplained.append((config, measured))
             if declined := measured.failure.declined:
-                self._suspects.append(({declined.key: config.get(declined.key)}, measured))
+                self._suspects.append(({declined.key}, measured))
         return measured
 
     def excuse(self) -> list[Config]:
@@ -68,7 +68,7 @@ class Crashes:
         """
         assert failed.failure is not None
         # Before the replay, which the time may cut short.
-        self._suspects.append((config, failed))
+        self._suspects.append(({*config}, failed))
         again = self._replay(config, failed.updates)
         if not again.failure:
             self._suspects.pop()
@@ -79,11 +79,11 @@ class Crashes:
         return self._blamed(config, again)
 
     def inherited(self, config: Config) -> Measurement | None:
-        """Its failure where a config that shares a value with it has failed, if it is to blame."""
+        """Its failure where a config that shares a key with it has failed, if it is to blame."""
         ends = [
             failed.updates
-            for values, failed in self._suspects
-            if any(each in config.items() for each in values.items()) and not self._is_own(failed)
+            for keys, failed in self._suspects
+            if keys & config.keys() and not self._is_own(failed)
         ]
         return self._blamed(config, self._replay(config, max(ends))) if ends else None
 

@@ -233,8 +233,10 @@ class Decider:
         margin = _MIN_OFFERED_GAIN if tier is Tier.OFFERED else MIN_GAIN
         if lower and ratio and lower.ratio:
             lead = ratio.estimate / lower.ratio.estimate
-            pairs = self._explorer.pairing.evidence.earlier(lower.config, finalist.config)
-            return lead > 1 and self._explorer.blocks.typical(pairs or [lead]) >= margin
+            known = self._explorer.pairing.evidence.earlier(lower.config, finalist.config)
+            if tier is not Tier.OFFERED:
+                margin = self._history.margin(lower.config, finalist.config)
+            return lead > 1 and (known.typical if known.ratios else lead) >= margin
         if lower:
             own_ms, lower_ms = (each.source.trial.step_ms or 0 for each in (finalist, lower))
             return margin * own_ms <= lower_ms

@@ -67,7 +67,7 @@ class Explorer:
         self.space.switches = not journal.get("short", bool)
         self.limit = self.limit or default_limit(self.baseline)
         self.blocks = Blocks(runner, self.space, self.baseline, self.options)
-        self.pairing = Pairing(self.blocks, self._has_time)
+        self.pairing = Pairing(self.blocks, history.margin, self._has_time)
         if first:
             self.blocks.add(anchor.trial.config, first)
             self._measure_noise(anchor.trial.config)
@@ -141,7 +141,7 @@ class Explorer:
             return
         try:
             for _ in range(_NOISE_BLOCKS):
-                self.blocks.ms(BASELINE, anchor)
+                self.blocks.time(BASELINE, anchor)
         except Unusable as error:
             self.rule_out(error)
         except OutOfTime:

@@ -29,8 +29,9 @@ _SURE_SAVING = 0.1
 _CHANCE_OF_A_KEY, _LEAST_CHANCE = 0.3, 0.5
 # Beside the config's own: the reference twice, to see whether its order repeats, and both epochs.
 _STREAM_LAUNCHES = 4
-# The noise floor that calls for steadied runs, and then such a run of the reference and the config.
-_STEADYING_LAUNCHES = 3
+# For a deep net: steadied runs with the noise floor that calls for them, or else a flipped ReLU.
+# `--timeout` keeps time for the first, since time for the second would leave none for trials.
+_STEADYING_LAUNCHES, _FLIP_LAUNCHES = 3, 6
 
 
 class Forecast:
@@ -57,12 +58,16 @@ class Forecast:
         step_ms = step_ms or self._best_ms()
         return self._launch_s(step_ms) + self._blocks.seconds(step_ms)
 
-    def closing_s(self, rounds: int = FEWEST_ROUNDS) -> float:
-        """What to keep back to confirm and verify the best so far, or a winner to come."""
+    def closing_s(self, rounds: int = FEWEST_ROUNDS, at_best: bool = False) -> float:
+        """What to keep back to confirm and verify the best so far, or a winner to come.
+
+        With `at_best`, one config passes at its first launch.
+        """
         configs = self._finalists() or [{}]
         rounds_s = self._rounds_s(self._best_ms(), len(configs), rounds)
-        launches = self._launches_to_verify(configs) + _STREAM_LAUNCHES * self._reorder(configs)
-        return _TO_SPARE * (rounds_s + launches * self.verifying_s())
+        launches = self._launches_to_verify(configs, _STEADYING_LAUNCHES)
+        launches += _STREAM_LAUNCHES * self._reorder(configs)
+        return _TO_SPARE * (rounds_s + (1 if at_best else launches) * self.verifying_s())
 
     def whole_s(self, most_trials: int) -> float:
         """All that is still to come, were the diagnosis right."""
@@ -94,7 +99,8 @@ class Forecast:
         rounds = max(rounds, *map(self._rounds_to_prove, history.bests()))
         rounds_s = self._rounds_s(step_ms, len(in_rounds), rounds) if in_rounds else 0
         chance = 1 if sure else max(1 - (1 - _CHANCE_OF_A_KEY) ** len(names), _LEAST_CHANCE)
-        launches = chance * self._launches_to_verify(configs) + len(apart)
+        if_deep = (_STEADYING_LAUNCHES + _FLIP_LAUNCHES) / 2
+        launches = chance * self._launches_to_verify(configs, if_deep) + len(apart)
         verifying_s = launches * self.verifying_s(step_ms) + self._epochs_s(configs, step_ms)
         return exploring_s + rounds_s + verifying_s
 
@@ -145,7 +151,7 @@ class Forecast:
     def _finalists(self) -> list[Config]:
         return [best.trial.config for best in self._history.bests() if best.trial.config]
 
-    def _launches_to_verify(self, configs: list[Config]) -> int:
+    def _launches_to_verify(self, configs: list[Config], if_deep: float) -> float:
         """An empty config stands for a winner to come."""
         verified = [entry.trial.config for entry in self._history.entries if entry.verification]
         reference, left = self._runner.reference, [c for c in configs if c not in verified]
@@ -154,7 +160,7 @@ class Forecast:
         stream = bool(left and reference and any(reference.streams))
         baseline_again = bool(configs) and all(map(self._space.fixed_part, configs))
         # Time that is kept for an offer's too would cost the trials that find the recommendation.
-        deep = _STEADYING_LAUNCHES * any(map(self._amplifies_rounding, left[:1]))
+        deep = if_deep * any(map(self._amplifies_rounding, left[:1]))
         # One launch does for both.
         return len(configs) + (own_draws or baseline_again) + stream + deep
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
 
+from .. import knobs
 from ..errors import UsageError
 from ..profiling import SUMMARY
 from ..reports import storage, summary
@@ -13,7 +14,7 @@ from ..reports.summary import Summary
 from .consent import Consent, Tier
 from .journal import Entry
 from .options import Options
-from .space import MIN_GAIN, choice_of, identity
+from .space import MIN_GAIN, SMALL_GAIN, choice_of, identity, is_lossy
 from .trial_runner import Config
 
 Filter = Callable[[Config], bool]
@@ -89,7 +90,9 @@ class History:
         """Each complete trial up to this tier that was clearly faster than all before it."""
         leaders: list[Entry] = []
         for entry in sorted(self.ranked(tier), key=lambda each: each.trial.number):
-            if among(entry.trial.config) and (not leaders or beats(entry.trial, leaders[-1].trial)):
+            if among(entry.trial.config) and (
+                not leaders or self.beats(entry.trial, leaders[-1].trial)
+            ):
                 leaders.append(entry)
         return leaders
 
@@ -106,6 +109,18 @@ class History:
         """Whether the script's own settings need too much memory."""
         return self.entries[0].trial.state != "complete"
 
+    def beats(self, trial: Trial, other: Trial) -> bool:
+        margin = self.margin(other.config, trial.config)
+        return margin * (trial.step_ms or 0) < (other.step_ms or 0)
 
-def beats(trial: Trial, other: Trial) -> bool:
-    return MIN_GAIN * (trial.step_ms or 0) < (other.step_ms or 0)
+    def margin(self, before: Config, after: Config) -> float:
+        """What a change must gain. To a config that wins already, some come almost for free."""
+        assert self.anchor is not None
+        if not (before and after) or self.consent.missing(before) or self.consent.missing(after):
+            return MIN_GAIN
+        baseline, values = self.summary(self.anchor), before | after
+        live = knobs.switchable(before, baseline) | knobs.switchable(after, baseline)
+        changed = (key for key in values if before.get(key) != after.get(key))
+        # The others may cost launches to verify, or time to compile.
+        free = (key for key in live if knobs.KNOBS[key].leaves_draws or is_lossy(key, values[key]))
+        return SMALL_GAIN if {*changed} <= {*free} else MIN_GAIN

@@ -242,6 +242,8 @@ class Proposer:
     def _discount(self, name: str, value: Any, choice: Choice, base: Entry) -> float:
         """What is left of a value's promise after the key's trials that did not help."""
         tier, left = self._space.tier(name, value), 1.0
+        same_job = self._space.shares_launch(self._space.fixed_part(base.trial.config))
+        switches = not self._space.needs_launch(name, value)
         for trial in self._history.with_key(name):
             own = choice_of(trial.config)[name]
             # A value of another tier was in another race.
@@ -249,6 +251,8 @@ class Proposer:
                 continue
             if own != value and trial.state == "rejected" and trial.step_ms is None:
                 continue  # It declined, which says nothing of another value's speed.
+            if switches and trial.state in ("complete", "pruned") and not same_job(trial.config):
+                continue  # What lost with small micro-batches, say, may win with merged ones.
             before = self._history.find(self._space.without(trial.config, name) or {})
             before_ms = (before or base).trial.step_ms or 0
             lost = trial.state != "complete" or (trial.step_ms or 0) > _LOSS * before_ms

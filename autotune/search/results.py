@@ -27,9 +27,8 @@ from .deciding import Decision
 from .exploring import Explorer
 from .families import families
 from .finalist import Finalist
-from .history import beats
 from .objective import baseline_window
-from .space import MIN_GAIN, choice_of
+from .space import choice_of
 from .verdict import has_answer, verdict_of
 
 RESULT = "search.json"
@@ -118,8 +117,10 @@ def _explained(explorer: Explorer, decision: Decision) -> Iterator[Trial]:
             why = None
         elif decision.offered and (needs := history.consent.missing(trial.config)):
             why = f"It needs your consent, as it is {format_list(needs)}."
-        elif not beats(trial, chosen):
-            why = f"Its lead is under {MIN_GAIN - 1:.0%}."
+        elif not history.beats(trial, chosen):
+            why = (
+                f"Its lead is under {100 * (history.margin(chosen.config, trial.config) - 1):.2g}%."
+            )
         elif decision.complete:
             why = "Its lead was not confirmed when it was timed again."
         else:
@@ -150,7 +151,7 @@ def _payback(explorer: Explorer) -> Iterator[str]:
     saved_ms = eager.trial.step_ms - trial.step_ms
     outcome = "Its steps were no faster, so that never pays."
     if saved_ms > 0:
-        steps = format_count(math.ceil(trial.compile_ms / saved_ms), "step")
+        steps = format_count(max(round(trial.compile_ms / saved_ms), 1), "step")
         outcome = f"It saved {format_ms(saved_ms)} a step, so that pays after {steps}."
     yield f"Compiling took {format_ms(trial.compile_ms)} in trial {trial.number}. {outcome}"
 

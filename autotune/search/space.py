@@ -24,8 +24,8 @@ Choice = dict[str, Any]
 WORTHWHILE = 0.03
 # And one that costs a launch, this share: more, if it could only be offered.
 REAL_CHANCE, _CHANCE_OF_AN_OFFER = 0.15, 0.2
-# What a key must be worth to stay.
-MIN_GAIN = 1.03
+# What a config must be worth. That pays for its verification, so a further key needs less.
+MIN_GAIN, SMALL_GAIN = 1.03, 1.015
 
 _FLAG = "--"
 _NOT_A_DIMENSION = ("script_args", "accumulation_args")

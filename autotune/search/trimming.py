@@ -1,6 +1,5 @@
 """Takes the changes that bring nothing out of a finalist, and says what the others are worth."""
 
-import functools
 import math
 
 from ..knobs.common.values import on_cuda
@@ -10,8 +9,8 @@ from .exploring import Explorer
 from .finalist import Finalist
 from .intervals import USUAL_ROUNDS
 from .memory_model import least_bytes
-from .small_gains import SMALL_GAIN
 from .space import MIN_GAIN, choice_of
+from .speedups import Speedups
 from .trial_runner import Config
 
 _WEIGHING = "Weighing each change"
@@ -23,7 +22,6 @@ class Trimmer:
     def __init__(self, explorer: Explorer) -> None:
         self._explorer, self._blocks, self._space = explorer, explorer.blocks, explorer.space
         self._history, self._budget = explorer.history, explorer.budget
-        self._evidence = explorer.pairing.evidence
 
     def trim(self, finalist: Finalist, settled: Config) -> None:
         """Take each change out in turn, those of a high tier first, and keep those that are missed.
@@ -32,37 +30,29 @@ class Trimmer:
         """
         space, choice = self._space, choice_of(finalist.config)
         needing = {n: {*choice} - {*choice_of(self._without(finalist.config, n))} for n in choice}
-        small: dict[str, float] = {}
         for name in sorted(choice, key=lambda n: (-space.tier(n, choice[n]), len(needing[n]))):
             config, without = finalist.config, self._without(finalist.config, name)
             # The rounds against the baseline will say what the last change is worth.
             known = without in ({}, config) or choice_of(settled).get(name) == choice[name]
             apart = space.fixed_part(without) != space.fixed_part(config)
             # Few pairs would throw out a change that has won its trial, for no better reason.
-            lossless = space.tier(name, choice[name]) is Tier.LOSSLESS
-            costly = lossless and not self._blocks.are_cheap()
+            tier = space.tier(name, choice[name])
+            costly = tier is Tier.LOSSLESS and not self._blocks.are_cheap()
             if known or apart or costly or not (self._has_time() and self._fits(without)):
                 continue
-            ratios = self._weigh(config, without)
-            if not ratios:
+            weighed = self._weigh(config, without)
+            if weighed is None:
                 continue
-            worth = self._blocks.typical(ratios)
+            worth = weighed.typical
             # Where noise leaves it open, it costs less to keep an idle change than to lose a gain.
-            spared = lossless and self._blocks.is_open(ratios, gains=True)
-            if worth >= (1 if spared else MIN_GAIN):
+            spared = tier is not Tier.OFFERED and weighed.is_open(gains=True)
+            if worth >= (1 if spared else weighed.margin):
                 dependants = needing[name] - {name}
                 finalist.worth[name] = worth / math.prod(
                     finalist.worth.get(n, 1) for n in dependants
                 )
-            elif lossless and (gain := self._evidence.speedup(without, config)) > SMALL_GAIN:
-                small[name] = gain
             else:
                 self.drop(finalist, name)
-        if small:
-            # Small gains are weighed as one. With no other change, the rounds do that.
-            bare = functools.reduce(self._without, small, finalist.config)
-            if not (bare and self._replace(finalist, bare)):
-                finalist.worth |= small
 
     def rebase(self, finalist: Finalist, settled: Config) -> None:
         """Put the values of its own tier on top of `settled`, unless its other values are faster.
@@ -87,21 +77,21 @@ class Trimmer:
     def _replace(self, finalist: Finalist, other: Config) -> bool:
         """Unless its own config is faster by the margin, or the two cannot be weighed."""
         can_weigh = self._has_time() and self._fits(other)
-        ratios = self._weigh(finalist.config, other) if can_weigh else []
-        if not ratios or self._blocks.typical(ratios) >= MIN_GAIN:
+        weighed = self._weigh(finalist.config, other) if can_weigh else None
+        if weighed is None or weighed.typical >= MIN_GAIN:
             return False
         finalist.config, finalist.peak_bytes = other, self._peak(other)
         return True
 
-    def _weigh(self, config: Config, other: Config) -> list[float]:
-        """The config's speed-ups over the other. There are none if the other does not run."""
+    def _weigh(self, config: Config, other: Config) -> Speedups | None:
+        """The config's speed-ups over the other. None if the other does not run."""
         spare_s = self._budget.spare_s(self._explorer.forecast.closing_s(USUAL_ROUNDS))
         try:
             return self._explorer.pairing.weigh(_WEIGHING, other, config, self._has_time, spare_s)
         except Unusable as error:
             if error.config == config:
                 raise
-            return []
+            return None
 
     def _without(self, config: Config, name: str) -> Config:
         without = self._space.without(config, name)

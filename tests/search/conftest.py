@@ -34,6 +34,8 @@ class Machine:
     noise: float = 0.0
     drift: float = 0.0
     pace: float = 0.0
+    # What the network adds to a block's transfers.
+    congestion_ms: object = lambda config: 0.0
     startup_s: float = 20.0
     between_blocks_s: float = 0.1
     clock_s: float = 0.0
@@ -92,9 +94,10 @@ class Machine:
         times = {"data": data, "forward": 30 * scale, "backward": 50 * scale}
         inference = {"inference": self.inference_ms} if self.inference_ms else {}
         stalled = times | {"forward": times["forward"] + self.stall_ms(config)}
+        transfer_ms = self.transfer_ms / (2 if "gradient_compression" in config else 1)
         records = job(
             lambda rank, step: stalled if step == 1 else times if step % 4 else times | inference,
-            transfer_ms=self.transfer_ms / (2 if "gradient_compression" in config else 1),
+            transfer_ms=transfer_ms + self.congestion_ms(config),
             micro_batches=self.micro_batches,
             syncs=1 if config.get("defer_gradient_sync") else None,
             workers=workers,

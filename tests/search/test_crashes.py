@@ -124,7 +124,7 @@ def test_real_ranks_are_run_as_far_again_to_find_the_culprit(jobs, when, how):
         explorer.prepare()
         # On a busy machine, a killed rank's last pulse may be too old for the first replay.
         while runner.launches < 8 and not any("by itself" in note for note in runner.notes):
-            explorer.blocks.ms("", FUSED)
+            explorer.blocks.time("", FUSED)
     except Unusable as error:
         blamed = error.config
     finally:

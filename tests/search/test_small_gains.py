@@ -4,7 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from autotune.knobs import KNOBS
+from autotune.search.blocks import Block, Pair, pair_of
 from autotune.search.evidence import Evidence
+from support.records import job, summary_of
 
 FUSED, STATIC, WORKERS = {"fused_optimizer": True}, {"static_graph": True}, {"num_workers": 2}
 
@@ -19,10 +22,10 @@ def worth(**scales):
     return compute
 
 
-@pytest.mark.parametrize(("scale", "taken"), [(0.955, True), (0.98, False)])
+@pytest.mark.parametrize(("scale", "taken"), [(0.975, True), (0.99, False)])
 def test_a_lossy_value_with_consent_needs_the_same_gain_as_any(machine, simulate, scale, taken):
     machine.compute = worth(static_graph=0.7, precision=scale)
-    result = simulate(knobs=["static_graph", "precision"], accept=["lossy"])
+    result = simulate(knobs=["precision"], tune={"static_graph": [True]}, accept=["lossy"])
     assert ("precision" in result.recommended.config) is taken
 
 
@@ -34,36 +37,107 @@ def test_an_offer_needs_more(machine, simulate, scale, offered):
     assert (result.offered is not None) is offered
 
 
-@pytest.mark.parametrize("lead", [1.0, 0.8], ids=["alone", "beside a large one"])
 @pytest.mark.parametrize(
-    ("scales", "kept"),
+    ("scales", "alone", "beside_a_large_one"),
     [
-        ((0.975, 0.975, 0.975), 3),
-        ((0.975, 0.975, 1), 2),
-        ((0.975, 1, 1), 0),
-        ((0.985, 0.985, 1), 0),
+        ((0.975, 0.975, 0.975), 3, 3),
+        ((0.975, 0.975, 1), 2, 2),
+        ((0.975, 1, 1), 0, 1),
+        ((0.99, 0.99, 0.99), 0, 0),
     ],
 )
-def test_small_gains_are_taken_where_they_reach_the_margin_together(
-    machine, simulate, lead, scales, kept
+def test_small_gains_are_taken_where_the_whole_config_reaches_the_margin(
+    machine, simulate, scales, alone, beside_a_large_one
 ):
     keys = [*STATIC, *FUSED, "gradient_as_bucket_view"]
-    machine.compute = worth(bucket_cap_mb=lead, **dict(zip(keys, scales, strict=True)))
-    chosen = simulate(knobs=keys, tune={"bucket_cap_mb": [5]}).recommended.config
-    assert set(chosen) == {*keys[:kept], *["bucket_cap_mb"] * (lead < 1)}
+    for lead, kept in ((1.0, keys[:alone]), (0.8, [*keys[:beside_a_large_one], "bucket_cap_mb"])):
+        machine.compute = worth(bucket_cap_mb=lead, **dict(zip(keys, scales, strict=True)))
+        assert {*simulate(knobs=keys, tune={"bucket_cap_mb": [5]}).recommended.config} == {*kept}
+
+
+@pytest.mark.parametrize("key", ["compile", "channels_last", "cudnn_benchmark"])
+def test_a_small_gain_is_not_worth_compiling_or_more_launches(machine, simulate, key):
+    machine.compute = worth(static_graph=0.7, **{key: 0.972})
+    result = simulate(knobs=[], tune={"static_graph": [True], key: [True]})
+    assert result.recommended.config == STATIC
+    both = next(trial for trial in result.trials if len(trial.config) == 2)
+    assert both.passed_over == "Its lead is under 3%."
+
+
+def block(config, ms, local_ms=None):
+    return Block(config, 1, ms, local_ms or ms, True, None)
+
+
+def evidence_with(noise=0.05, local_noise=0.05):
+    def blocks_of(config):
+        return [block(config, 50.0 if "num_workers" in config else 100.0 - 5 * len(config))]
+
+    blocks = SimpleNamespace(of=blocks_of, noise=lambda local=False: (noise, local_noise)[local])
+    return Evidence(blocks, lambda before, after: 1.03)
 
 
 def test_pairs_count_for_the_same_change_at_about_the_same_speed():
-    def blocks_of(config):
-        return [SimpleNamespace(ms=50.0 if "num_workers" in config else 100.0 - 5 * len(config))]
+    evidence = evidence_with()
+    evidence.add({}, FUSED, [Pair(1.02, 1), Pair(1.04, 1)])
+    evidence.add(WORKERS, WORKERS | FUSED, [Pair(1.1, 1)])
+    evidence.add_round([block(STATIC | FUSED, 80.0), block(STATIC, 100.0), block({}, 110.0)])
+    assert evidence.earlier(STATIC, STATIC | FUSED).ratios == pytest.approx([1.02, 1.04, 1.25])
+    assert evidence.earlier(WORKERS | FUSED, WORKERS).ratios == [1 / 1.1]
+    assert evidence.earlier(STATIC, FUSED).ratios == []
 
-    evidence = Evidence(SimpleNamespace(of=blocks_of))
-    evidence.add({}, FUSED, [1.02, 1.04])
-    evidence.add(WORKERS, WORKERS | FUSED, [1.1])
-    evidence.add_round([STATIC | FUSED, STATIC, {}], [80.0, 100.0, 110.0])
-    assert evidence.earlier(STATIC, STATIC | FUSED) == [1.02, 1.04, 1.25]
-    assert evidence.earlier(WORKERS | FUSED, WORKERS) == [1 / 1.1]
-    assert evidence.earlier(STATIC, FUSED) == []
+
+def test_local_work_is_counted_as_a_share_of_the_whole_step():
+    pair = pair_of([block({}, 100.0, 50.0)], block(FUSED, 104.0, 45.0))
+    assert pair == pytest.approx((100 / 104, 100 / 95), rel=0.003)
+
+
+@pytest.mark.parametrize(
+    ("change", "local_noise", "pairs", "speedup"),
+    [
+        pytest.param(FUSED, 0.01, 2, 1.1, id="the noise lies in the collectives"),
+        pytest.param(FUSED, 0.05, 2, 1.0, id="it lies in the compute"),
+        pytest.param(FUSED, 0.01, 8, 1.0, id="whole steps show that it only exposes the transfer"),
+        pytest.param(STATIC, 0.01, 2, 1.0, id="the key acts on the collectives"),
+        pytest.param({"align_gc": True}, 0.01, 2, 1.0, id="or on the wait for other ranks"),
+    ],
+)
+def test_when_local_work_stands_in_for_whole_steps(change, local_noise, pairs, speedup):
+    evidence = evidence_with(0.05, local_noise)
+    evidence.add({}, change, [Pair(step=1.0, local=1.1)] * pairs)
+    assert evidence.earlier({}, change).typical == pytest.approx(speedup)
+
+
+def test_a_congested_network_neither_hides_a_faster_optimizer_nor_makes_one_up(machine, simulate):
+    machine.congestion_ms = lambda config: machine.draw.uniform(0, 25)
+
+    def taken(scale):
+        machine.compute = worth(static_graph=0.5, fused_optimizer=scale)
+        results = [simulate(knobs=["static_graph", "fused_optimizer"]) for _ in range(6)]
+        return sum("fused_optimizer" in each.recommended.config for each in results)
+
+    assert (taken(0.94), taken(1.0)) == (6, 0)
+
+
+def test_a_key_that_lost_is_tried_again_once_the_micro_batches_are_merged(machine, simulate):
+    def compute(config):
+        merged = config.get("accumulation_steps") == 1
+        precision = 1.0 if "precision" not in config else 0.8 if merged else 1.2
+        return precision * (0.6 if merged else 1.0)
+
+    machine.micro_batches, machine.compute = 4, compute
+    flags = {"accumulation_args": ["batch", "accumulate"], "words": ("train.py", "--batch", "8")}
+    machine.capacity_gib = 200.0
+    result = simulate(knobs=["accumulation_steps", "precision"], accept=["lossy"], **flags)
+    assert result.trials[1].config == {"precision": "bf16"}
+    assert result.recommended.config.keys() >= {"accumulation_steps", "precision"}
+
+
+def test_buckets_can_hide_a_deferred_transfer_only_behind_the_last_backward_pass():
+    def gain(syncs):
+        summary = summary_of(job(transfer_ms=100.0, micro_batches=4, syncs=syncs))
+        return KNOBS["bucket_cap_mb"].gain(1, summary) * summary.step_ms
+
+    assert (gain(4), gain(1)) == pytest.approx((50.0, 12.5))
 
 
 def test_changes_that_do_the_same_are_not_credited_with_each_others_pairs(machine, simulate):

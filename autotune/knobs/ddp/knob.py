@@ -89,8 +89,10 @@ class BucketCap(_Argument):
         return not runs_compiled(config, baseline) and super().can_switch(value, config, baseline)
 
     def gain(self, value: float, summary: "Summary") -> float:
-        """Buckets hide the transfer behind the backward pass, so the shorter of them bounds it."""
-        return min(share_of(summary, "comm_transfer"), share_of(summary, "backward"))
+        """Buckets hide the transfer behind the backward passes that sync: the shorter bounds it."""
+        setup = summary.setup
+        syncing = min(max(setup.gradient_syncs, 1) / setup.micro_batches, 1) if setup else 1
+        return min(share_of(summary, "comm_transfer"), syncing * share_of(summary, "backward"))
 
 
 class BucketView(_Argument):
