@@ -117,4 +117,6 @@ class SearchResult(Struct, kw_only=True):
     # None once the search has ended or was interrupted. One that was killed leaves its last.
     running: Running | None = None
     interrupted: bool = False
+    # What is wrong with the script itself, under any config.
+    script_faults: list[str] = []
     notes: list[str] = []

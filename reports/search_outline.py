@@ -39,6 +39,7 @@ def search_outline(
     recommended = result.recommended
     opening: list[Block] = [Line(result.verdict, "strong")]
     opening[:0] = [Line(warning, "warning") for warning in consent_warnings(recommended)]
+    opening += [Line(fault, "warning") for fault in result.script_faults]
     opening += status_blocks(result, now)
     sections = [
         Section(None, opening),

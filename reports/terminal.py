@@ -7,6 +7,7 @@ as an escape sequence.
 import shlex
 from pathlib import Path
 
+from msgspec.structs import replace
 from rich.cells import cell_len
 from rich.console import Console, RenderableType
 from rich.padding import Padding
@@ -50,7 +51,11 @@ def show_search(
     console: Console, result: SearchResult, folder: Path, next_command: str | None
 ) -> None:
     result = for_terminal(result)
-    _show(console, search_outline(result, MAX_TRIALS, folder), folder, next_command)
+    sections = search_outline(replace(result, script_faults=[]), MAX_TRIALS, folder)
+    if result.script_faults:
+        # In a terminal the eye is on the next command, which would meet the same fault.
+        sections.append(Section("Mend first", [Line(e, "warning") for e in result.script_faults]))
+    _show(console, sections, folder, next_command)
     if result.offered:
         command = printable(offer_command(result, folder))
         console.print(Text.assemble("To take the offer: ", (command, "bold")), soft_wrap=True)

@@ -36,6 +36,8 @@ class Crashes:
         self._options, self._on_block = options, on_block
         # How the script has failed with its own settings, and after how many updates.
         self._own: dict[str, int] = {}
+        # The same, in words.
+        self.script_faults: dict[str, str] = {}
         self._unexplained: list[tuple[Config, Measurement]] = []
         # The keys that may be behind a config's late failure, and that failure.
         self._suspects: list[tuple[set[str], Measurement]] = []
@@ -108,11 +110,12 @@ class Crashes:
 
     def _learn(self, control: Measurement) -> None:
         if control.failure:
-            self._own[_signature(control.failure)] = control.updates
-            self._runner.notes[
+            signature = _signature(control.failure)
+            self._own[signature] = control.updates
+            self.script_faults[signature] = (
                 f"The script fails by itself within {format_count(control.updates, 'update')}, "
                 f"which the search took for its end: {control.failure.headline}"
-            ] = None
+            )
 
     def _is_own(self, failed: Measurement) -> bool:
         assert failed.failure is not None

@@ -64,7 +64,11 @@ def so_far(explorer: Explorer) -> SearchResult:
         tuned_on=TunedOn(
             baseline.world_size, baseline.environment.device_name or "cpu"
         ).as_comment(),
-        notes=[*(f"No setting mends this: {error}" for error in errors), *explorer.runner.notes],
+        script_faults=[
+            *(f"No setting mends this: {error}" for error in errors),
+            *explorer.blocks.crashes.script_faults.values(),
+        ],
+        notes=list(explorer.runner.notes),
     )
     result.families = families(explorer, result, finished=False)
     return result

@@ -8,8 +8,10 @@ from msgspec.structs import replace
 from rich.color import Color
 from rich.console import Console
 
+from autotune.reports.outline import Line
 from autotune.reports.palette import PALETTE
 from autotune.reports.search import DeclinedValue, Trial
+from autotune.reports.search_outline import search_outline
 from autotune.reports.summary import PARTS, HotSpot, TraceTotals
 from autotune.reports.terminal import show_search, show_summary
 from support.documents import (
@@ -55,6 +57,14 @@ def test_the_next_command_is_one_line():
     command = "autotune run --config " + "long/" * 40 + "recommended.yaml train.py 'a  [b]'"
     lines = screen(straggler_summary(), next_command=command).splitlines()
     assert lines[-2:] == ["Saved in runs/first", f"Next: {command}"]
+
+
+def test_a_fault_of_the_script_stands_before_the_next_command_and_on_a_page_by_the_verdict():
+    result = search_result(script_faults=["The script fails by itself."])
+    lines = screen(result, next_command="autotune run train.py").splitlines()
+    assert lines[-5:-3] == ["Mend first", "  The script fails by itself."]
+    assert sum("fails by itself" in line for line in lines) == 1
+    assert Line("The script fails by itself.", "warning") in search_outline(result)[0].blocks
 
 
 def test_a_summary_shows_the_findings_and_each_rank():

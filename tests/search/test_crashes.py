@@ -36,7 +36,7 @@ def two_gains(machine):
 
 
 def notes(result, words):
-    return [note for note in result.notes if words in note]
+    return [note for note in [*result.script_faults, *result.notes] if words in note]
 
 
 @pytest.mark.parametrize("update", [82, 90, 106])
@@ -53,7 +53,8 @@ def test_the_scripts_own_failure_is_named_and_costs_no_change(machine, simulate,
     machine.fails_at = lambda config: (CRASH, update)
     result = simulate(knobs=BOTH)
     assert result.recommended.config == STATIC | FUSED
-    (note,) = notes(result, f"The script fails by itself within {update} updates")
+    (note,) = result.script_faults
+    assert f"The script fails by itself within {update} updates" in note
     assert CRASH.headline in note
     failed = [trial.reason for trial in result.trials if trial.state == "failed"]
     assert failed == [f"the script's own failure cut it off: {CRASH.headline}"] * (update == 70)
@@ -123,11 +124,12 @@ def test_real_ranks_are_run_as_far_again_to_find_the_culprit(jobs, when, how):
     try:
         explorer.prepare()
         # On a busy machine, a killed rank's last pulse may be too old for the first replay.
-        while runner.launches < 8 and not any("by itself" in note for note in runner.notes):
+        while runner.launches < 8 and not explorer.blocks.crashes.script_faults:
             explorer.blocks.time("", FUSED)
     except Unusable as error:
         blamed = error.config
     finally:
         runner.stop(at_once=True)
-    own = [note for note in runner.notes if "by itself within 120 updates" in note]
+    faults = explorer.blocks.crashes.script_faults.values()
+    own = [note for note in faults if "by itself within 120 updates" in note]
     assert (blamed, len(own)) == ((None, 1) if when == "always" else (FUSED, 0))
