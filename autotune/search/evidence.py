@@ -54,6 +54,10 @@ class Evidence:
         """From that same change, also to other configs of about the same speed."""
         return self._read(before, after, self._pairs(before, after))
 
+    def whole_steps(self, before: Config, after: Config) -> Speedups:
+        """The same pairs, whatever the local work says."""
+        return self._blocks.speedups([each.step for each in self._pairs(before, after)])
+
     def pooled(self, before: Config, after: Config, fresh: list[Pair], gains: bool) -> Speedups:
         """Earlier pairs count only where these leave it open, since changes may interact."""
         own = self._read(before, after, fresh)

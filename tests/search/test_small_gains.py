@@ -118,6 +118,19 @@ def test_a_congested_network_neither_hides_a_faster_optimizer_nor_makes_one_up(m
     assert (taken(0.94), taken(1.0)) == (6, 0)
 
 
+@pytest.mark.parametrize(("exposed_ms", "offered"), [(0.0, True), (4.0, False)])
+def test_faster_compute_that_only_exposes_the_transfer_is_not_offered(
+    machine, simulate, exposed_ms, offered
+):
+    def congestion_ms(config):
+        return 16.0 * (machine.runs.count(config) % 2) + exposed_ms * ("precision" in config)
+
+    machine.congestion_ms = congestion_ms
+    machine.compute = worth(static_graph=0.5, precision=0.88)
+    result = simulate(knobs=["precision"], tune={"static_graph": [True]})
+    assert (result.offered is not None) is offered
+
+
 def test_a_key_that_lost_is_tried_again_once_the_micro_batches_are_merged(machine, simulate):
     def compute(config):
         merged = config.get("accumulation_steps") == 1
