@@ -71,6 +71,11 @@ class Crashes:
         assert failed.failure is not None
         # Before the replay, which the time may cut short.
         self._suspects.append(({*config}, failed))
+        unchecked = (
+            f"A launch failed with {format_config(config)}, and the search ended before it had "
+            f"found the cause: {failed.failure.headline}"
+        )
+        self._runner.notes[unchecked] = None
         again = self._replay(config, failed.updates)
         if not again.failure:
             self._suspects.pop()
@@ -78,7 +83,9 @@ class Crashes:
                 f"A launch failed once with {format_config(config)}, which got further from a "
                 f"cold start: {failed.failure.headline}"
             ] = None
-        return self._blamed(config, again)
+        blamed = self._blamed(config, again)
+        del self._runner.notes[unchecked]
+        return blamed
 
     def inherited(self, config: Config) -> Measurement | None:
         """Its failure where a config that shares a key with it has failed, if it is to blame."""

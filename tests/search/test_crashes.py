@@ -56,6 +56,7 @@ def test_the_scripts_own_failure_is_named_and_costs_no_change(machine, simulate,
     (note,) = result.script_faults
     assert f"The script fails by itself within {update} updates" in note
     assert CRASH.headline in note
+    assert not notes(result, "before it had found the cause")
     failed = [trial.reason for trial in result.trials if trial.state == "failed"]
     assert failed == [f"the script's own failure cut it off: {CRASH.headline}"] * (update == 70)
 
@@ -65,6 +66,18 @@ def test_a_failure_that_does_not_come_again_is_forgiven_and_told(machine, simula
     result = simulate(knobs=[*STATIC])
     assert (result.recommended.config, result.launches) == (STATIC, 3)
     (note,) = notes(result, "failed once with static_graph: true")
+    assert CRASH.headline in note
+
+
+@pytest.mark.parametrize("launch", [2, 3], ids=["the config's replay", "the script's own"])
+def test_a_failure_is_told_if_the_search_ends_while_checking_it(machine, simulate, launch):
+    def interrupt(count):
+        if machine.launches == launch - 1 and machine.runs.count(STATIC) >= 3:
+            raise KeyboardInterrupt
+
+    machine.fails = lambda config: machine.runs.count(STATIC) >= 3 and CRASH
+    machine.on_run = interrupt
+    (note,) = notes(simulate(knobs=[*STATIC]), "before it had found the cause")
     assert CRASH.headline in note
 
 
