@@ -3,10 +3,8 @@
 import math
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple
 
 from ..knobs.common.values import keeps_ahead, training_loaders
 from ..probes.schedule import Window
@@ -18,11 +16,9 @@ from .objective import (
     block_window,
     has_long_epochs,
     is_slow_by_chance,
-    local_ms,
     period_of,
     queued_steps,
     step_series,
-    sustained_ms,
 )
 from .options import Options
 from .space import Space, identity
@@ -59,26 +55,8 @@ class Block:
     config: Config
     launch: int
     ms: float
-    # Of that, what lies outside the collectives.
-    local_ms: float
     switched: bool
     peak_bytes: int | None
-
-
-class Pair(NamedTuple):
-    """A speed-up between neighbouring blocks."""
-
-    step: float
-    # What it would be if the time in collectives had stayed the same.
-    local: float
-
-
-def pair_of(before: Sequence[Block], after: Block) -> Pair:
-    """Against one block, or the two on either side."""
-    ms = statistics.geometric_mean(block.ms for block in before)
-    local_ms = statistics.geometric_mean(block.local_ms for block in before)
-    share = (local_ms + after.local_ms) / (ms + after.ms)
-    return Pair(ms / after.ms, (local_ms / after.local_ms) ** share)
 
 
 class Blocks:
@@ -126,12 +104,12 @@ class Blocks:
         return measured
 
     def add(self, config: Config, measured: Measurement) -> None:
-        if summary := measured.summary:
+        if ms := measured.step_ms:
             # A launch's first block is a cold start even if it had to be timed again.
             switched = any(block.launch == measured.launch for block in self.timed)
-            times = sustained_ms(summary), local_ms(summary)
-            self.timed.append(Block(config, measured.launch, *times, switched, measured.peak_bytes))
-            self._note_workers(config, summary)
+            self.timed.append(Block(config, measured.launch, ms, switched, measured.peak_bytes))
+        if measured.summary:
+            self._note_workers(config, measured.summary)
 
     def _note_workers(self, config: Config, summary: Summary) -> None:
         loaders = [each for each in training_loaders(summary) if each.num_workers]
@@ -142,7 +120,7 @@ class Blocks:
         elif whole_turn and config not in self._fed:
             self._fed.append(config)
 
-    def time(self, title: str, config: Config) -> Block:
+    def ms(self, title: str, config: Config) -> float:
         """For a config that has run before."""
         measured = self.measure(title, config)
         if measured.failure and measured.switched:
@@ -151,19 +129,22 @@ class Blocks:
             measured = self.measure(title, config)
         if measured.step_ms is None:
             raise Unusable(config, measured)
-        return self.timed[-1]
+        return measured.step_ms
 
-    def time_rival(self, title: str, config: Config) -> Block:
+    def rival_ms(self, title: str, config: Config) -> float:
         """One far slower than all its others is timed again: a lone stall is no other's gain."""
         slowest_ms = max((block.ms for block in self.of(config)), default=math.inf)
-        block = self.time(title, config)
-        stalled = block.ms > slowest_ms and self.speedups([block.ms / slowest_ms]).is_clear
-        return self.time(title, config) if stalled else block
+        ms = self.ms(title, config)
+        stalled = ms > slowest_ms and self.speedups([ms / slowest_ms]).is_clear
+        return self.ms(title, config) if stalled else ms
 
-    def in_turn(self, title: str, configs: list[Config]) -> list[Block]:
+    def in_turn(self, title: str, configs: list[Config]) -> list[float]:
         """A block of each. Where the script ends in between, the first ones are timed again."""
-        found = [self.time(title, config) for config in configs]
-        return [b if b.launch == found[-1].launch else self.time(title, b.config) for b in found]
+        found = [(self.ms(title, config), self._runner.launches) for config in configs]
+        return [
+            ms if launch == found[-1][1] else self.ms(title, config)
+            for config, (ms, launch) in zip(configs, found, strict=True)
+        ]
 
     def has_job(self) -> bool:
         return self._last_of_running_job() is not None
@@ -173,10 +154,10 @@ class Blocks:
         last = self._last_of_running_job()
         return last is not None and self._space.is_live(last.config)
 
-    def just_before(self, title: str, config: Config) -> Block:
+    def just_before(self, title: str, config: Config) -> float:
         """The running job's last block if it is this config's, or else a new one."""
         last = self._last_of_running_job()
-        return last if last and last.config == config else self.time_rival(title, config)
+        return last.ms if last and last.config == config else self.rival_ms(title, config)
 
     def _last_of_running_job(self) -> Block | None:
         return self.timed[-1] if self.timed and self._runner.runs(self.timed[-1].launch) else None
@@ -220,19 +201,14 @@ class Blocks:
         launch_s = runner.script_s + (runner.startup_s or 0)
         return (_MOST_SCRIPT_ENDS[0] - runner.script_ends) * launch_s if self.are_cheap() else 0
 
-    def noise(self, local: bool = False) -> float:
-        """The standard deviation of a block, relative to the last of the same config.
-
-        With `local`, only as far as it comes from outside the collectives.
-        """
-        last: dict[tuple[str, int], Block] = {}
+    def noise(self) -> float:
+        """The standard deviation of a block, relative to the last of the same config."""
+        last: dict[tuple[str, int], float] = {}
         gaps = [self._first_gap]
         for block in self.timed:
             key = identity(block.config), block.launch
-            if key in last:
-                pair = pair_of([last[key]], block)
-                gaps.append(math.log(pair.local if local else pair.step))
-            last[key] = block
+            gaps += [math.log(block.ms / last[key])] if key in last else []
+            last[key] = block.ms
         # From the mean distance, which stray blocks move less than they would the squares.
         most = max(_STRAY_GAP * statistics.median_high(map(abs, gaps)), _LEAST_FIRST_GAP)
         return statistics.fmean(min(abs(gap), most) for gap in gaps) * math.sqrt(math.pi) / 2

@@ -50,9 +50,9 @@ class Confirmer:
             order = list(times)[:: 1 if number % 2 else -1]
             configs = [each.config if each else self._own for each in order]
             timed = self._blocks.in_turn(f"Confirming, round {number}", configs)
-            for each, block in zip(order, timed, strict=True):
-                times[each].append(block.ms)
-            self._explorer.pairing.evidence.add_round(timed)
+            for each, ms in zip(order, timed, strict=True):
+                times[each].append(ms)
+            self._explorer.pairing.evidence.add_round(configs, timed)
             for finalist in filter(None, list(times)) if number > 1 else ():
                 share = 1 / _MOST_RUNNERS_UP if finalist.runner_up else 1
                 finalist.ratio = paired(times[None], times[finalist], noise, share)
@@ -95,7 +95,7 @@ class Confirmer:
             # That launch met a slower machine, or was not timed. This one has the baseline too.
             self._budget.require(self._explorer.forecast.verifying_s())
             self._explorer.runner.stop()
-            cold_ms, own_ms = (self._blocks.time(title, each).ms for each in (config, self._own))
+            cold_ms, own_ms = self._blocks.ms(title, config), self._blocks.ms(title, self._own)
         except OutOfTime:
             doubt = f" Its first took {format_ms(cold_ms)} a step." if cold_ms else ""
             self.notes.append(
@@ -135,7 +135,7 @@ class Confirmer:
                 return
             self._explorer.runner.stop()
             next_is_own = not own or (len(own) <= len(base) and max(base) > max(own))
-            self._blocks.time("Confirming", finalist.config if next_is_own else self._own)
+            self._blocks.ms("Confirming", finalist.config if next_is_own else self._own)
 
     def _baselines(self, others: list[Finalist]) -> dict[int, float]:
         """By launch."""

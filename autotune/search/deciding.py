@@ -233,13 +233,8 @@ class Decider:
         margin = _MIN_OFFERED_GAIN if tier is Tier.OFFERED else MIN_GAIN
         if lower and ratio and lower.ratio:
             lead = ratio.estimate / lower.ratio.estimate
-            evidence = self._explorer.pairing.evidence
-            if tier is Tier.OFFERED:
-                # An offer claims its gain, which faster compute alone does not prove.
-                known = evidence.whole_steps(lower.config, finalist.config)
-            else:
-                known = evidence.earlier(lower.config, finalist.config)
-                margin = known.margin
+            known = self._explorer.pairing.evidence.earlier(lower.config, finalist.config)
+            margin = margin if tier is Tier.OFFERED else known.margin
             return lead > 1 and (known.typical if known.ratios else lead) >= margin
         if lower:
             own_ms, lower_ms = (each.source.trial.step_ms or 0 for each in (finalist, lower))

@@ -41,7 +41,7 @@ def keep(result: SearchResult, earlier: SearchResult) -> bool:
         return False
     for name in ("verdict", "baseline", "recommended", "best_exact", "offered", "families"):
         setattr(result, name, getattr(earlier, name))
-    result.script_faults = list(dict.fromkeys([*earlier.script_faults, *result.script_faults]))
+    result.script_faults = max(earlier.script_faults, result.script_faults, key=len)
     result.notes = ["This run was cut short, so the answer is the earlier one.", *earlier.notes]
     return True
 

@@ -1,13 +1,11 @@
 """What the pairs of blocks so far say of a change, and whether that is enough to decide."""
 
-import math
 import statistics
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 
-from ..knobs import KNOBS
-from .blocks import Block, Blocks, Pair, pair_of
+from .blocks import Blocks
 from .space import choice_of, identity
 from .speedups import CLEAR_GAIN, Speedups
 from .trial_runner import Config
@@ -16,10 +14,6 @@ from .trial_runner import Config
 _TO_BE_SURE = 3.0
 # After these, no change counts as in doubt.
 _MOST_PAIRS = 36
-_LOCAL_PARTS = {"forward", "backward", "optimizer"}
-# Local work stands in for whole steps if it has at most this share of their noise, and while they
-# are within this many standard errors of it.
-_QUIETER, _ERRORS_APART = 0.85, 3.0
 
 # What a change from one config to another must gain.
 Margin = Callable[[Config, Config], float]
@@ -31,7 +25,7 @@ _Change = tuple[set[str], set[str]]
 class _Comparison:
     before: Config
     change: _Change
-    pairs: list[Pair]
+    speedups: list[float]
 
 
 class Evidence:
@@ -39,36 +33,38 @@ class Evidence:
         self._blocks, self._margin = blocks, margin
         self._comparisons: list[_Comparison] = []
 
-    def add(self, before: Config, after: Config, pairs: list[Pair]) -> None:
-        inverse = [Pair(1 / each.step, 1 / each.local) for each in pairs]
+    def add(self, before: Config, after: Config, speedups: list[float]) -> None:
+        inverse = [1 / each for each in speedups]
         self._comparisons += [
-            _Comparison(before, _change(before, after), pairs),
+            _Comparison(before, _change(before, after), speedups),
             _Comparison(after, _change(after, before), inverse),
         ]
 
-    def add_round(self, blocks: list[Block]) -> None:
-        for first, second in combinations(blocks, 2):
-            self.add(first.config, second.config, [pair_of([first], second)])
+    def add_round(self, configs: list[Config], times_ms: list[float]) -> None:
+        for first, second in combinations(range(len(configs)), 2):
+            self.add(configs[first], configs[second], [times_ms[first] / times_ms[second]])
 
     def earlier(self, before: Config, after: Config) -> Speedups:
         """From that same change, also to other configs of about the same speed."""
-        return self._read(before, after, self._pairs(before, after))
+        change = _change(before, after)
+        ratios = [
+            speedup
+            for each in self._comparisons
+            if each.change == change and self._are_alike(each.before, before)
+            for speedup in each.speedups
+        ]
+        return Speedups(ratios, self._blocks.noise(), self._margin(before, after))
 
-    def whole_steps(self, before: Config, after: Config) -> Speedups:
-        """The same pairs, whatever the local work says."""
-        return self._blocks.speedups([each.step for each in self._pairs(before, after)])
-
-    def pooled(self, before: Config, after: Config, fresh: list[Pair], gains: bool) -> Speedups:
+    def pooled(self, before: Config, after: Config, fresh: list[float], gains: bool) -> Speedups:
         """Earlier pairs count only where these leave it open, since changes may interact."""
-        own = self._read(before, after, fresh)
-        if not own.is_open(gains):
-            return own
-        return self._read(before, after, [*fresh, *self._pairs(before, after)])
+        known = self.earlier(before, after)
+        own = replace(known, ratios=fresh)
+        return replace(known, ratios=[*fresh, *known.ratios]) if own.is_open(gains) else own
 
-    def repeats_a_gain(self, before: Config, after: Config, pair: Pair) -> bool:
+    def repeats_a_gain(self, before: Config, after: Config, speedup: float) -> bool:
         """Whether this pair shows one by itself, and so have the earlier ones."""
-        sides = self._read(before, after, [pair]), self.earlier(before, after)
-        return all(each.log_odds >= _TO_BE_SURE for each in sides)
+        known = self.earlier(before, after)
+        return min(known.log_odds, replace(known, ratios=[speedup]).log_odds) >= _TO_BE_SURE
 
     def doubt(self, before: Config, after: Config) -> float:
         """How far the log odds of a gain are from ruling it out. 0 if it was never timed."""
@@ -76,27 +72,6 @@ class Evidence:
         if not 0 < len(known.ratios) < _MOST_PAIRS:
             return 0.0
         return max(known.log_odds + _TO_BE_SURE, 0.0)
-
-    def _pairs(self, before: Config, after: Config) -> list[Pair]:
-        change = _change(before, after)
-        return [
-            pair
-            for each in self._comparisons
-            if each.change == change and self._are_alike(each.before, before)
-            for pair in each.pairs
-        ]
-
-    def _read(self, before: Config, after: Config, pairs: list[Pair]) -> Speedups:
-        """Where the noise lies in the collectives, a change to the compute shows without them.
-
-        A faster backward pass may only expose more of the transfer, so whole steps overrule that.
-        """
-        margin = self._margin(before, after)
-        whole = Speedups([each.step for each in pairs], self._blocks.noise(), margin)
-        local = Speedups([each.local for each in pairs], self._blocks.noise(local=True), margin)
-        quieter = local.noise <= _QUIETER * whole.noise
-        agrees = abs(math.log(whole.typical / local.typical)) <= _ERRORS_APART * whole.error
-        return local if quieter and agrees and _is_local(before, after) else whole
 
     def _are_alike(self, first: Config, second: Config) -> bool:
         times = [[block.ms for block in self._blocks.of(each)] for each in (first, second)]
@@ -109,10 +84,3 @@ class Evidence:
 def _change(before: Config, after: Config) -> _Change:
     old, new = ({*map(identity, choice_of(each).items())} for each in (before, after))
     return old - new, new - old
-
-
-def _is_local(before: Config, after: Config) -> bool:
-    """Whether the two differ only in what each rank computes by itself."""
-    changed = (KNOBS[key] for key in before | after if before.get(key) != after.get(key))
-    parts = [{*knob.relieves} - {"memory"} for knob in changed]
-    return all(each and each <= _LOCAL_PARTS for each in parts)

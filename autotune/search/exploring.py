@@ -141,7 +141,7 @@ class Explorer:
             return
         try:
             for _ in range(_NOISE_BLOCKS):
-                self.blocks.time(BASELINE, anchor)
+                self.blocks.ms(BASELINE, anchor)
         except Unusable as error:
             self.rule_out(error)
         except OutOfTime:

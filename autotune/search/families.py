@@ -72,4 +72,4 @@ def _untried(keys: tuple[str, ...], explorer: Explorer, finished: bool) -> str:
         return f"--trials {explorer.options.trials} left no trial for it"
     if not finished:
         return "the search had not reached it"
-    return "no value of it could both fit in memory and go with the fastest config"
+    return "beside the fastest config, no value of it was both worth a trial and able to fit"

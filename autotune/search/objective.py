@@ -35,13 +35,6 @@ def sustained_ms(summary: Summary) -> float:
     return summary.step_ms + restart.mean_ms / steps
 
 
-def local_ms(summary: Summary) -> float:
-    """That step without its time in collectives, on the rank that works longest."""
-    budgets = (rank.budget_ms for rank in summary.ranks)
-    waits = [(each.get("comm_transfer") or 0) + (each.get("comm_wait") or 0) for each in budgets]
-    return sustained_ms(summary) * (1 - min(waits) / summary.step_ms)
-
-
 def peak_bytes(summary: Summary) -> int | None:
     """What counts against the memory limit, on the fullest rank."""
     needs = (needed_bytes(each, device) for device in memory_by_device(summary) for each in device)

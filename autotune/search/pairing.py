@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 
 from ..reports.search import Trial
-from .blocks import Blocks, Pair, pair_of
+from .blocks import Blocks
 from .evidence import Evidence, Margin
 from .objective import CLEARLY_WORSE
 from .space import MIN_GAIN
@@ -26,31 +26,30 @@ class Pairing:
         """Between two blocks of the rival, and again while that leaves it open."""
         assert rival.step_ms is not None
         blocks, evidence = self._blocks, self.evidence
-        before = blocks.just_before(title, rival.config)
-        first = measured = blocks.measure(title, config, before.ms, traced=True)
-        pairs: list[Pair] = []
-        for count in itertools.count(1):
+        before_ms = blocks.just_before(title, rival.config)
+        first = measured = blocks.measure(title, config, before_ms, traced=True)
+        ratios: list[float] = []
+        for pairs in itertools.count(1):
             if measured.step_ms is None:
                 return measured, None
-            own = blocks.timed[-1]
-            if count == 1 and blocks.speedups([before.ms / own.ms]).is_clear:
-                pairs.append(pair_of([before], own))
+            if pairs == 1 and blocks.speedups([before_ms / measured.step_ms]).is_clear:
+                ratios.append(before_ms / measured.step_ms)
                 break
-            after = blocks.time_rival(title, rival.config)
+            after_ms = blocks.rival_ms(title, rival.config)
             # If the machine's pace has jumped, there is no telling on which side this block lay.
-            jumped = abs(math.log(after.ms / before.ms)) > math.log(CLEAR_GAIN)
-            may_gain = max(before.ms, after.ms) > MIN_GAIN * own.ms
-            if not (count == 1 and jumped and may_gain):
-                pairs.append(pair_of([before, after], own))
-                known = evidence.pooled(rival.config, config, pairs, gains=False)
+            jumped = abs(math.log(after_ms / before_ms)) > math.log(CLEAR_GAIN)
+            may_gain = max(before_ms, after_ms) > MIN_GAIN * measured.step_ms
+            if not (pairs == 1 and jumped and may_gain):
+                ratios.append(math.sqrt(before_ms * after_ms) / measured.step_ms)
+                known = evidence.pooled(rival.config, config, ratios, gains=False)
                 is_open = known.is_open(gains=False) and blocks.are_cheap()
-                most = blocks.most_pairs(after.ms, spare_s)
-                if not (is_open and count < most and self._has_time()):
+                most = blocks.most_pairs(after_ms, spare_s)
+                if not (is_open and pairs < most and self._has_time()):
                     break
             # Were these to give up as well, the quick ones would be timed again and the slow kept.
-            before, measured = after, blocks.measure(title, config)
-        ratio = evidence.pooled(rival.config, config, pairs, gains=False).typical
-        evidence.add(rival.config, config, pairs)
+            before_ms, measured = after_ms, blocks.measure(title, config)
+        ratio = evidence.pooled(rival.config, config, ratios, gains=False).typical
+        evidence.add(rival.config, config, ratios)
         if ratio * CLEARLY_WORSE >= 1 and first.peak_bytes is None and not first.cut_short:
             # It has given up without a trace, and so without a memory peak.
             compile_ms, first = first.compile_ms, blocks.measure(title, config, traced=True)
@@ -73,23 +72,23 @@ class Pairing:
     ) -> Speedups:
         """The first's step time over the second's, in as many pairs as it takes to tell."""
         blocks = self._blocks
-        pairs: list[Pair] = []
+        ratios: list[float] = []
         while True:
             # Forth and back, so that neither always runs first.
-            if len(pairs) % 2:
-                before, after = blocks.time(title, slower), blocks.time(title, faster)
+            if len(ratios) % 2:
+                slower_ms, faster_ms = blocks.ms(title, slower), blocks.ms(title, faster)
             else:
-                after = (blocks.time if pairs else blocks.just_before)(title, faster)
-                before = blocks.time(title, slower)
-            pairs.append(pair_of([before], after))
-            known = self.evidence.pooled(slower, faster, pairs, gains=True)
-            if len(pairs) == 1:
-                repeats = self.evidence.repeats_a_gain(slower, faster, pairs[0])
-                is_open = not (repeats or blocks.speedups([pairs[0].step]).is_clear)
+                faster_ms = (blocks.ms if ratios else blocks.just_before)(title, faster)
+                slower_ms = blocks.ms(title, slower)
+            ratios.append(slower_ms / faster_ms)
+            known = self.evidence.pooled(slower, faster, ratios, gains=True)
+            if len(ratios) == 1:
+                repeats = self.evidence.repeats_a_gain(slower, faster, ratios[0])
+                is_open = not (repeats or blocks.speedups(ratios).is_clear)
             else:
                 is_open = known.is_open(gains=True) and blocks.are_cheap()
-            if not (is_open and len(pairs) < blocks.most_pairs(after.ms, spare_s) and has_time()):
-                self.evidence.add(slower, faster, pairs)
+            if not (is_open and len(ratios) < blocks.most_pairs(faster_ms, spare_s) and has_time()):
+                self.evidence.add(slower, faster, ratios)
                 return known
 
     def apart(self, title: str, config: Config, rival: Trial | None) -> Timed:
@@ -101,5 +100,5 @@ class Pairing:
         rival_ms = latest[0] if latest else rival.step_ms
         if self._doubts_the_machine and measured.step_ms > CLEARLY_WORSE * rival_ms:
             self._doubts_the_machine = False
-            rival_ms = self._blocks.time(title, rival.config).ms
+            rival_ms = self._blocks.ms(title, rival.config)
         return measured, rival.step_ms * measured.step_ms / rival_ms

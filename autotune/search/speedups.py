@@ -30,11 +30,6 @@ class Speedups:
         return math.exp(statistics.fmean(min(max(x, middle - most), middle + most) for x in logs))
 
     @property
-    def error(self) -> float:
-        """The standard error of that, in logs."""
-        return self.noise * math.sqrt(2 / len(self.ratios)) if self.ratios else math.inf
-
-    @property
     def log_odds(self) -> float:
         """For a gain of twice the margin, against none."""
         lead = len(self.ratios) * math.log(self.typical / self.margin)

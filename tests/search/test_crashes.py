@@ -138,7 +138,7 @@ def test_real_ranks_are_run_as_far_again_to_find_the_culprit(jobs, when, how):
         explorer.prepare()
         # On a busy machine, a killed rank's last pulse may be too old for the first replay.
         while runner.launches < 8 and not explorer.blocks.crashes.script_faults:
-            explorer.blocks.time("", FUSED)
+            explorer.blocks.ms("", FUSED)
     except Unusable as error:
         blamed = error.config
     finally:

@@ -5,7 +5,6 @@ from types import SimpleNamespace
 import pytest
 
 from autotune.knobs import KNOBS
-from autotune.search.blocks import Block, Pair, pair_of
 from autotune.search.evidence import Evidence
 from support.records import job, summary_of
 
@@ -64,58 +63,17 @@ def test_a_small_gain_is_not_worth_compiling_or_more_launches(machine, simulate,
     assert both.passed_over == "Its lead is under 3%."
 
 
-def block(config, ms, local_ms=None):
-    return Block(config, 1, ms, local_ms or ms, True, None)
-
-
-def evidence_with(noise=0.05, local_noise=0.05):
-    def blocks_of(config):
-        return [block(config, 50.0 if "num_workers" in config else 100.0 - 5 * len(config))]
-
-    blocks = SimpleNamespace(of=blocks_of, noise=lambda local=False: (noise, local_noise)[local])
-    return Evidence(blocks, lambda before, after: 1.03)
-
-
 def test_pairs_count_for_the_same_change_at_about_the_same_speed():
-    evidence = evidence_with()
-    evidence.add({}, FUSED, [Pair(1.02, 1), Pair(1.04, 1)])
-    evidence.add(WORKERS, WORKERS | FUSED, [Pair(1.1, 1)])
-    evidence.add_round([block(STATIC | FUSED, 80.0), block(STATIC, 100.0), block({}, 110.0)])
-    assert evidence.earlier(STATIC, STATIC | FUSED).ratios == pytest.approx([1.02, 1.04, 1.25])
+    def blocks_of(config):
+        return [SimpleNamespace(ms=50.0 if "num_workers" in config else 100.0 - 5 * len(config))]
+
+    evidence = Evidence(SimpleNamespace(of=blocks_of, noise=lambda: 0.05), lambda *configs: 1.03)
+    evidence.add({}, FUSED, [1.02, 1.04])
+    evidence.add(WORKERS, WORKERS | FUSED, [1.1])
+    evidence.add_round([STATIC | FUSED, STATIC, {}], [80.0, 100.0, 110.0])
+    assert evidence.earlier(STATIC, STATIC | FUSED).ratios == [1.02, 1.04, 1.25]
     assert evidence.earlier(WORKERS | FUSED, WORKERS).ratios == [1 / 1.1]
     assert evidence.earlier(STATIC, FUSED).ratios == []
-
-
-def test_local_work_is_counted_as_a_share_of_the_whole_step():
-    pair = pair_of([block({}, 100.0, 50.0)], block(FUSED, 104.0, 45.0))
-    assert pair == pytest.approx((100 / 104, 100 / 95), rel=0.003)
-
-
-@pytest.mark.parametrize(
-    ("change", "local_noise", "pairs", "speedup"),
-    [
-        pytest.param(FUSED, 0.01, 2, 1.1, id="the noise lies in the collectives"),
-        pytest.param(FUSED, 0.05, 2, 1.0, id="it lies in the compute"),
-        pytest.param(FUSED, 0.01, 8, 1.0, id="whole steps show that it only exposes the transfer"),
-        pytest.param(STATIC, 0.01, 2, 1.0, id="the key acts on the collectives"),
-        pytest.param({"align_gc": True}, 0.01, 2, 1.0, id="or on the wait for other ranks"),
-    ],
-)
-def test_when_local_work_stands_in_for_whole_steps(change, local_noise, pairs, speedup):
-    evidence = evidence_with(0.05, local_noise)
-    evidence.add({}, change, [Pair(step=1.0, local=1.1)] * pairs)
-    assert evidence.earlier({}, change).typical == pytest.approx(speedup)
-
-
-def test_a_congested_network_neither_hides_a_faster_optimizer_nor_makes_one_up(machine, simulate):
-    machine.congestion_ms = lambda config: machine.draw.uniform(0, 25)
-
-    def taken(scale):
-        machine.compute = worth(static_graph=0.5, fused_optimizer=scale)
-        results = [simulate(knobs=["static_graph", "fused_optimizer"]) for _ in range(6)]
-        return sum("fused_optimizer" in each.recommended.config for each in results)
-
-    assert (taken(0.94), taken(1.0)) == (6, 0)
 
 
 @pytest.mark.parametrize(("exposed_ms", "offered"), [(0.0, True), (4.0, False)])
