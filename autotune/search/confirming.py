@@ -59,7 +59,8 @@ class Confirmer:
                 finalist.step_ms = statistics.geometric_mean(times[finalist])
                 finalist.baseline_ms = finalist.step_ms * finalist.ratio.estimate
                 ratios = list(map(operator.truediv, times[None], times[finalist]))
-                if number >= FEWEST_ROUNDS and self._is_settled(finalist, ratios):
+                idle = not any(each.wins for each in finalists)
+                if number >= FEWEST_ROUNDS and self._is_settled(finalist, ratios, idle):
                     del times[finalist]
             if len(times) == 1 or (number >= FEWEST_ROUNDS and not self._has_time(finalists)):
                 return
@@ -150,7 +151,7 @@ class Confirmer:
         """Those whose speed-up is known from pairs, and whose blocks so tell the baseline's."""
         return [each for each in others if each.wins and self._space.is_live(each.config)]
 
-    def _is_settled(self, finalist: Finalist, ratios: list[float]) -> bool:
+    def _is_settled(self, finalist: Finalist, ratios: list[float], idle: bool) -> bool:
         ratio, budget, rounds = finalist.ratio, self._budget, len(ratios)
         assert ratio is not None
         plain = ratio.estimate > CLEAR_GAIN and ratio.low**2 > ratio.estimate
@@ -158,7 +159,7 @@ class Confirmer:
             return True
         # Only more rounds can tell a stall that came by chance from one that the config causes.
         hope = max(ratio.estimate, self._blocks.speedups(ratios).typical)
-        if not self._may_gain(hope, rounds, self._errors_to_give_up(finalist.runner_up)):
+        if not self._may_gain(hope, rounds, self._errors_to_give_up(idle)):
             return True
         if rounds < USUAL_ROUNDS and not finalist.runner_up:
             return False
