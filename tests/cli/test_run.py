@@ -7,6 +7,7 @@ import textwrap
 
 import pytest
 
+from autotune.launch.in_rank import forking
 from support.jobs import SCRIPTS, cli
 from support.processes import Background, wait_until
 
@@ -161,3 +162,26 @@ def test_ranks_give_gloo_time_to_finish_as_their_group_ends_and_after_the_last_e
     assert printed[-6:] == ["finished", "slept", "0.2", "handler", "slept", "0.2"]
     cli("profile", "-o", "out", "--steps", 1000, "--nproc-per-node", 1, "trains.py")
     assert (tmp_path / "out/logs/rank-0.log").read_text().split()[-6:] == printed[-6:]
+
+
+@pytest.mark.skipif(not forking.IS_AFFECTED, reason="this Python forks safely")
+def test_a_thread_that_waits_for_the_gil_gets_it_before_a_rank_forks(tmp_path):
+    (tmp_path / "config.yaml").write_text("{}\n")
+    (tmp_path / "forks.py").write_text(
+        textwrap.dedent("""
+        import os, sys, threading, torch.distributed as dist
+        dist.init_process_group("gloo")
+        sys.setswitchinterval(100)
+
+        def ran_before_the_fork():
+            woken, ran = threading.Event(), []
+            threading.Thread(target=lambda: ran.append(woken.wait())).start()
+            woken.set()
+            if not (child := os.fork()):
+                os._exit(len(ran))
+            return os.waitpid(child, 0)[1] != 0
+
+        print(any(ran_before_the_fork() for _ in range(50)))
+        """)
+    )
+    assert cli(*RUN, "--nproc-per-node", 1, "forks.py").stdout.split() == ["True"]

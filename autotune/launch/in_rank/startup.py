@@ -68,6 +68,7 @@ def start() -> Lineage:
 
     def torch_imported(torch: ModuleType) -> None:
         from ...probes.runtime.sources import new_runtime
+        from .forking import pause_before_forks
         from .teardown import Teardown
 
         if lineage.left_out:
@@ -75,6 +76,7 @@ def start() -> Lineage:
         runtime = new_runtime()
         with_torch.on_undo(runtime.close)
         lineage.follow(runtime)
+        pause_before_forks()
         _at_first_update(runtime, Teardown(runtime).training_began)
         if folder and (plan.window or plan.fingerprint):
             from .measuring import Measuring
