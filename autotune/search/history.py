@@ -89,10 +89,9 @@ class History:
     def leaders(self, tier: Tier = Tier.OFFERED, among: Filter = _any) -> list[Entry]:
         """Each complete trial up to this tier that was clearly faster than all before it."""
         leaders: list[Entry] = []
-        for entry in sorted(self.ranked(tier), key=lambda each: each.trial.number):
-            if among(entry.trial.config) and (
-                not leaders or self.beats(entry.trial, leaders[-1].trial)
-            ):
+        entries = (each for each in self.ranked(tier) if among(each.trial.config))
+        for entry in sorted(entries, key=lambda each: each.trial.number):
+            if not leaders or self.beats(entry.trial, leaders[-1].trial):
                 leaders.append(entry)
         return leaders
 

@@ -122,9 +122,8 @@ def _explained(explorer: Explorer, decision: Decision) -> Iterator[Trial]:
         elif decision.offered and (needs := history.consent.missing(trial.config)):
             why = f"It needs your consent, as it is {format_list(needs)}."
         elif not history.beats(trial, chosen):
-            why = (
-                f"Its lead is under {100 * (history.margin(chosen.config, trial.config) - 1):.2g}%."
-            )
+            margin = history.margin(chosen.config, trial.config)
+            why = f"Its lead is under {100 * (margin - 1):.2g}%."
         elif decision.complete:
             why = "Its lead was not confirmed when it was timed again."
         else:

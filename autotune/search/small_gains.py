@@ -1,8 +1,8 @@
-"""Lossless changes that have gained too little to lead, and may count together or on a leader."""
+"""Exact changes that have gained too little to lead, and may count together or on a leader."""
 
 import math
 
-from .consent import Tier
+from ..knobs import KNOBS
 from .evidence import Evidence
 from .space import MIN_GAIN, SMALL_GAIN, Choice, Space, choice_of
 from .trial_runner import Config
@@ -12,10 +12,12 @@ def with_small_gains(best: Config, space: Space, evidence: Evidence) -> Config |
     chosen = choice_of(best)
     added: Choice = {}
     gains: dict[str, float] = {}
-    for name in (name for name in space.values if name not in chosen):
+    # Trimming would hold any other key to the whole margin.
+    free = (key for key, knob in KNOBS.items() if knob.leaves_draws and key not in chosen)
+    for name in free:
         for value in space.allowed(name):
             gain = evidence.earlier(best, space.config({**chosen, name: value}) or best).typical
-            if space.tier(name, value) is Tier.LOSSLESS and gain > gains.get(name, SMALL_GAIN):
+            if gain > gains.get(name, SMALL_GAIN):
                 added[name], gains[name] = value, gain
     adds_up = math.prod(gains.values()) >= (SMALL_GAIN if best else MIN_GAIN)
     return space.config({**chosen, **added}) if adds_up else None

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from autotune.knobs import KNOBS
+from autotune.search.budget import Budget
 from autotune.search.evidence import Evidence
 from support.records import job, summary_of
 
@@ -61,6 +62,15 @@ def test_a_small_gain_is_not_worth_compiling_or_more_launches(machine, simulate,
     assert result.recommended.config == STATIC
     both = next(trial for trial in result.trials if len(trial.config) == 2)
     assert both.passed_over == "Its lead is under 3%."
+
+
+def test_a_key_that_needs_the_whole_margin_does_not_join_the_small_gains(
+    machine, simulate, monkeypatch
+):
+    monkeypatch.setattr(Budget, "spare_s", lambda *arguments: -1.0)  # No mixes from the sampler.
+    machine.compute = worth(static_graph=0.975, fused_optimizer=0.975, compile=0.975)
+    result = simulate(knobs=[*STATIC, *FUSED, "compile"])
+    assert result.trials[-1].config == result.recommended.config == STATIC | FUSED
 
 
 def test_pairs_count_for_the_same_change_at_about_the_same_speed():
