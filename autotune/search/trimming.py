@@ -65,23 +65,18 @@ class Trimmer:
         config = space.config(choice_of(settled) | own) if own else None
         if config is None or config == finalist.config:
             return
-        if space.fixed_part(config) == space.fixed_part(finalist.config):
-            self._replace(finalist, config)
+        apart = space.fixed_part(config) != space.fixed_part(finalist.config)
+        if apart or not (self._has_time() and self._fits(config)):
+            return
+        weighed = self._weigh(finalist.config, config)
+        if weighed and weighed.typical < MIN_GAIN:
+            finalist.config, finalist.peak_bytes = config, self._peak(config)
 
     def drop(self, finalist: Finalist, name: str) -> None:
         """Unless it is needed to fit in memory."""
         without = self._without(finalist.config, name)
         if without and self._fits(without):
             finalist.config, finalist.peak_bytes = without, self._peak(without)
-
-    def _replace(self, finalist: Finalist, other: Config) -> bool:
-        """Unless its own config is faster by the margin, or the two cannot be weighed."""
-        can_weigh = self._has_time() and self._fits(other)
-        weighed = self._weigh(finalist.config, other) if can_weigh else None
-        if weighed is None or weighed.typical >= MIN_GAIN:
-            return False
-        finalist.config, finalist.peak_bytes = other, self._peak(other)
-        return True
 
     def _weigh(self, config: Config, other: Config) -> Speedups | None:
         """The config's speed-ups over the other. None if the other does not run."""
