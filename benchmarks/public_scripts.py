@@ -1,6 +1,7 @@
 """Profile, search and run on public training scripts, whose files must stay as they are.
 
     python benchmarks/public_scripts.py CHECKOUTS WORK [--only NAME...] [--resume] [--estimates]
+    python benchmarks/public_scripts.py CHECKOUTS WORK --gpu [--timeout SECONDS]
 
 CHECKOUTS holds your clones of the repositories below, each in a folder of its own name. WORK gets
 each script's data, logs and result. Prints a Markdown table, a row as each script ends.
@@ -12,6 +13,7 @@ import json
 import sys
 from pathlib import Path
 
+from public.gpu_jobs import GPU_JOBS
 from public.jobs import JOBS
 from public.trial import STAGES, Result, Trial
 from workloads import print_header, print_row
@@ -21,9 +23,8 @@ from autotune.reports.units import format_config
 COLUMNS = "Script", "Worked", "Verdict", "Launches", "Profile, search", "Gain by its own clock"
 
 
-def script_cell(name, result):
-    job = JOBS[name]
-    remarks = [f"{job.ranks} ranks"] if job.ranks > 1 else []
+def script_cell(name, job, result):
+    remarks = [f"{job.ranks} ranks"] if (job.ranks or 1) > 1 else []
     if job.remark:
         remarks.append(job.remark)
     if result.commit != job.commit:
@@ -64,9 +65,9 @@ def gain_cell(result):
     return "; ".join(gains)
 
 
-def print_result(name, result):
+def print_result(name, job, result):
     times = [f"{result.wall_s[s]:.0f} s" for s in ("profile", "search") if s in result.wall_s]
-    cells = script_cell(name, result), worked_cell(result), verdict_cell(result)
+    cells = script_cell(name, job, result), worked_cell(result), verdict_cell(result)
     print_row(*cells, result.launches or "", ", ".join(times), gain_cell(result))
 
 
@@ -79,7 +80,9 @@ def parse_options():
     )
     parser.add_argument("checkouts", type=lambda text: Path(text).resolve())
     parser.add_argument("work", type=lambda text: Path(text).resolve())
-    parser.add_argument("--only", nargs="+", choices=JOBS, default=list(JOBS))
+    parser.add_argument("--only", nargs="+", choices=JOBS)
+    parser.add_argument("--gpu", action="store_true", help="on one GPU, with default searches")
+    parser.add_argument("--timeout", type=int, help="of each search, in seconds")
     parser.add_argument("--trials", type=int, default=4, help="of each search")
     parser.add_argument("--repeats", type=int, default=1, help="of the runs that give the gain")
     parser.add_argument("--until", choices=STAGES, default=STAGES[-1], help="the last stage")
@@ -91,8 +94,13 @@ def parse_options():
     options = parser.parse_args()
     if options.repeats < 1:
         parser.error("--repeats must be at least 1")
-    for name in [] if options.table else options.only:
-        job = JOBS[name]
+    jobs = GPU_JOBS if options.gpu else JOBS
+    if missing := set(options.only or ()) - set(jobs):
+        parser.error(f"{min(missing)} has no job for a GPU")
+    options.jobs = {name: jobs[name] for name in options.only or jobs}
+    if options.gpu:
+        options.trials = None
+    for name, job in {} if options.table else options.jobs.items():
         if not (options.checkouts / job.folder).is_dir():
             parser.error(f"{name} needs {job.repository} in {options.checkouts / job.folder}")
     return options
@@ -107,9 +115,9 @@ def has_worked(result, options):
 
 def print_estimates(options):
     print_header("Script", "Launches", "First estimate", "Took", "Error", "Gain")
-    for name in options.only:
+    for name, job in options.jobs.items():
         folder = options.work / f"{name}.estimate"
-        found = Trial(JOBS[name], options.checkouts, folder, None, 1).search_endless()
+        found = Trial(job, options.checkouts, folder, None, 1).search_endless()
         estimate_s, wall_s = found["estimate_s"], found["wall_s"]
         times = f"{estimate_s:.0f} s", f"{wall_s:.0f} s", f"{estimate_s / wall_s - 1:+.0%}"
         best = found["offered"] or found["recommended"]
@@ -124,17 +132,18 @@ def main():
         return
     print_header(*COLUMNS)
     failed = False
-    for name in options.only:
+    for name, job in options.jobs.items():
         # The suffix keeps this folder, which is emptied, from being a checkout or the user's own.
         folder = options.work / f"{name}.trial"
         stored = folder / "result.json"
         result = Result(**json.loads(stored.read_text())) if stored.exists() else None
         if not (options.table or (options.resume and has_worked(result, options))):
-            trial = Trial(JOBS[name], options.checkouts, folder, options.trials, options.repeats)
+            sizes = options.trials, options.repeats, options.timeout
+            trial = Trial(job, options.checkouts, folder, *sizes)
             result = trial.carry_out(options.until)
             stored.write_text(json.dumps(dataclasses.asdict(result), indent=2))
         if result:
-            print_result(name, result)
+            print_result(name, job, result)
             failed = failed or bool(result.problems)
         else:
             print_row(name, "Not run", *[""] * (len(COLUMNS) - 2))

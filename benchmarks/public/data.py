@@ -53,13 +53,15 @@ def _photo(rng):
     return content.getvalue()
 
 
-def image_folders(folder, count):
+def image_folders(folder, count, copies=1):
     rng = np.random.default_rng(0)
     for split, images in (("train", count), ("val", 20)):
         for number in range(images):
             path = folder / split / f"class{number % 10}" / f"{number}.jpg"
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(_photo(rng))
+            for copy in range(1, copies):
+                path.with_stem(f"{number}-{copy}").hardlink_to(path)
 
 
 def captioned_shards(folder):
@@ -80,8 +82,8 @@ def captioned_shards(folder):
     (folder / "model/open_clip_config.json").write_text(json.dumps(config))
 
 
-def _save_model(folder, model_class, config_class):
-    """A tiny transformer with its tokenizer. The classes are given by their names."""
+def _save_model(folder, model_class, config_class, width=64):
+    """A small transformer with its tokenizer. The classes are given by their names."""
     import tokenizers
     import transformers
 
@@ -94,9 +96,9 @@ def _save_model(folder, model_class, config_class):
     tokenizer.save_pretrained(folder)
     config = getattr(transformers, config_class)(
         vocab_size=len(vocabulary),
-        hidden_size=64,
-        intermediate_size=192,
-        num_hidden_layers=2,
+        hidden_size=width,
+        intermediate_size=3 * width,
+        num_hidden_layers=max(width // 64, 2),
         num_attention_heads=4,
         # Merged micro-batches draw other masks, and the weights could then not be compared.
         hidden_dropout_prob=0.0,
@@ -119,8 +121,8 @@ def _save_texts(folder, column, held_out):
         (folder / f"{split}.json").write_text("\n".join(map(json.dumps, rows)))
 
 
-def language_model(folder):
-    _save_model(folder / "model", "LlamaForCausalLM", "LlamaConfig")
+def language_model(folder, width=64):
+    _save_model(folder / "model", "LlamaForCausalLM", "LlamaConfig", width)
     _save_texts(folder / "texts", "text", held_out="test")
 
 

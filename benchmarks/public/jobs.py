@@ -29,7 +29,8 @@ class Job(NamedTuple):
     clock: Callable[[list[clocks.Line]], float | None] | None
     # Flags with which it outlasts any search, as a real job does.
     endless: str = ""
-    ranks: int = 1
+    # None if it is started without torchrun.
+    ranks: int | None = None
     # What the script expects in its working folder, by the name that it expects.
     links: Mapping[str, str] = {}
     python_path: str | None = None

@@ -47,7 +47,7 @@ class Result:
     """`result.json`. The dictionaries of times and models are keyed by the name of a run."""
 
     commit: str
-    trials: int
+    trials: int | None
     stages: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     top_finding: str | None = None
@@ -117,8 +117,10 @@ def time_limit(process):
 class Trial:
     """One script's runs. Everything that they write lies in `folder`, which is emptied first."""
 
-    def __init__(self, job, checkouts, folder, trials, repeats):
+    def __init__(self, job, checkouts, folder, trials, repeats, timeout_s=None):
+        """With no number of `trials`, the search is a default one, of a job that outlasts it."""
         self.job = job
+        self.ceiling = ["--timeout", timeout_s] if timeout_s else []
         self.checkout = checkouts / job.folder
         self.folder = folder
         self.data = folder / "data"
@@ -152,7 +154,7 @@ class Trial:
                 self.result.problems.append("the profile holds no save")
 
     def search(self):
-        found = self._measure("search", "search.json", "--trials", self.result.trials)
+        found = self._search()
         self.result.launches = found.get("launches")
         for name in ("recommended", "offered"):
             if found.get(name):
@@ -169,8 +171,7 @@ class Trial:
         """A default search of a job that does not end first. Returns its `search.json`."""
         self._set_up()
         self._workdir("plain")
-        self.job = self.job._replace(command=f"{self.job.command} {self.job.endless}")
-        return self._measure("search", "search.json")
+        return self._search()
 
     def run(self):
         # The first plain run filled the caches and lies minutes back, so it is not compared.
@@ -181,6 +182,11 @@ class Trial:
         if self.job.saved_model:
             for name in self.result.configs:
                 self._compare_model(name)
+
+    def _search(self):
+        if trials := self.result.trials:
+            return self._measure("search", "search.json", "--trials", trials, *self.ceiling)
+        return self._measure("search", "search.json", *self.ceiling, flags=self.job.endless)
 
     def _set_up(self):
         shutil.rmtree(self.folder, ignore_errors=True)
@@ -202,21 +208,22 @@ class Trial:
         workdir = self._workdir(name)
         launcher = [BIN / "autotune", "run", "--config", self.folder / f"search/{name}.yaml"]
         if name == "plain":
-            launcher = TORCHRUN if self.job.ranks > 1 else [sys.executable]
+            launcher = TORCHRUN if self.job.ranks else [sys.executable]
         lines = self._launch(name, launcher, workdir)
         took_ms = self.job.clock(lines) if self.job.clock else self.result.wall_s[name] * 1000
         if not took_ms:
             raise StageFailed(f"the {name} run printed no time")
         self.result.clock_ms.setdefault(name, []).append(took_ms)
 
-    def _measure(self, command, document, *options):
+    def _measure(self, command, document, *options, flags=""):
         """Runs where the plain run did, so that its checkpoints are there to be overwritten."""
         workdir = self.folder / "plain"
         watched = self.checkout, self.data, workdir
         before = file_states(*watched)
         output = self.folder / command
         try:
-            self._launch(command, [BIN / "autotune", command, "-o", output, *options], workdir)
+            launcher = [BIN / "autotune", command, "-o", output, *options]
+            self._launch(command, launcher, workdir, flags)
         finally:
             if changed := changed_files(before, file_states(*watched)):
                 (self.folder / f"logs/{command}-changed.txt").write_text("\n".join(changed))
@@ -235,9 +242,9 @@ class Trial:
         if name != "offered" and not difference <= ROUNDING:
             self.result.problems.append("the saved model differs")
 
-    def _launch(self, name, launcher, workdir):
-        ranks = ["--nproc-per-node", self.job.ranks] if self.job.ranks > 1 else []
-        script = [self._expand(word) for word in self.job.command.split()]
+    def _launch(self, name, launcher, workdir, flags=""):
+        ranks = ["--nproc-per-node", self.job.ranks] if self.job.ranks else []
+        script = [self._expand(word) for word in f"{self.job.command} {flags}".split()]
         command = [str(word) for word in (*launcher, *ranks, *script)]
         lines = []
         began = time.monotonic()
