@@ -16,7 +16,6 @@ Origin = Literal["script", "library", "torch", "plumbing"]
 
 _OURS = __name__.partition(".")[0]
 _PLUMBING = {_OURS, "accelerate", *sys.stdlib_module_names}
-_PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 
 # Lines that run a whole step in one call, and so say nothing of where its time goes.
 entry_lines: set[Line] = set()
@@ -27,7 +26,7 @@ def _origin(file: str, module: str) -> Origin:
     package = module.partition(".")[0]
     if package == "torch":
         return "torch"
-    if not (package == _OURS or is_installed(file) or _PACKAGE_FOLDERS & {*file.split(os.sep)}):
+    if not (package == _OURS or is_installed(file)):
         return "plumbing" if _is_generated(file) else "script"
     return "plumbing" if package in _PLUMBING or file.startswith("<") else "library"
 

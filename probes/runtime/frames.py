@@ -6,10 +6,12 @@ import sysconfig
 from types import FrameType
 
 _LIBRARIES = ("<", *{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+# Also those of a user, of the system or of another environment, which a virtual one may see.
+_PACKAGE_FOLDERS = f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}"
 
 
 def is_installed(file: str) -> bool:
-    return file.startswith(_LIBRARIES)
+    return file.startswith(_LIBRARIES) or any(each in file for each in _PACKAGE_FOLDERS)
 
 
 def line_of(frame: FrameType) -> int:

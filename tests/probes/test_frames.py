@@ -1,6 +1,12 @@
 import sys
 
-from autotune.probes.runtime.frames import line_of
+from autotune.probes.runtime.frames import is_installed, line_of
+
+
+def test_a_package_of_another_environment_is_no_part_of_the_script():
+    assert is_installed("/opt/conda/lib/python3.12/site-packages/torch/autograd/graph.py")
+    assert is_installed("/usr/lib/python3/dist-packages/yaml/loader.py")
+    assert not is_installed("/home/me/my-site-packages/train.py")
 
 
 def test_a_frame_without_a_line_number_gets_the_line_before():

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch._inductor import cudagraph_trees
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, _common_utils, fully_shard
 
@@ -81,7 +82,7 @@ class TestTheSeam:
         assert devices.FSDP1_MARK == _common_utils.FSDP_FLATTENED
         # A build for the CPU has the name, and not the function.
         assert "_cuda_hasPrimaryContext" in inspect.getsource(torch._dynamo.trace_rules)
-        documented = inspect.getsource(torch.cuda.memory)
+        documented = inspect.getsource(torch.cuda.memory) + inspect.getsource(cudagraph_trees)
         for key in re.findall(r'\["(\w+)"\]', inspect.getsource(cuda)):
             assert re.search(rf"\b{key}\b", documented), key
 

@@ -169,6 +169,13 @@ class Graph:
         self.store = {"x": torch.full((2,), index), "names": ["graph", name], "parent": self}
 
 
+def test_a_python_that_was_built_without_memfd_caches_in_memory(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    cached = CachedDataset(Rows(lambda self, index: 2 * index), "memory")
+
+    assert [cached[3], cached[3]] == [6, 6]
+
+
 def test_samples_that_refer_to_themselves_are_kept():
     cached = CachedDataset(Rows(lambda self, index: Graph(index, "graph")))
     epoch(cached)

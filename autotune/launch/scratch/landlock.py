@@ -16,6 +16,8 @@ WRITE_FILE, REMOVE_DIR, REMOVE_FILE = 1 << 1, 1 << 4, 1 << 5
 MAKE_DIR, MAKE_REG, MAKE_FIFO, MAKE_SYM = 1 << 7, 1 << 8, 1 << 10, 1 << 12
 REFER, TRUNCATE = 1 << 13, 1 << 14
 PR_SET_NO_NEW_PRIVS = 38
+# Some of conda's Pythons lack `os.O_PATH`. Opening a pipe in any other way waits for a writer.
+O_PATH = 0o10000000
 
 # Making sockets and device nodes stays free: it overwrites nothing, and drivers do it.
 CHANGES = WRITE_FILE | REMOVE_DIR | REMOVE_FILE | MAKE_DIR | MAKE_REG | MAKE_FIFO | MAKE_SYM | REFER
@@ -52,7 +54,7 @@ def restrict(writable: Iterable[str]) -> None:
 
 def _allow(ruleset: int, path: str, access: int) -> None:
     try:
-        descriptor = posix.open(path, getattr(os, "O_PATH", 0))
+        descriptor = posix.open(path, O_PATH)
     except (FileNotFoundError, PermissionError):
         return
     try:

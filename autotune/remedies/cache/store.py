@@ -5,6 +5,7 @@ and no other user can open it. Others reach it through its holder's entry in /pr
 """
 
 import contextlib
+import ctypes
 import fcntl
 import os
 import posix
@@ -28,6 +29,7 @@ _HEADER = struct.Struct("<QQ?")  # The limit, the end of the entries, and whethe
 _ENTRY = struct.Struct("<16sQQI")  # The key, the older entry, and the value's size and checksum.
 _OFFSET = struct.Struct("<Q")
 _TABLE = 64
+_CLOSE_ON_EXEC = 1
 _BYTES_PER_BUCKET, _MOST_BUCKETS = 4096, 1 << 20
 _ATTEMPTS = 100
 
@@ -134,7 +136,7 @@ def node_store(where: Where, limit: int | None = None, folder: str | None = None
 
 def _create(name: str, where: Where, limit: int | None, folder: str | None) -> Store:
     if where == "memory":
-        file = os.memfd_create(name)
+        file = _memory_file(name)
         os.fchmod(file, 0o600)
         limit = free_memory_bytes() // 4 if limit is None else limit
     else:
@@ -147,6 +149,14 @@ def _create(name: str, where: Where, limit: int | None, folder: str | None) -> S
         os.close(file)
         raise
     return Store(file)
+
+
+def _memory_file(name: str) -> int:
+    """Some of conda's Pythons were built without `os.memfd_create`."""
+    file: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _CLOSE_ON_EXEC)
+    if file < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return file
 
 
 def _join(name: str) -> Store | None:
