@@ -26,6 +26,7 @@ TITLES: dict[Kind, str] = {
     "padding_waste": "Compute spent on padding",
     "wasted_backward": "Unused gradients",
     "dense_gradient": "Dense gradient for a large table",
+    "tensor_cores_unused": "Matrix products in float32",
     "debug_mode": "Debug mode left on",
     "oversubscribed": "Too few cores",
     "unsynced_ranks": "No gradient sync",

@@ -49,6 +49,7 @@ Kind = Literal[
     "padding_waste",
     "wasted_backward",
     "dense_gradient",
+    "tensor_cores_unused",
     "debug_mode",
     "oversubscribed",
     "unsynced_ranks",

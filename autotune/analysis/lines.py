@@ -43,6 +43,7 @@ class LineTable:
     traced: dict[tuple[Place, Part], PlaceCost] = field(default_factory=dict)
     # By the kind of arithmetic.
     flops: Mapping[str, float] = field(default_factory=dict)
+    product_ms: Mapping[str, float] = field(default_factory=dict)
 
     def of(self, *parts: Part) -> list[Charge]:
         return [each for each in self.charges if each.part in parts]
@@ -104,9 +105,11 @@ def line_table(
     record: RankRecord, trace: Trace | None, budget: Mapping[Part, float], rows: Sequence[Row]
 ) -> LineTable:
     by_place = ByPlace()
-    if trace and trace.record.trace and record.marks:
+    # Without marks it has no lines, but still a GPU's products.
+    if trace and trace.record.trace and (record.marks or trace.device_use):
         by_place = read_by_place(Path(trace.record.trace), len(trace.record.steps))
     table = LineTable(record, flops={} if record.sparse_products else +by_place.flops)
+    table.product_ms = by_place.product_ms
     for (index, phase), cost in by_place.costs.items():
         if 0 <= index < len(record.marks):
             total = table.traced.setdefault((record.marks[index], part_of(phase)), PlaceCost())

@@ -34,6 +34,7 @@ def profile(
     from .. import last_profile, profiling
     from ..config import load_config
     from ..folders import RUNS, new_folder
+    from ..knobs.common.values import on_cuda
     from ..launch.target import Target
     from ..probes.schedule import Window
     from ..reports.terminal import show_summary
@@ -57,7 +58,8 @@ def profile(
     if json:
         print_json(summary)
         return
-    if config or not any(finding.config for finding in summary.findings):
+    # On a GPU, precision, layout and compiling mostly gain even where nothing is wrong.
+    if config or not (on_cuda(summary) or any(finding.config for finding in summary.findings)):
         following = ["view"] if folder.parent == RUNS else ["view", str(folder)]
     else:
         following = ["search"] if remembered else ["search", *summary.environment.command]

@@ -17,6 +17,7 @@ from . import (
     settings,
     slowdown,
     straggler,
+    tensor_cores,
     waste,
 )
 
@@ -33,6 +34,7 @@ RULES: tuple[Callable[[Job], Iterator[Finding]], ...] = (
     settings.find,
     slowdown.find,
     waste.find,
+    tensor_cores.find,
     hot_spots.find,
 )
 

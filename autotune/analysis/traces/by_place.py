@@ -47,6 +47,8 @@ class ByPlace:
     costs: defaultdict[Key, PlaceCost] = field(default_factory=lambda: defaultdict(PlaceCost))
     # By their kind, as `flops_of` names it.
     flops: Counter[str] = field(default_factory=Counter)
+    # The time of those operators' kernels, by the same kinds.
+    product_ms: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
 
 
 class _Timeline(Generic[T]):
@@ -121,6 +123,7 @@ class _Charging:
         phases = [each for each in annotations if each.name in _PHASES]
         self._phases = _phases_of(phases)
         self._nodes: _Timeline[int | None] = _Timeline(None)
+        self._products: _Timeline[str | None] = _Timeline(None)
         self._threads = {
             self._thread,
             *(e.tid for e in events.operators if e.name.startswith(_NODE)),
@@ -128,7 +131,10 @@ class _Charging:
         self._charge_operators(self._within(events.operators))
         for launch in self._within(events.launches):
             cost = self._cost_at(launch.ts)
-            cost.device_ms += events.device_us[launch.args.correlation] / 1e3 / steps
+            device_ms = events.device_us[launch.args.correlation] / 1e3 / steps
+            cost.device_ms += device_ms
+            if kind := self._products.at(launch.ts):
+                self.result.product_ms[kind] += device_ms
             cost.sync_ms += names.blocks_host(launch.name) * launch.dur / 1e3 / steps
         passes = [each.ts for each in self._within(phases) if _PHASES[each.name] == "backward"]
         self._charge_memory(self._within(events.memory), passes, bool(events.device_us))
@@ -175,6 +181,8 @@ class _Charging:
                 count, kind = flops.flops_of(each.name, each.args)
                 cost.flops, counted_end = cost.flops + count / self._steps, end
                 self.result.flops[kind] += round(count / self._steps)
+                self._products.set(each.ts, kind)
+                self._products.set(end, None)
 
     def _take_from_node(self, node: int | None, start: float, end: float) -> None:
         """A whole block's recomputation is no cost of the node that happens to ask for it."""
