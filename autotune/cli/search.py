@@ -136,6 +136,13 @@ def _show_outlook(
         print(display.describe(outlook))
 
 
+def _with_timeout(words: list[str], seconds: float) -> list[str]:
+    """The first is ours, since the script's flags come after it."""
+    at = next(index for index, word in enumerate(words) if word.partition("=")[0] == "--timeout")
+    rest = words[at + (1 if "=" in words[at] else 2) :]
+    return [*words[:at], "--timeout", f"{seconds:g}", *rest]
+
+
 def _search(
     target: "Target", wanted: "Options", budget: Budget, output: Path | None, json: bool
 ) -> None:
@@ -150,7 +157,10 @@ def _search(
     following = None
     if result.interrupted or (has_answer(result) and not has_verdict(result)):
         again = [] if output else ["--output", str(folder)]
-        following = shlex.join(["autotune", "search", *again, *sys.argv[2:]])
+        words = sys.argv[2:]
+        if budget.ran_out and budget.timeout_s and not result.interrupted:
+            words = _with_timeout(words, 2 * budget.timeout_s)
+        following = shlex.join(["autotune", "search", *again, *words])
     elif result.recommended.config:
         config = str(folder / results.RECOMMENDED)
         following = shlex.join(["autotune", "run", "--config", config, *result.command])

@@ -97,8 +97,13 @@ class Decider:
 
     def _contenders(self, fixed: Config) -> list[Finalist]:
         taken = [each.source.run for each in self._finalists]
-        # Whatever needs a launch must beat the best that needs none.
-        among = (lambda config: True) if fixed else self._space.is_live
+        sources = [each.source.trial.config for each in self._finalists]
+
+        def among(config: Config) -> bool:
+            # Whatever needs a launch must beat the best that needs none.
+            runs = bool(fixed) or self._space.is_live(config)
+            return runs and (config in sources or self._explorer.has_time_to_compile(config))
+
         fresh = [
             Finalist(best, best.trial.config, best.trial.peak_bytes)
             for best in self._history.bests(among)
@@ -108,7 +113,8 @@ class Decider:
         forecast, budget = self._explorer.forecast, self._explorer.budget
         if len(self._finalists) + len(fresh) > 1 and not budget.allows(forecast.closing_s()):
             # One that is verified is worth more than two that are not.
-            return [] if self._finalists else fresh[:1]
+            taken_up = [each for each in fresh if self._tier(each) < Tier.OFFERED]
+            return [] if self._finalists else taken_up[-1:] or fresh[:1]
         return fresh
 
     def _look_again(self) -> None:

@@ -9,6 +9,7 @@ from ..reports.search import Trial
 from .anchor import BASELINE, find_anchor
 from .blocks import Blocks, Unusable
 from .budget import Budget, OutOfTime
+from .compile_time import CompileTime, compiles
 from .consent import Tier
 from .forecast import Forecast
 from .history import History
@@ -72,9 +73,17 @@ class Explorer:
             self.blocks.add(anchor.trial.config, first)
             self._measure_noise(anchor.trial.config)
         self.prover = Prover(runner, self.space, history, self.blocks, self.options)
-        self._proposer = Proposer(self.space, history, self.limit, self.options.seed)
+        self.compile_time = CompileTime(history, self.blocks)
+        self._proposer = Proposer(
+            self.space,
+            history,
+            self.limit,
+            self.options.seed,
+            self.compile_time,
+            self._has_time_to_try,
+        )
         self.forecast = Forecast(
-            runner, self.space, history, self.blocks, self._proposer, self.budget
+            runner, self.space, history, self.blocks, self._proposer, self.budget, self.compile_time
         )
 
     def explore(self) -> Iterator[Config]:
@@ -108,6 +117,13 @@ class Explorer:
 
     def spare_s(self) -> float:
         return self.budget.spare_s(self.forecast.whole_s(self.options.trials))
+
+    def has_time_to_compile(self, config: Config, *others: Config) -> bool:
+        """To run it, and then to verify it and the others. True of one that compiles nothing."""
+        if not compiles(config):
+            return True
+        closing_s = self.forecast.closing_s(configs=[config, *others])
+        return self.budget.allows(self.compile_time.to_run(config) + closing_s)
 
     def rule_out(self, error: Unusable, entry: Entry | None = None) -> None:
         if not error.config:
@@ -210,6 +226,12 @@ class Explorer:
         self._record(entry, measured)
         self.space.declined += entry.declined
 
+    def _has_time_to_try(self, config: Config) -> bool:
+        """A slow trial must not cost another tier its verification."""
+        tier, bests = self.history.consent.tier, (e.trial.config for e in self.history.bests())
+        others = (each for each in bests if each and tier(each) is not tier(config))
+        return self.has_time_to_compile(config, *others)
+
     def _has_time(self, seconds: float = 0.0) -> bool:
         return self.budget.allows(seconds + self._closing_s())
 
@@ -217,7 +239,9 @@ class Explorer:
         """What it takes to confirm and verify the best so far, once there is one."""
         if not any(best.trial.config for best in self.history.bests()):
             return 0.0
-        return self.forecast.closing_s() + relaunch * (self.runner.startup_s or 0)
+        return self.forecast.closing_s(self.forecast.rounds_to_keep()) + relaunch * (
+            self.runner.startup_s or 0
+        )
 
     def _record(self, entry: Entry, measured: Measurement) -> None:
         self.history.add(entry, measured.summary)

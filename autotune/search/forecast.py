@@ -10,6 +10,7 @@ from ..verification.search_verifier import needs_own_draws
 from ..verification.verifier import UPDATES
 from .blocks import Blocks
 from .budget import Budget
+from .compile_time import CompileTime
 from .consent import Tier
 from .history import History
 from .intervals import ERRORS_TO_PROVE, FEWEST_ROUNDS, ROUNDS_TO_PROVE, USUAL_ROUNDS
@@ -43,11 +44,12 @@ class Forecast:
         blocks: Blocks,
         proposer: Proposer,
         budget: Budget,
+        compile_time: CompileTime,
     ) -> None:
         assert history.anchor is not None
         self._runner, self._space, self._history = runner, space, history
         self._blocks, self._proposer, self._budget = blocks, proposer, budget
-        self._anchor = history.anchor
+        self._anchor, self._compile_time = history.anchor, compile_time
 
     def trial_s(self, launches: bool = False) -> float:
         step_ms = self._best_ms()
@@ -58,16 +60,29 @@ class Forecast:
         step_ms = step_ms or self._best_ms()
         return self._launch_s(step_ms) + self._blocks.seconds(step_ms)
 
-    def closing_s(self, rounds: int = FEWEST_ROUNDS, at_best: bool = False) -> float:
-        """What to keep back to confirm and verify the best so far, or a winner to come.
+    def closing_s(
+        self,
+        rounds: float = FEWEST_ROUNDS,
+        at_best: bool = False,
+        configs: list[Config] | None = None,
+    ) -> float:
+        """What to keep back to confirm and verify `configs`, the best so far, or a winner to come.
 
         With `at_best`, one config passes at its first launch.
         """
-        configs = self._finalists() or [{}]
+        configs = configs or self._finalists() or [{}]
         rounds_s = self._rounds_s(self._best_ms(), len(configs), rounds)
         launches = self._launches_to_verify(configs, _STEADYING_LAUNCHES)
         launches += _STREAM_LAUNCHES * self._reorder(configs)
-        return _TO_SPARE * (rounds_s + (1 if at_best else launches) * self.verifying_s())
+        compiling_s = (min if at_best else sum)(map(self._compile_time.to_verify, configs))
+        return _TO_SPARE * (
+            rounds_s + (1 if at_best else launches) * self.verifying_s() + compiling_s
+        )
+
+    def rounds_to_keep(self) -> float:
+        """Time for. On a noisy machine, the fewest rounds would not prove even a large gain."""
+        needed = max(map(self._rounds_to_prove, self._history.bests()), default=0)
+        return min(max(needed, FEWEST_ROUNDS), 2 * USUAL_ROUNDS)
 
     def whole_s(self, most_trials: int) -> float:
         """All that is still to come, were the diagnosis right."""
@@ -88,10 +103,10 @@ class Forecast:
         # The sampler often runs out of mixes before it does of patience.
         trials = min(firsts + self._proposer.patience_left(len(names)) / 2, room)
         wanted = {key: value for each in remedies for key, value in each.config.items()}
-        exploring_s, pairs = self._exploring(step_ms, firsts, trials, len(wanted))
-        finalists = self._finalists()
+        finalists, to_come = self._finalists(), self._winners_to_come(wanted, names & untried)
+        exploring_s, pairs = self._exploring(step_ms, firsts, trials, to_come if untried else [])
         # A winner to come is confirmed in rounds only if a job can switch to it.
-        in_rounds = finalists or ([wanted] if names else [])
+        in_rounds = finalists or (to_come if names else [])
         configs = [*in_rounds, *apart[:1]]
         # Without a clear finding there may be a small gain, which takes more rounds.
         sure = bool(saved >= _SURE_SAVING or finalists)
@@ -102,13 +117,31 @@ class Forecast:
         if_deep = (_STEADYING_LAUNCHES + _FLIP_LAUNCHES) / 2
         launches = chance * self._launches_to_verify(configs, if_deep) + len(apart)
         verifying_s = launches * self.verifying_s(step_ms) + self._epochs_s(configs, step_ms)
-        return exploring_s + rounds_s + verifying_s
+        # It is the last key to be tried, and on a GPU it mostly gains.
+        if "compile" in names & untried and firsts < room:
+            configs = [{**each, "compile": True} for each in configs]
+        return exploring_s + rounds_s + verifying_s + self._compiling_s(configs, chance)
+
+    def _compiling_s(self, winners: list[Config], chance: float) -> float:
+        time = self._compile_time
+        return sum(time.to_run(each) + chance * time.to_verify(each) for each in winners)
+
+    def _winners_to_come(self, remedies: Config, names: set[str]) -> list[Config]:
+        """One that needs no consent, and one above it where the diagnosis or the user asks."""
+        space = self._space
+        hoped = {name: space.allowed(name)[0] for name in names if space.allowed(name)}
+        asked = {k: v for k, v in hoped.items() if space.tier(k, v) is Tier.RECOMMENDED}
+        whole = asked | remedies
+        lossless = {k: v for k, v in whole.items() if space.tier(k, v) is Tier.LOSSLESS}
+        has_both = any(space.tier(k, v) is Tier.LOSSLESS for k, v in (hoped | whole).items())
+        return [lossless, whole] if has_both and whole != lossless else [whole]
 
     def _exploring(
-        self, step_ms: float, firsts: int, trials: float, changes: int
+        self, step_ms: float, firsts: int, trials: float, winners: list[Config]
     ) -> tuple[float, float]:
         """The seconds of live trials and of weighing the changes, and the pairs that each gets."""
-        weighing_s = changes * 2 * self._blocks.seconds(step_ms) * (changes > 1)
+        changes = sum(len(each) for each in winners if len(each) > 1)
+        weighing_s = changes * 2 * self._blocks.seconds(step_ms)
         pairs = self._blocks.usual_pairs()
         seconds = trials * self._trial_s(step_ms, pairs) + weighing_s
         if (cheap_s := self._blocks.cheap_s()) < seconds:

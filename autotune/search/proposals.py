@@ -1,12 +1,13 @@
 """What to try next: what the diagnosis asks for, then one change at a time, then the sampler's."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..knobs import KNOBS
 from ..knobs.common.values import on_cuda
 from ..reports.summary import Summary
+from .compile_time import CompileTime, compiles
 from .consent import Tier
 from .history import History
 from .journal import Entry
@@ -28,9 +29,18 @@ _MOST_LAUNCHES = 2
 
 
 class Proposer:
-    def __init__(self, space: Space, history: History, limit: int | None, seed: int) -> None:
+    def __init__(
+        self,
+        space: Space,
+        history: History,
+        limit: int | None,
+        seed: int,
+        compile_time: CompileTime,
+        has_time_for: Callable[[Config], bool],
+    ) -> None:
         assert history.anchor is not None
         self._space, self._history, self._limit, self._seed = space, history, limit, seed
+        self._compile_time, self._has_time_for = compile_time, has_time_for
         self._baseline = history.summary(history.anchor)
         self._sampled_since: dict[tuple[int, bool], int] = {}
 
@@ -52,9 +62,12 @@ class Proposer:
             self._diagnosed(bests, launches=False),
             self._other_savers(),
             self._changes(bests, launches=False, retries=explores),
-            self._sampled(bests[Tier.OFFERED], launches=False) if explores else (),
         )
-        return next(filter(fits, self._usable(choices)), None)
+        mixes = self._usable(self._sampled(bests[Tier.OFFERED], launches=False))
+        configs = itertools.chain(
+            self._usable(choices), filter(self._is_cheap, mixes) if explores else ()
+        )
+        return next(filter(fits, configs), None)
 
     def challengers(self, fixed: Config) -> Iterator[tuple[Config, Config]]:
         """A best config with these fixed keys, and the same with a change that may save enough."""
@@ -66,7 +79,7 @@ class Proposer:
             if not best or self.gain(name, value, history.summary(best)) < WORTHWHILE:
                 continue
             config = space.config({**choice_of(best.trial.config), name: value})
-            if not (config and fits(config) and self._may_fit(config)):
+            if not (config and fits(config) and self._may_fit(config) and self._is_cheap(config)):
                 continue
             # Only a later trial can take the lead.
             known, number = history.find(config), best.trial.number
@@ -148,8 +161,14 @@ class Proposer:
     def _usable(self, choices: Iterator[Choice]) -> Iterator[Config]:
         for choice in choices:
             config = self._space.config(choice)
-            if config is not None and not self._history.find(config) and self._may_fit(config):
+            if config is None or self._history.find(config):
+                continue
+            if self._may_fit(config) and self._has_time_for(config):
                 yield config
+
+    def _is_cheap(self, config: Config) -> bool:
+        """A long shot is not worth compiling for, unless the user tunes its values."""
+        return bool(self._space.tuned) or not self._compile_time.to_run(config)
 
     def _may_fit(self, config: Config) -> bool:
         return self._limit is None or least_bytes(self._baseline, config) <= self._limit
@@ -206,7 +225,7 @@ class Proposer:
 
     def _changes(self, bests: dict[Tier, Entry], launches: bool, retries: bool) -> Iterator[Choice]:
         exact = bests[Tier.LOSSLESS]
-        ranked: list[tuple[float, Choice]] = []
+        ranked: list[tuple[tuple[int, float], Choice]] = []
         # A key that has helped may have lost its meaning since, and get it back from a change.
         helped: Choice = {}
         for entry in self._history.leaders(Tier.LOSSLESS):
@@ -217,9 +236,13 @@ class Proposer:
             for name, value in helped.items()
             if self._space.config({name: value, **in_use}) == exact.trial.config
         }
-        for name in self._space.values:
-            for order, value in enumerate(self._space.allowed(name)):
-                base = bests[self._space.tier(name, value)]
+        changes = (
+            (name, *each)
+            for name in self._space.values
+            for each in enumerate(self._space.allowed(name))
+        )
+        for name, order, value in changes:
+            for base in self._bases(bests, self._space.tier(name, value), launches):
                 choice = choice_of(base.trial.config)
                 promise = self._promise(name, value, choice, base)
                 costly = launches and name not in self._space.named | self._space.tuned
@@ -227,8 +250,21 @@ class Proposer:
                 if not retries and self._discount(name, value, choice, base) < 1:
                     least = REAL_CHANCE
                 if promise >= least:
-                    ranked.append((promise * 0.99**order, {**dormant, **choice, name: value}))
-        return (choice for _, choice in sorted(ranked, key=lambda each: -each[0]))
+                    rank = self._turn({name: value}, base), -promise * 0.99**order
+                    ranked.append((rank, {**dormant, **choice, name: value}))
+        return (choice for _, choice in sorted(ranked, key=lambda each: each[0]))
+
+    def _turn(self, change: Choice, base: Entry) -> int:
+        """Compiling waits for the other keys to settle, and begins with what may be recommended."""
+        order = Tier.RECOMMENDED, Tier.LOSSLESS, Tier.OFFERED
+        tier = self._history.consent.tier(base.trial.config)
+        return 1 + order.index(tier) if compiles(change) else 0
+
+    def _bases(self, bests: dict[Tier, Entry], tier: Tier, launches: bool) -> list[Entry]:
+        """Its tier's best, and any far faster one above: in bf16, the bottleneck may be another."""
+        own_ms = bests[tier].trial.step_ms or 0
+        above = (bests[each] for each in Tier if each > tier and not launches)
+        return [bests[tier], *(e for e in above if _SHORTER * (e.trial.step_ms or 0) < own_ms)]
 
     def _promise(self, name: str, value: Any, choice: Choice, base: Entry) -> float:
         summary = self._history.summary(base)

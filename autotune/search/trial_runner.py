@@ -101,7 +101,7 @@ class TrialRunner(Launcher):
     ) -> None:
         super().__init__(target, allow_write, on_relaunch)
         self.timeout_s: float | None = None
-        # From the start of a launch to its first update.
+        # From the start of a launch to its first update, without what the `compile` key takes.
         self.startup_s: float | None = None
         # How many launches the script has ended by itself.
         self.script_ends = 0
@@ -166,7 +166,7 @@ class TrialRunner(Launcher):
         plan = Plan(dict(config), str(folder), window and _after(request, window), True, request)
         with self.start(plan) as job:
             timeout_s = self.timeout_s and self.timeout_s + request.epoch_seconds
-            self._watch(job, "Verifying", timeout_s, lambda: False)
+            self._watch(job, config, "Verifying", timeout_s, lambda: False)
             outcome = self._finish(job)
         if outcome.failure:
             if outcome.failure.kind == "timeout" and self._budget.left_s() <= 0:
@@ -212,7 +212,7 @@ class TrialRunner(Launcher):
         folder = live.job.folder
         measured = Measurement(self.launches, switched=live.blocks > 0)
         is_done = partial(status.all_done, folder, orders.block_name(live.blocks))
-        self._watch(live.job, title, self.timeout_s, is_done)
+        self._watch(live.job, config, title, self.timeout_s, is_done)
         if not is_done():
             self._live, outcome = None, self._finish(live.job)
             self.adds_ranks(outcome)
@@ -235,14 +235,21 @@ class TrialRunner(Launcher):
         return measured
 
     def _watch(
-        self, job: RunningJob, title: str, timeout_s: float | None, until: Callable[[], bool]
+        self,
+        job: RunningJob,
+        config: AnyConfig,
+        title: str,
+        timeout_s: float | None,
+        until: Callable[[], bool],
     ) -> None:
         began, starting = time.monotonic(), status.read_progress(job.folder).stage == "starting"
 
         def progressed(progress: status.Progress) -> None:
             nonlocal starting
             if starting and progress.stage != "starting":
-                starting, self.startup_s = False, time.monotonic() - began
+                starting = False
+                if not (config.get("compile") and self.startup_s):
+                    self.startup_s = time.monotonic() - began
             self._on_progress(title, progress)
 
         limit_s = max(self._budget.block_limit_s(starting * (self.startup_s or 0)), 1e-3)

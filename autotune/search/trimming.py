@@ -66,7 +66,8 @@ class Trimmer:
         if config is None or config == finalist.config:
             return
         apart = space.fixed_part(config) != space.fixed_part(finalist.config)
-        if apart or not (self._has_time() and self._fits(config)):
+        has_time = self._has_time() and self._explorer.has_time_to_compile(config, settled)
+        if apart or not (has_time and self._fits(config)):
             return
         weighed = self._weigh(finalist.config, config)
         if weighed and weighed.typical < MIN_GAIN:
@@ -79,8 +80,11 @@ class Trimmer:
             finalist.config, finalist.peak_bytes = without, self._peak(without)
 
     def _weigh(self, config: Config, other: Config) -> Speedups | None:
-        """The config's speed-ups over the other. None if the other does not run."""
-        spare_s = self._budget.spare_s(self._explorer.forecast.closing_s(USUAL_ROUNDS))
+        """The config's speed-ups over the other. None if the other does not run, or not in time."""
+        forecast, compiling_s = self._explorer.forecast, self._explorer.compile_time.to_run(other)
+        if compiling_s and not self._budget.allows(compiling_s + forecast.closing_s()):
+            return None
+        spare_s = self._budget.spare_s(forecast.closing_s(USUAL_ROUNDS))
         try:
             return self._explorer.pairing.weigh(_WEIGHING, other, config, self._has_time, spare_s)
         except Unusable as error:

@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 
 from autotune.cli.main import main
+from autotune.cli.search import _with_timeout
 from autotune.config import load_config
 from support.jobs import SCRIPTS, cli
 from support.processes import Background
@@ -136,6 +137,17 @@ def test_a_timeout_ends_the_trials_and_keeps_the_result():
     )
     assert 1 <= len(result["trials"]) < 198
     assert any("time ran out" in note for note in result["notes"])
+
+
+@pytest.mark.parametrize("ours", [["--timeout", "90"], ["--timeout=90"]])
+def test_a_search_that_ran_out_of_time_is_to_go_on_with_twice_as_much(ours):
+    script = ["train.py", "--timeout", "5"]
+    assert _with_timeout(["--exact", *ours, *script], 180) == [
+        "--exact",
+        "--timeout",
+        "180",
+        *script,
+    ]
 
 
 def test_a_dry_run_prints_the_plan_and_leaves_nothing():

@@ -38,6 +38,8 @@ class Machine:
     congestion_ms: object = lambda config: 0.0
     startup_s: float = 20.0
     between_blocks_s: float = 0.1
+    # For each graph, in each launch.
+    compile_s: float = 30.0
     clock_s: float = 0.0
     launches: int = 0
     capacity_gib: float = 80.0
@@ -111,7 +113,7 @@ class Machine:
             record.loaders[0].batches_per_epoch = 1000
             record.model.autocast_dtype = "bfloat16" if config.get("precision") == "bf16" else None
         summary = summary_of(records, config)
-        summary.compile_ms = 30_000.0 if config.get("compile") else None
+        summary.compile_ms = 1e3 * self.compile_s if config.get("compile") else None
         self.describe(summary)
         return summary
 
@@ -143,7 +145,10 @@ def simulate(machine, tmp_path, monkeypatch):
                 self.start()
             machine.runs.append(config)
             machine.windows.append(window)
-            if machine.hangs(config):
+            graph = config.get("compile"), config.get("precision")
+            compile_s = machine.compile_s * bool(graph[0] and graph not in self.graphs)
+            self.graphs.add(graph)
+            if machine.hangs(config) or compile_s > self.budget.block_limit_s():
                 self.fixed = None
                 machine.clock_s += min(self.timeout_s, self.budget.block_limit_s()) + 1e-9
                 self.budget.require(self.budget.reserved_s)
@@ -161,7 +166,7 @@ def simulate(machine, tmp_path, monkeypatch):
                 self.fixed = None
                 self.spend((last - self.updates) * result.step_ms / 1e3)
                 return Measurement(self.launches, 1.0, None, failure, switched, updates=last)
-            wall_s = machine.between_blocks_s
+            wall_s = machine.between_blocks_s + compile_s
             wall_s += min(steps, machine.updates - self.updates) * result.step_ms / 1e3
             self.spend(wall_s)
             self.updates += steps
@@ -187,11 +192,12 @@ def simulate(machine, tmp_path, monkeypatch):
         def fingerprint(self, title, config, request, window):
             self.stop()
             measured = self.measure(title, config, config, window) if window else self.start()
+            self.spend(machine.compile_s * bool(config.get("compile")))
             self.stop()
             return None, measured if measured and measured.summary else None
 
         def start(self):
-            self.launches, self.updates = self.launches + 1, 0
+            self.launches, self.updates, self.graphs = self.launches + 1, 0, set()
             machine.launches += 1
             self.spend(machine.startup_s)
 

@@ -9,6 +9,11 @@ from autotune.search.budget import Budget
 from autotune.verification import streams
 
 
+def on_a_cpu(summary):
+    for rank in summary.ranks:
+        rank.device = "cpu"
+
+
 def test_the_first_estimate_covers_the_whole_search(two_faults, simulate):
     result = simulate(exact=True)
     assert result.estimate_s == pytest.approx(result.wall_s, rel=0.3)
@@ -30,6 +35,7 @@ def test_the_first_estimate_leaves_out_the_repeats_that_a_short_script_will_not_
     machine, simulate
 ):
     machine.noise, machine.startup_s, machine.transfer_ms, machine.updates = 0.1, 6.0, 15.0, 45
+    machine.describe = on_a_cpu
     results = [simulate(seed=seed) for seed in range(15)]
     errors = [each.estimate_s / each.wall_s - 1 for each in results]
     assert abs(median(errors)) < 0.3
@@ -125,8 +131,7 @@ def test_a_search_that_is_late_still_tries_fp16_where_bf16_is_declined(
 
 def as_a_deep_net(summary):
     summary.setup.convolutions = summary.setup.batch_norm = True
-    for rank in summary.ranks:
-        rank.device = "cpu"
+    on_a_cpu(summary)
 
 
 def test_a_winner_to_come_is_expected_to_round_otherwise_if_a_key_may(machine, simulate):

@@ -242,7 +242,9 @@ class TestResuming:
         study = optuna.load_study(study_name="autotune", storage=storage)
         assert study.best_value == min(trial.step_ms for trial in interrupted.trials)
 
-    def test_it_goes_on_as_if_never_stopped(self, interrupted, two_faults, simulate, tmp_path):
+    def test_it_goes_on_as_if_never_stopped(self, interrupted, simulate, tmp_path, monkeypatch):
+        # Each run has its own estimate, and one that is late makes other trials.
+        monkeypatch.setattr("autotune.search.budget.Budget.spare_s", lambda *arguments: 1.0)
         with (tmp_path / "out/study.journal").open("a") as journal:
             journal.write('{"op_code": 4, "torn')
         (tmp_path / "out/study.journal.lock").symlink_to("study.journal")
