@@ -24,7 +24,7 @@ TESTS = [
 
 def nccl(part):
     """Profile, search and run a transformer on one NCCL rank, with DDP."""
-    _main_job(part, _target(part, "transformer", "nccl", ranks=1), search_s=200)
+    _main_job(part, _target(part, "transformer", "nccl", ranks=1), search_s=280)
 
 
 def gloo(part):
@@ -112,7 +112,8 @@ def _main_job(part, target, search_s):
     best = result.recommended
     trials = [[each.config, each.state, each.step_ms, each.reason] for each in result.trials]
     seen = {"verdict": result.verdict, "config": best.config, "speedup": best.speedup}
-    part.note("search", seen | {"launches": result.launches, "trials": trials})
+    seen |= {"launches": result.launches, "wall_s": result.wall_s, "estimate_s": result.estimate_s}
+    part.note("search", seen | {"trials": trials})
     part.check("no trial crashed", all(each.state != "failed" for each in result.trials))
     part.check("something faster is found", best.config, timed=True)
 

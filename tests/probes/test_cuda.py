@@ -48,7 +48,8 @@ CYCLES, BUSY_MS = 200_000_000, 50
 
 
 def test_the_budget_follows_the_device_while_the_host_runs_ahead(jobs):
-    summary, output = profile(jobs, jobs.script(SCRIPT), "ddp", CYCLES, ranks=1)
+    # In its first ten forward passes, DDP waits for the device to log its own times.
+    summary, output = profile(jobs, jobs.script(SCRIPT), "ddp", CYCLES, ranks=1, warmup=12)
     check_budget(summary, forward=BUSY_MS)
     (rank,) = summary.ranks
     assert rank.device == "cuda:0"

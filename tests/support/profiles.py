@@ -15,9 +15,9 @@ STYLES = SCRIPTS / "frameworks" / "styles.py"
 WARMUP, STEPS, TRACED = 3, 6, 4
 
 
-def profile(jobs, *words, **options):
+def profile(jobs, *words, warmup=WARMUP, **options):
     """Return the summary, and rank 0's output."""
-    window = Window(warmup=WARMUP, steps=STEPS, traced_steps=TRACED)
+    window = Window(warmup=warmup, steps=STEPS, traced_steps=TRACED)
     outcome = jobs.launch(*words, window=window, **options)
     assert outcome.failure is None, outcome.failure.as_error()
     return summarize_folder(outcome.folder, Environment()), log_path(outcome.folder, 0).read_text()

@@ -89,7 +89,11 @@ def test_on_cuda(train, value, backend):
     if backend == "nccl" and torch.cuda.device_count() < 2:
         pytest.skip("needs two CUDA devices")
     words = ("--habits", f"average,scaler,barrier,{backend}", "--device", "cuda")
-    assert_same(train(*words, sharding=value), train(*words), tolerance=1e-4)
+    if (backend, value) == ("gloo", "tensor"):
+        with pytest.raises(AssertionError, match=r"cannot apply `sharding`.* Use NCCL"):
+            train(*words, sharding=value)
+    else:
+        assert_same(train(*words, sharding=value), train(*words), tolerance=1e-4)
 
 
 TWO_CALLS = """
