@@ -27,7 +27,7 @@ def _padding(job: Job) -> Finding | None:
     beyond_longest = 1 - sum(each.to_longest for each in counts) / padded
     if share < _MUCH_PADDING:
         return None
-    cost_ms = share * (job.typical("forward") + job.typical("backward"))
+    cost_ms = share * _computing_ms(job, job.typical("forward") + job.typical("backward"))
     advice = (
         "Put sequences of like length into one batch, or pack several into each row. Either "
         "changes which samples share a batch."
@@ -78,7 +78,8 @@ def _dense_gradient(job: Job) -> Finding | None:
     charges = [each for each in table.of("backward", "forward") if each.place.module in names]
     share = min(sum(each.parameters for each in sparse) / model.parameters, 1.0)
     cost_ms = sum(each.ms for each in charges if each.part == "backward")
-    cost_ms += share * (job.typical("optimizer") + job.typical("comm_transfer"))
+    cost_ms += share * job.typical("optimizer")
+    cost_ms = _computing_ms(job, cost_ms) + share * job.typical("comm_transfer")
     largest = max(sparse, key=lambda each: each.parameters)
     message = (
         f"`{largest.module}` gets a gradient and an update for all its {largest.rows:,} rows, "
@@ -93,6 +94,12 @@ def _dense_gradient(job: Job) -> Finding | None:
     finding.where = list(dict.fromkeys(each.place.where for each in charges))[:3]
     finding.evidence = {"rows": largest.rows, "rows_used": largest.rows_used}
     return finding
+
+
+def _computing_ms(job: Job, ms: float) -> float:
+    """On a GPU, smaller tensors shorten the kernels, and not the time that launching them takes."""
+    trace = job.traces.get(job.lines.record.rank)
+    return min(ms, trace.device_use.work_ms) if trace and trace.device_use else ms
 
 
 def _finding(job: Job, kind: Kind, cause: Part, cost_ms: float, what: str, advice: str) -> Finding:

@@ -1,8 +1,14 @@
-"""`tensor_cores_unused`, on made-up traces of a GPU."""
+"""The findings that rest on the time of a GPU's kernels, on made-up traces."""
 
 import pytest
 
-from autotune.probes.records import ANNOTATION, CENSUS_ANNOTATION, PLACE_ANNOTATION, Place
+from autotune.probes.records import (
+    ANNOTATION,
+    CENSUS_ANNOTATION,
+    PLACE_ANNOTATION,
+    Place,
+    TokenRecord,
+)
 from autotune.profiling import summarize_records
 from autotune.reports.summary import Environment
 from support.records import job
@@ -15,7 +21,14 @@ PASSES_MS = {"forward": 30, "backward": 50}
 @pytest.fixture
 def diagnose(tmp_path):
     def findings(
-        products=0.9, others=0.1, dtype="float", device=H100, tf32=False, autocast=None, lines=True
+        products=0.9,
+        others=0.1,
+        dtype="float",
+        device=H100,
+        tf32=False,
+        autocast=None,
+        lines=True,
+        tokens=None,
     ):
         """The first two are the shares of each pass in which such kernels run."""
         rank = Rank()
@@ -35,9 +48,10 @@ def diagnose(tmp_path):
         record.trace, record.marks = rank.write(tmp_path).name, [Place("train.py:9", "model(x)")]
         record.marks *= lines
         record.device_name, record.tf32 = device, (tf32, True)
-        record.model.autocast_dtype = autocast
+        record.model.autocast_dtype, record.sampled.tokens = autocast, tokens
         summary = summarize_records(tmp_path, [record], Environment())
-        return [each for each in summary.findings if each.kind == "tensor_cores_unused"]
+        kind = "padding_waste" if tokens else "tensor_cores_unused"
+        return [each for each in summary.findings if each.kind == kind]
 
     return findings
 
@@ -71,3 +85,12 @@ def test_products_that_the_script_keeps_out_of_its_autocast_get_no_config(diagno
 )
 def test_nothing_is_reported_where_they_would_not_help(diagnose, job):
     assert not diagnose(**job)
+
+
+def test_padding_costs_only_what_its_kernels_take(diagnose):
+    tokens = TokenRecord(real=30, padded=100, to_longest=60, costs_compute=True, place=None)
+
+    (busy,) = diagnose(tokens=tokens)
+
+    assert busy.cost_ms == pytest.approx(0.7 * 80)
+    assert not diagnose(products=0.05, others=0.01, tokens=tokens)
