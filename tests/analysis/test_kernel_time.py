@@ -21,6 +21,7 @@ PASSES_MS = {"forward": 30, "backward": 50}
 @pytest.fixture
 def diagnose(tmp_path):
     def findings(
+        kind="tensor_cores_unused",
         products=0.9,
         others=0.1,
         dtype="float",
@@ -29,6 +30,7 @@ def diagnose(tmp_path):
         autocast=None,
         lines=True,
         tokens=None,
+        evaluation_ms=0,
     ):
         """The first two are the shares of each pass in which such kernels run."""
         rank = Rank()
@@ -42,6 +44,10 @@ def diagnose(tmp_path):
                     with rank.scope(ANNOTATION + phase):
                         rank.op("aten::mm", 0.1, products * ms, **inputs)
                         rank.op("aten::gelu", ms - 0.1, others * ms)
+                if step == 2 and evaluation_ms:
+                    with rank.scope(ANNOTATION + "inference"):
+                        rank.op("aten::gelu", 0.1, evaluation_ms)
+                        rank.sync()
                 with rank.scope(ANNOTATION + "optimizer"):
                     rank.op("aten::add_", 8, 8)
         (record,) = job(ranks=1, host_ms={})
@@ -50,7 +56,6 @@ def diagnose(tmp_path):
         record.device_name, record.tf32 = device, (tf32, True)
         record.model.autocast_dtype, record.sampled.tokens = autocast, tokens
         summary = summarize_records(tmp_path, [record], Environment())
-        kind = "padding_waste" if tokens else "tensor_cores_unused"
         return [each for each in summary.findings if each.kind == kind]
 
     return findings
@@ -90,7 +95,14 @@ def test_nothing_is_reported_where_they_would_not_help(diagnose, job):
 def test_padding_costs_only_what_its_kernels_take(diagnose):
     tokens = TokenRecord(real=30, padded=100, to_longest=60, costs_compute=True, place=None)
 
-    (busy,) = diagnose(tokens=tokens)
+    (busy,) = diagnose("padding_waste", tokens=tokens)
 
     assert busy.cost_ms == pytest.approx(0.7 * 80)
-    assert not diagnose(products=0.05, others=0.01, tokens=tokens)
+    assert not diagnose("padding_waste", products=0.05, others=0.01, tokens=tokens)
+
+
+@pytest.mark.parametrize("evaluation_ms", [0, 300])
+def test_an_evaluation_among_the_traced_steps_hides_no_idle_gpu(diagnose, evaluation_ms):
+    (finding,) = diagnose("launch_bound", products=0.05, others=0.0, evaluation_ms=evaluation_ms)
+
+    assert finding.cost_ms == pytest.approx(76, abs=1.5)

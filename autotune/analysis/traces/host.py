@@ -59,6 +59,12 @@ class Host(Struct):
     census: float | None
     notes: list[str]
 
+    def usual_steps(self) -> Array:
+        """A mask. As in the budget, it leaves out an evaluation, unless most steps have one."""
+        starts = self.phases.of("inference").start
+        plain = count_between(starts, self.steps.start, self.steps.end) == 0
+        return np.asarray(plain if 2 * plain.sum() >= len(plain) else np.ones_like(plain))
+
 
 def read_host(events: Events) -> Host:
     kinds = events.ops["kind"]

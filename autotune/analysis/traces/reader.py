@@ -1,7 +1,11 @@
 """One trace file to one `Trace`."""
 
+import statistics
 from collections.abc import Iterator
+from itertools import compress
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from ...probes.records import RankRecord
 from ...reports.summary import TraceTotals
@@ -65,8 +69,11 @@ def read_trace(path: Path, processes: int = 1) -> Trace:
     if device:
         found = next((entry for entry in events.header.devices if entry.id == device.index), None)
         record.device, record.device_name = f"cuda:{device.index}", found.name if found else None
-        use = trace.device_use = device_use(events, host, device, comm)
-        step_ms = sum(step.ms for step in record.steps) / len(record.steps)
+        usual = host.usual_steps()
+        use = trace.device_use = device_use(
+            events, replace(host, steps=host.steps[usual]), device, comm
+        )
+        step_ms = statistics.fmean(step.ms for step in compress(record.steps, usual))
         totals.device_idle_share = min(1.0, use.all_idle_ms / step_ms)
         record.notes += _idle_notes(use, step_ms)
         memory.add_device_memory(trace, events, host, found.memory_bytes if found else None)
