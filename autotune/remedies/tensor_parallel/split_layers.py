@@ -28,7 +28,7 @@ class TensorGroup:
 
     def __init__(self, group: Any, device: torch.device) -> None:
         if device.type == "cuda" and dist.get_backend(group) == "gloo":
-            self.refuse("torch's DTensor crashes on CUDA tensors over gloo. Use NCCL")
+            self.refuse("split layers crash on CUDA tensors over gloo. Use NCCL")
         # DDP's buckets leave as they fill, in no fixed order with the layers' collectives.
         self.group: Any = dist.new_group(
             dist.get_process_group_ranks(group),
