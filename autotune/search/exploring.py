@@ -239,9 +239,8 @@ class Explorer:
         """What it takes to confirm and verify the best so far, once there is one."""
         if not any(best.trial.config for best in self.history.bests()):
             return 0.0
-        return self.forecast.closing_s(self.forecast.rounds_to_keep()) + relaunch * (
-            self.runner.startup_s or 0
-        )
+        closing_s = self.forecast.closing_s(self.forecast.rounds_to_keep())
+        return closing_s + relaunch * (self.runner.startup_s or 0)
 
     def _record(self, entry: Entry, measured: Measurement) -> None:
         self.history.add(entry, measured.summary)

@@ -75,12 +75,11 @@ class Forecast:
         launches = self._launches_to_verify(configs, _STEADYING_LAUNCHES)
         launches += _STREAM_LAUNCHES * self._reorder(configs)
         compiling_s = (min if at_best else sum)(map(self._compile_time.to_verify, configs))
-        return _TO_SPARE * (
-            rounds_s + (1 if at_best else launches) * self.verifying_s() + compiling_s
-        )
+        verifying_s = (1 if at_best else launches) * self.verifying_s()
+        return _TO_SPARE * (rounds_s + verifying_s + compiling_s)
 
     def rounds_to_keep(self) -> float:
-        """Time for. On a noisy machine, the fewest rounds would not prove even a large gain."""
+        """On a noisy machine, the fewest rounds would not prove even a large gain."""
         needed = max(map(self._rounds_to_prove, self._history.bests()), default=0)
         return min(max(needed, FEWEST_ROUNDS), 2 * USUAL_ROUNDS)
 

@@ -70,9 +70,8 @@ def read_trace(path: Path, processes: int = 1) -> Trace:
         found = next((entry for entry in events.header.devices if entry.id == device.index), None)
         record.device, record.device_name = f"cuda:{device.index}", found.name if found else None
         usual = host.usual_steps()
-        use = trace.device_use = device_use(
-            events, replace(host, steps=host.steps[usual]), device, comm
-        )
+        training = replace(host, steps=host.steps[usual])
+        use = trace.device_use = device_use(events, training, device, comm)
         step_ms = statistics.fmean(step.ms for step in compress(record.steps, usual))
         totals.device_idle_share = min(1.0, use.all_idle_ms / step_ms)
         record.notes += _idle_notes(use, step_ms)
