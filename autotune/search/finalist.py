@@ -26,7 +26,10 @@ class Finalist:
 
     @property
     def wins(self) -> bool:
-        return self.may_win and self.ratio is not None and self.ratio.low > self.to_beat
+        """Its gain must be proven. Its lead over another proven gain need only be likely."""
+        if not (self.may_win and self.ratio):
+            return False
+        return self.ratio.low > 1 and self.ratio.low * self.ratio.estimate > self.to_beat**2
 
     @property
     def may_win(self) -> bool:
