@@ -22,11 +22,11 @@ from .objective import (
 )
 from .options import Options
 from .space import Space, identity
-from .speedups import Speedups, pairs_for_a_tie
+from .speedups import USUAL_PAIRS, Speedups, pairs_for_a_tie
 from .trial_runner import Config, Measurement, TrialRunner
 
 # An open comparison always gets the first number of pairs, and the second if time is to spare.
-_MOST_PAIRS = 4, 12
+_MOST_PAIRS = USUAL_PAIRS, 12
 # Until blocks have shown how far they differ, stretches of the baseline stand in for them.
 _STEPS_A_STRETCH, _LEAST_FIRST_GAP = 4, 0.03
 # A gap between blocks counts for at most this many medians.

@@ -7,13 +7,8 @@ from itertools import combinations
 
 from .blocks import Blocks
 from .space import choice_of, identity
-from .speedups import CLEAR_GAIN, Speedups
+from .speedups import CLEAR_GAIN, TO_BE_SURE, Speedups
 from .trial_runner import Config
-
-# Log odds of 20 to 1.
-_TO_BE_SURE = 3.0
-# After these, no change counts as in doubt.
-_MOST_PAIRS = 36
 
 # What a change from one config to another must gain.
 Margin = Callable[[Config, Config], float]
@@ -24,6 +19,7 @@ _Change = tuple[set[str], set[str]]
 @dataclass(frozen=True)
 class _Comparison:
     before: Config
+    after: Config
     change: _Change
     speedups: list[float]
 
@@ -36,8 +32,8 @@ class Evidence:
     def add(self, before: Config, after: Config, speedups: list[float]) -> None:
         inverse = [1 / each for each in speedups]
         self._comparisons += [
-            _Comparison(before, _change(before, after), speedups),
-            _Comparison(after, _change(after, before), inverse),
+            _Comparison(before, after, _change(before, after), speedups),
+            _Comparison(after, before, _change(after, before), inverse),
         ]
 
     def add_round(self, configs: list[Config], times_ms: list[float]) -> None:
@@ -50,7 +46,7 @@ class Evidence:
         ratios = [
             speedup
             for each in self._comparisons
-            if each.change == change and self._are_alike(each.before, before)
+            if each.change == change and self._are_alike(each, before, after)
             for speedup in each.speedups
         ]
         return Speedups(ratios, self._blocks.noise(), self._margin(before, after))
@@ -64,17 +60,20 @@ class Evidence:
     def repeats_a_gain(self, before: Config, after: Config, speedup: float) -> bool:
         """Whether this pair shows one by itself, and so have the earlier ones."""
         known = self.earlier(before, after)
-        return min(known.log_odds, replace(known, ratios=[speedup]).log_odds) >= _TO_BE_SURE
+        return min(known.log_odds, replace(known, ratios=[speedup]).log_odds) >= TO_BE_SURE
 
-    def doubt(self, before: Config, after: Config) -> float:
-        """How far the log odds of a gain are from ruling it out. 0 if it was never timed."""
+    def nearest(self, before: Config, after: Config) -> Speedups:
+        """From these very configs, if their pairs settle it."""
+        same = (each for each in self._comparisons if (each.before, each.after) == (before, after))
         known = self.earlier(before, after)
-        if not 0 < len(known.ratios) < _MOST_PAIRS:
-            return 0.0
-        return max(known.log_odds + _TO_BE_SURE, 0.0)
+        own = replace(known, ratios=[speedup for each in same for speedup in each.speedups])
+        return known if own.is_open(gains=False) else own
 
-    def _are_alike(self, first: Config, second: Config) -> bool:
-        times = [[block.ms for block in self._blocks.of(each)] for each in (first, second)]
+    def _are_alike(self, comparison: _Comparison, before: Config, after: Config) -> bool:
+        # A change that was timed in mixes may have no blocks on one side.
+        sides = (comparison.before, comparison.after), (before, after)
+        blocks = (self._blocks.of(first) or self._blocks.of(second) for first, second in sides)
+        times = [[block.ms for block in each] for each in blocks]
         if not all(times):
             return False  # A resumed search has no blocks of its earlier trials.
         faster_ms, slower_ms = sorted(map(statistics.median, times))

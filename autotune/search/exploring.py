@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from ..errors import AutotuneError
@@ -20,6 +21,7 @@ from .options import Options
 from .pairing import Pairing
 from .proof import Prover
 from .proposals import Proposer
+from .screening import Screening
 from .small_gains import with_small_gains
 from .space import Dimensions, Space, dimensions_of
 from .trial_runner import Config, Measurement, TrialRunner
@@ -82,6 +84,9 @@ class Explorer:
             self.compile_time,
             self._has_time_to_try,
         )
+        self._screening = Screening(
+            self.space, history, self.blocks, self.pairing.evidence, self._proposer.is_cheap
+        )
         self.forecast = Forecast(
             runner, self.space, history, self.blocks, self._proposer, self.budget, self.compile_time
         )
@@ -91,16 +96,20 @@ class Explorer:
         best = self.history.best(Tier.LOSSLESS) or self.history.anchor
         assert best is not None
         fixed = self.space.fixed_part(best.trial.config)
-        while len(self.history) < self.options.trials and (config := self._next(fixed)):
-            wanted = self.space.fixed_part(config)
-            if not self._has_time(self.forecast.trial_s(launches=wanted != fixed)):
-                break
-            if wanted != fixed:
-                yield fixed
-                fixed = wanted
+        while True:
             try:
-                patience_s = _OVERDUE_TRIALS * self.forecast.trial_s()
-                with self.budget.reserving(self._closing_s(relaunch=True), patience_s):
+                with self._reserving():
+                    self._screen(fixed)
+                config = self._next(fixed) if len(self.history) < self.options.trials else None
+                if not config:
+                    break
+                wanted = self.space.fixed_part(config)
+                if not self._has_time(self.forecast.trial_s(launches=wanted != fixed)):
+                    break
+                if wanted != fixed:
+                    yield fixed
+                    fixed = wanted
+                with self._reserving():
                     self._try(config)
             except Unusable as error:
                 self.rule_out(error)
@@ -167,19 +176,12 @@ class Explorer:
         bests = self.history.bests()
         if not bests:
             return self._proposer.to_fit()
-        # Trials are kept back for what needs a launch: half, or all that the user asks for.
-        left = self.options.trials - len(self.history)
-        waiting = list(itertools.islice(self._proposer.launches(sampled=False), left))
-        asked = sum(self._proposer.is_asked_for(self.space.fixed_part(each)) for each in waiting)
-        kept = max(asked, min(len(waiting), (self.options.trials - 1) // 2))
-        leads = any(self.space.fixed_part(best.trial.config) == fixed for best in bests)
-        config = None
-        if leads and left > kept:
+        left, config = self.options.trials - len(self.history), None
+        if self._has_room(fixed):
             explores = self.blocks.are_cheap() and self.spare_s() > 0
-            config = self._proposer.within(fixed, explores)
+            config = self._first_trial(fixed) or self._with_a_gain(fixed)
+            config = config or self._proposer.within(fixed, explores)
             config = config or self._with_small_gains(fixed)
-            if config is None and explores:
-                config = self._most_in_doubt(fixed)
         owed = self._proposer.first_trials()
         here = (each for each in owed if self.space.fixed_part(each) == fixed)
         config = config or next(here, None) or next(self._proposer.launches(), None)
@@ -189,31 +191,57 @@ class Explorer:
             return config
         return min(owed, key=lambda each: self.space.fixed_part(each) != fixed, default=config)
 
+    def _leads(self, fixed: Config) -> bool:
+        return any(self.space.fixed_part(e.trial.config) == fixed for e in self.history.bests())
+
+    def _has_room(self, fixed: Config) -> bool:
+        """Trials are kept back for what needs a launch: half, or all that the user asks for."""
+        left = self.options.trials - len(self.history)
+        waiting = self._waiting()
+        asked = sum(self._proposer.is_asked_for(self.space.fixed_part(each)) for each in waiting)
+        kept = max(asked, min(len(waiting), (self.options.trials - 1) // 2))
+        return left > kept and self._leads(fixed)
+
+    def _waiting(self) -> list[Config]:
+        left = max(self.options.trials - len(self.history), 0)
+        return list(itertools.islice(self._proposer.launches(sampled=False), left))
+
+    def _first_trial(self, fixed: Config) -> Config | None:
+        """These go before any repeats, which might leave them no time."""
+        config = self._proposer.within(fixed, explores=False)
+        return None if config is None or self.compile_time.to_run(config) else config
+
+    def _screen(self, fixed: Config) -> None:
+        if not self._leads(fixed) or (self._has_room(fixed) and self._first_trial(fixed)):
+            return
+        # What another launch finds may make a small gain in this one pointless.
+        is_last = not self._waiting()
+        while self.blocks.are_cheap():
+            is_early = self.budget.is_early(self.forecast.whole_s(len(self.history)))
+            plan = self._screening.next_round(fixed, thorough=is_last and is_early)
+            if not (plan and self._has_time(len(plan.pairs) * self.forecast.trial_s())):
+                break
+            self._screening.run(plan)
+        while entry := self._screening.promote(fixed):
+            self.amend(entry)
+
+    def _with_a_gain(self, fixed: Config) -> Config | None:
+        return next(filter(self._has_time_to_try, self._screening.untried_gains(fixed)), None)
+
+    def _reserving(self) -> AbstractContextManager[None]:
+        patience_s = _OVERDUE_TRIALS * self.forecast.trial_s()
+        return self.budget.reserving(self._closing_s(relaunch=True), patience_s)
+
     def _with_small_gains(self, fixed: Config) -> Config | None:
         best = self.history.best(Tier.LOSSLESS, self.space.shares_launch(fixed))
         config = best and with_small_gains(best.trial.config, self.space, self.pairing.evidence)
         is_new = config and not self.history.find(config)
         return config if config and is_new and self.space.fixed_part(config) == fixed else None
 
-    def _most_in_doubt(self, fixed: Config) -> Config | None:
-        """While there is time: the best with a change that may have lost only to noise."""
-        if not self.budget.is_early(self.forecast.whole_s(len(self.history))):
-            return None
-        doubts = [
-            (self.pairing.evidence.doubt(best, config), config)
-            for best, config in self._proposer.challengers(fixed)
-        ]
-        doubt, config = max(doubts, key=lambda each: each[0], default=(0.0, {}))
-        return config if doubt else None
-
     def _try(self, config: Config) -> None:
         history, fixed, began = self.history, self.space.fixed_part(config), self.budget.spent_s()
         title, tier = f"Trial {len(history)}", history.consent.tier(config)
         rival = history.best(tier, self.space.shares_launch(fixed))
-        if rival and (entry := history.find(config)):
-            entry.trial.step_ms = self.pairing.again(entry.trial, rival.trial)
-            self.amend(entry)
-            return
         if rival:
             measured, step_ms = self.pairing.beside(title, config, rival.trial, self.spare_s())
         else:

@@ -8,12 +8,14 @@ from ..reports.search import Trial
 from .blocks import Blocks
 from .evidence import Evidence, Margin
 from .objective import CLEARLY_WORSE
-from .space import MIN_GAIN
+from .space import MIN_GAIN, choice_of
 from .speedups import CLEAR_GAIN, Speedups
 from .trial_runner import Config, Measurement
 
 # The block that describes the trial, and its step time unless that block has failed.
 Timed = tuple[Measurement, float | None]
+# For a single change. Screening times it further, together with the others that are in doubt.
+_FIRST_PAIRS = 2
 
 
 class Pairing:
@@ -28,6 +30,8 @@ class Pairing:
         blocks, evidence = self._blocks, self.evidence
         before_ms = blocks.just_before(title, rival.config)
         first = measured = blocks.measure(title, config, before_ms, traced=True)
+        old, new = choice_of(rival.config), choice_of(config)
+        is_single = sum(old.get(name) != new.get(name) for name in old | new) == 1
         ratios: list[float] = []
         for pairs in itertools.count(1):
             if measured.step_ms is None:
@@ -43,8 +47,8 @@ class Pairing:
                 ratios.append(math.sqrt(before_ms * after_ms) / measured.step_ms)
                 known = evidence.pooled(rival.config, config, ratios, gains=False)
                 is_open = known.is_open(gains=False) and blocks.are_cheap()
-                most = blocks.most_pairs(after_ms, spare_s)
-                if not (is_open and pairs < most and self._has_time()):
+                most = _FIRST_PAIRS if is_single else blocks.most_pairs(after_ms, spare_s)
+                if not (is_open and len(known.ratios) < most and self._has_time()):
                     break
             # Were these to give up as well, the quick ones would be timed again and the slow kept.
             before_ms, measured = after_ms, blocks.measure(title, config)
@@ -55,12 +59,6 @@ class Pairing:
             compile_ms, first = first.compile_ms, blocks.measure(title, config, traced=True)
             first.compile_ms = compile_ms
         return first, first.step_ms and rival.step_ms / ratio
-
-    def again(self, trial: Trial, rival: Trial) -> float:
-        """The trial's step time from all its pairs with the rival, after a few more."""
-        assert rival.step_ms is not None
-        self.weigh(f"Trial {trial.number}", rival.config, trial.config, self._has_time, 0)
-        return rival.step_ms / self.evidence.earlier(rival.config, trial.config).typical
 
     def weigh(
         self,
@@ -87,7 +85,8 @@ class Pairing:
                 is_open = not (repeats or blocks.speedups(ratios).is_clear)
             else:
                 is_open = known.is_open(gains=True) and blocks.are_cheap()
-            if not (is_open and len(ratios) < blocks.most_pairs(faster_ms, spare_s) and has_time()):
+            most = blocks.most_pairs(faster_ms, spare_s)
+            if not (is_open and len(known.ratios) < most and has_time()):
                 self.evidence.add(slower, faster, ratios)
                 return known
 

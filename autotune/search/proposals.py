@@ -65,26 +65,9 @@ class Proposer:
         )
         mixes = self._usable(self._sampled(bests[Tier.OFFERED], launches=False))
         configs = itertools.chain(
-            self._usable(choices), filter(self._is_cheap, mixes) if explores else ()
+            self._usable(choices), filter(self._is_worth_a_shot, mixes) if explores else ()
         )
         return next(filter(fits, configs), None)
-
-    def challengers(self, fixed: Config) -> Iterator[tuple[Config, Config]]:
-        """A best config with these fixed keys, and the same with a change that may save enough."""
-        space, history = self._space, self._history
-        fits = space.shares_launch(fixed)
-        changes = [(name, value) for name in space.values for value in space.allowed(name)]
-        for name, value in changes:
-            best = history.best(space.tier(name, value), fits)
-            if not best or self.gain(name, value, history.summary(best)) < WORTHWHILE:
-                continue
-            config = space.config({**choice_of(best.trial.config), name: value})
-            if not (config and fits(config) and self._may_fit(config) and self._is_cheap(config)):
-                continue
-            # Only a later trial can take the lead.
-            known, number = history.find(config), best.trial.number
-            if not known or (known.trial.state == "complete" and known.trial.number > number):
-                yield best.trial.config, config
 
     def launches(self, sampled: bool = True) -> Iterator[Config]:
         """Configs that are worth a launch of their own, the most promising first."""
@@ -129,6 +112,10 @@ class Proposer:
         named = self._space.tuned | self._space.named
         return self._history.must_change or bool(named & choice_of(fixed).keys())
 
+    def is_cheap(self, config: Config) -> bool:
+        """Whether it may fit, and needs no compiling."""
+        return self._may_fit(config) and not self._compile_time.to_run(config)
+
     def patience_left(self, dimensions: int) -> int:
         """How many mixes the sampler will try, if none of them wins. Two keys have only one."""
         left = _PATIENCE - max(self._sampled_since.values(), default=0)
@@ -166,7 +153,7 @@ class Proposer:
             if self._may_fit(config) and self._has_time_for(config):
                 yield config
 
-    def _is_cheap(self, config: Config) -> bool:
+    def _is_worth_a_shot(self, config: Config) -> bool:
         """A long shot is not worth compiling for, unless the user tunes its values."""
         return bool(self._space.tuned) or not self._compile_time.to_run(config)
 

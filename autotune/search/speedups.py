@@ -10,6 +10,10 @@ from .space import MIN_GAIN
 CLEAR_GAIN = 1.25
 # The log odds that end a comparison: for what we expect, and against it.
 _TO_BEAR_OUT, _TO_OVERTURN = 1.2, 2.0
+# Log odds of 20 to 1.
+TO_BE_SURE = 3.0
+# An open comparison always gets the first number of pairs, and none gets more than the second.
+USUAL_PAIRS, _MOST_PAIRS = 4, 36
 # A ratio counts for at most this many standard deviations of a block from the median ratio.
 _STRAY_RATIO = 2.0
 
@@ -42,6 +46,15 @@ class Speedups:
     def is_open(self, gains: bool) -> bool:
         """Wald's sequential test. We expect `gains`."""
         return -_TO_OVERTURN < self.log_odds * (1 if gains else -1) < _TO_BEAR_OUT
+
+    def doubt(self, thorough: bool) -> float:
+        """How far the log odds are from being sure. 0 if more pairs are not called for.
+
+        Unless it is `thorough`, they are only while an open comparison lacks its usual pairs.
+        """
+        pairs = len(self.ratios)
+        wanted = pairs < _MOST_PAIRS if thorough else pairs < USUAL_PAIRS and self.is_open(False)
+        return max(TO_BE_SURE - abs(self.log_odds), 0) if pairs and wanted else 0
 
 
 def pairs_for_a_tie(noise: float) -> float:

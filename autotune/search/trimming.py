@@ -10,7 +10,7 @@ from .finalist import Finalist
 from .intervals import USUAL_ROUNDS
 from .memory_model import least_bytes
 from .space import MIN_GAIN, choice_of
-from .speedups import Speedups
+from .speedups import USUAL_PAIRS, Speedups
 from .trial_runner import Config
 
 _WEIGHING = "Weighing each change"
@@ -38,10 +38,11 @@ class Trimmer:
             # Few pairs would throw out a change that has won its trial, for no better reason.
             tier = space.tier(name, choice[name])
             costly = tier is Tier.LOSSLESS and not self._blocks.are_cheap()
-            if known or apart or costly or not (self._has_time() and self._fits(without)):
+            if known or apart or not (self._has_time() and self._fits(without)):
                 continue
-            weighed = self._weigh(config, without)
-            if weighed is None:
+            earlier = self._explorer.pairing.evidence.earlier(without, config)
+            weighed = earlier if costly else self._weigh(config, without)
+            if weighed is None or (costly and len(weighed.ratios) < USUAL_PAIRS):
                 continue
             worth = weighed.typical
             # Where noise leaves it open, it costs less to keep an idle change than to lose a gain.

@@ -6,6 +6,7 @@ import pytest
 
 from autotune.config import load_config
 from autotune.launch.local.failures import JobFailure
+from autotune.search.screening import Screening
 
 BOTH = {"num_workers", "defer_gradient_sync"}
 TILES = {"knobs": [], "tune": {"tile": [4]}}
@@ -211,7 +212,9 @@ def test_a_resumed_search_keeps_a_winner_that_a_lucky_trial_stands_above(machine
         assert result.recommended.config == {"static_graph": True}
 
 
-def test_a_runner_up_that_fails_does_not_take_the_others_with_it(machine, simulate):
+def test_a_runner_up_that_fails_does_not_take_the_others_with_it(machine, simulate, monkeypatch):
+    monkeypatch.setattr(Screening, "next_round", lambda *arguments, **options: None)
+
     def blocks(key):
         return sum(key in config for config in machine.runs)
 
