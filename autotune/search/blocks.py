@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -138,11 +139,14 @@ class Blocks:
         stalled = ms > slowest_ms and self.speedups([ms / slowest_ms]).is_clear
         return self.ms(title, config) if stalled else ms
 
-    def in_turn(self, title: str, configs: list[Config]) -> list[float]:
+    def in_turn(
+        self, title: str, configs: list[Config], timer: Callable[[str, Config], float] | None = None
+    ) -> list[float]:
         """A block of each. Where the script ends in between, the first ones are timed again."""
-        found = [(self.ms(title, config), self._runner.launches) for config in configs]
+        timer = timer or self.ms
+        found = [(timer(title, config), self._runner.launches) for config in configs]
         return [
-            ms if launch == found[-1][1] else self.ms(title, config)
+            ms if launch == found[-1][1] else timer(title, config)
             for config, (ms, launch) in zip(configs, found, strict=True)
         ]
 

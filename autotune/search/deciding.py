@@ -129,7 +129,7 @@ class Decider:
             if each.wins and each.ratio:
                 # Its trial's figure was the unlucky one.
                 own_ms = self._history.entries[0].trial.step_ms or 0
-                each.source.trial.step_ms = own_ms / each.ratio.estimate
+                each.source.retime(own_ms / each.ratio.estimate)
                 self._explorer.amend(each.source)
             else:
                 self._closed.append(each)

@@ -29,6 +29,8 @@ from .trial_runner import Config, Measurement, TrialRunner
 _TIMEOUT_S, _TIMEOUT_IN_BASELINES = 60.0, 10
 # A block that takes this many trials' time may be stopped, to leave enough for verification.
 _OVERDUE_TRIALS = 3
+# One for a gain that it finds, and one for `compile`, which comes last.
+_TRIALS_AFTER_SCREENING = 2
 # Where a block is quick, the baseline is timed this many times more.
 _QUICK_BLOCK_S, _NOISE_BLOCKS = 1.0, 6
 
@@ -216,8 +218,9 @@ class Explorer:
             return
         # What another launch finds may make a small gain in this one pointless.
         is_last = not self._waiting()
+        trials = min(len(self.history) + _TRIALS_AFTER_SCREENING, self.options.trials)
         while self.blocks.are_cheap():
-            is_early = self.budget.is_early(self.forecast.whole_s(len(self.history)))
+            is_early = self.budget.is_early(self.forecast.whole_s(trials))
             plan = self._screening.next_round(fixed, thorough=is_last and is_early)
             if not (plan and self._has_time(len(plan.pairs) * self.forecast.trial_s())):
                 break

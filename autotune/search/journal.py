@@ -34,6 +34,12 @@ class Entry(msgspec.Struct):
     # The script's own failure has cut it off, so it says nothing of its config.
     excused: bool = False
 
+    def retime(self, step_ms: float) -> None:
+        trial = self.trial
+        if trial.samples_per_s and trial.step_ms:
+            trial.samples_per_s *= trial.step_ms / step_ms
+        trial.step_ms = step_ms
+
 
 class Journal:
     def __init__(self, folder: Path) -> None:

@@ -2,7 +2,7 @@
 
 A round is a fold-over design. One block of a pair has some of the changes, and the other has the
 rest. The pairs' signs are the rows of a Hadamard matrix, so every pair counts in full for every
-change, and neither a drift nor what two changes do together passes for the gain of one.
+change. A change's gain is its mean over the other changes' values.
 """
 
 import math
@@ -20,7 +20,7 @@ from .speedups import Speedups
 from .trial_runner import Config
 
 _TITLE = "Timing the changes in doubt"
-_MOST_AT_ONCE = 4
+_MOST_AT_ONCE = 3
 # A pair counts for at most this many of its standard deviations from what was expected.
 _STRAY_PAIR = 3.0
 
@@ -57,6 +57,7 @@ class Screening:
         self._evidence, self._is_cheap = evidence, is_cheap
         # Each further failure would cost a launch, for a gain that is in doubt.
         self._has_failed = False
+        self._at_once = _MOST_AT_ONCE
 
     def next_round(self, fixed: Config, thorough: bool) -> Round | None:
         """For a launch with these fixed keys. See `Speedups.doubt` for `thorough`."""
@@ -82,7 +83,7 @@ class Screening:
             entry = self._history.find(config)
             # Only a later trial can take the lead.
             if entry and entry.trial.number > best.trial.number:
-                entry.trial.step_ms = (best.trial.step_ms or 0) / speedup
+                entry.retime((best.trial.step_ms or 0) / speedup)
                 return entry
         return None
 
@@ -93,23 +94,36 @@ class Screening:
         doubts = [(self._known(each).doubt(thorough), each) for each in self._changes(base)]
         plan = Round([], [])
         for doubt, change in sorted(doubts, key=lambda each: -each[0]):
-            if doubt and len(plan.changes) < _MOST_AT_ONCE:
+            if doubt and len(plan.changes) < self._at_once:
                 plan = self._round(base, [*plan.changes, change]) or plan
         return plan if plan.changes else None
 
     def _run(self, plan: Round) -> None:
         known = [self._known(change) for change in plan.changes]
         rows, most = _signs(len(known)), _STRAY_PAIR * math.sqrt(2) * self._blocks.noise()
-        logs = []
-        for number, (signs, pair) in enumerate(zip(rows, plan.pairs, strict=True)):
-            # Forth and back, so that no value always runs first.
-            order = 1 if (number + len(known[0].ratios) // len(rows)) % 2 else -1
-            before_ms, after_ms = self._blocks.in_turn(_TITLE, list(pair)[::order])[::order]
+        logs, strays = [], 0
+        for signs, pair in zip(rows, plan.pairs, strict=True):
+            before_ms, after_ms = self._blocks.in_turn(_TITLE, list(pair), self._ms)
             expected = sum(s * math.log(each.typical) for s, each in zip(signs, known, strict=True))
-            logs.append(min(max(math.log(before_ms / after_ms), expected - most), expected + most))
+            surprise = math.log(before_ms / after_ms) - expected
+            strays += abs(surprise) > most
+            logs.append(expected + min(max(surprise, -most), most))
+        # A stall spoils one pair. Changes that act on each other spoil half of them.
+        if len(known) > 1 and strays > 1:
+            self._at_once = 1
+            return
         for change, column in zip(plan.changes, zip(*rows, strict=True), strict=True):
             gain = math.exp(statistics.fmean(s * log for s, log in zip(column, logs, strict=True)))
             self._evidence.add(change.before, change.after, [gain] * len(rows))
+
+    def _ms(self, title: str, config: Config) -> float:
+        """The failure of a mix is not looked into, since that would cost two launches more."""
+        if self._history.find(config):
+            return self._blocks.ms(title, config)
+        measured = self._blocks.measure(title, config)
+        if measured.step_ms is None:
+            raise Unusable(config, measured)
+        return measured.step_ms
 
     def _gains(self, fixed: Config) -> Iterator[tuple[Entry, Config, float]]:
         """A tier's best, the same with a change that is worth its margin, and that speed-up."""
@@ -162,8 +176,6 @@ class Screening:
 
 
 def _signs(changes: int) -> list[list[int]]:
-    """Sylvester's construction, with a column for each change."""
-    rows = 1 << (changes - 1).bit_length()
-    return [
-        [(-1) ** (row & column).bit_count() for column in range(changes)] for row in range(rows)
-    ]
+    """Sylvester's construction. Column 0 is the order within a pair, and takes up any drift."""
+    rows, columns = range(1 << changes.bit_length()), range(1, changes + 1)
+    return [[(-1) ** (row & column).bit_count() for column in columns] for row in rows]

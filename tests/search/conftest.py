@@ -152,7 +152,8 @@ def simulate(machine, tmp_path, monkeypatch):
                 self.fixed = None
                 machine.clock_s += min(self.timeout_s, self.budget.block_limit_s()) + 1e-9
                 self.budget.require(self.budget.reserved_s)
-                return Measurement(self.launches, 1.0, failure=JobFailure("timeout", "it hung"))
+                hung = JobFailure("timeout", "it hung")
+                return Measurement(self.launches, 1.0, None, hung, switched)
             result = machine.measure(config)
             if isinstance(result, JobFailure):
                 self.fixed = fixed if result.declined and switched else None

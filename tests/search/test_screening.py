@@ -70,9 +70,30 @@ def test_a_mix_that_fails_ends_the_rounds_and_not_the_search(
     failure = JobFailure("error", "rank 1 failed: RuntimeError")
     machine.fails = lambda config: failure if {*config} >= {*KEYS[1:]} else None
     result = simulate(knobs=KEYS)
-    assert len(rounds) == 1
+    assert (len(rounds), result.launches) == (1, 3)
     assert any({*config} >= {*KEYS[1:]} for config in machine.runs[len(rounds[0][0]) :])
     assert "static_graph" in result.recommended.config
+
+
+def test_a_drift_within_a_round_is_no_changes_gain(machine, simulate, rounds, noisy_at_first):
+    noisy_at_first()
+    idle = machine.compute
+
+    def compute(config):
+        return idle(config) * (1.02 ** (len(machine.runs) - len(rounds[0][0])) if rounds else 1)
+
+    machine.compute = compute
+    simulate(knobs=KEYS)
+    assert rounds[0][2] == pytest.approx(dict.fromkeys(KEYS, 1), abs=0.003)
+
+
+def test_changes_that_clash_are_timed_one_by_one(machine, simulate, rounds, noisy_at_first):
+    noisy_at_first(static_graph=0.95)
+    alone = machine.compute
+    machine.compute = lambda config: alone(config) * (1.8 if {*config} >= {*KEYS[:2]} else 1)
+    result = simulate(knobs=KEYS)
+    assert {len(changes) for _, changes, _ in rounds[1:]} == {1}
+    assert result.recommended.config == {"static_graph": True}
 
 
 @pytest.mark.parametrize(
