@@ -38,6 +38,8 @@ class Call(Struct, eq=False):
     # Set before `ended` subscribers run. `returned` stays false if the call raised.
     result: Any = None
     returned: bool = False
+    # Take back what a `began` subscriber set for this call, once every `ended` one has seen it.
+    undo: tuple[Callable[[], object], ...] = ()
 
 
 def has_closure(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
@@ -208,6 +210,8 @@ class Runtime:
                 if on_error is None:
                     raise
                 on_error(error)
+        for undo in call.undo:
+            undo()
         if call.label == "step" and call.returned and self._closes_step(call.subject):
             # A callback may close a scope, and open another.
             for callback in tuple(self._updated):

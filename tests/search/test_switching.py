@@ -139,7 +139,9 @@ def test_each_key_takes_effect_and_leaves_nothing_behind(jobs):
         for config, changes in SWITCHES:
             assert changed(own, job.state_under(config)) == changes, config
             assert job.state_under({}) == own, config
-        for config, syncs in (({"defer_gradient_sync": True}, 1), ({}, 2)):
+        deferred = {"defer_gradient_sync": True}
+        # A key that stays from one block to the next is older than that block's timers.
+        for config, syncs in ((deferred, 1), (deferred, 1), ({}, 2)):
             assert job.block(config).summary.setup.gradient_syncs == syncs
         assert job.runner.launches == 1
 

@@ -7,6 +7,7 @@ anything looks at them. Averaging is linear, so the result is the same.
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -60,7 +61,6 @@ class Deferring:
         self._runtime, self._hook_is_ours = runtime, hook_is_ours
         self._replicas = Replicas()
         self._models: Any = WeakIdKeyDictionary()
-        self._held: list[DistributedDataParallel] = []
         self._last_optimizer = 0
         self._steps = 0
         self._watching = False
@@ -97,24 +97,14 @@ class Deferring:
             state.deferring = state.passes + 1 < expected and not in_closure
             if state.deferring:
                 model.require_backward_grad_sync = False
-                self._held.append(model)
+                call.undo += (partial(_end_deferral, model),)
 
     def _adopt(self, model: DistributedDataParallel) -> _Model:
-        if not self._models:
-            # Only now, so that it comes after the probes have seen what this pass will do.
-            self._runtime.subscribe(["forward"], ended=self._forward_ended)
         state = self._models[model] = _Model({id(each) for each in model.parameters()})
         if not self._hook_is_ours and has_comm_hook(model):
             fall_back(KEY, OWN_HOOK, "for one model")
             state.fallen_back = True
         return state
-
-    def _forward_ended(self, call: Call) -> None:
-        while self._held:
-            model = self._held.pop()
-            model.require_backward_grad_sync = True
-            # `no_sync` would also skip the next broadcast of buffers, which a model may read.
-            model.require_forward_param_sync = True
 
     def _backward_ended(self, call: Call) -> None:
         for model, state in self._models.items():
@@ -201,6 +191,12 @@ class Deferring:
                 if id(parameter) in state.parameters:
                     self._used(model, state, f"{reader.f_code.co_filename}:{line_of(reader)}")
         return private.GRAD.__get__(parameter)
+
+
+def _end_deferral(model: DistributedDataParallel) -> None:
+    model.require_backward_grad_sync = True
+    # `no_sync` would also skip the next broadcast of buffers, which a model may read.
+    model.require_forward_param_sync = True
 
 
 def _obstacle(model: DistributedDataParallel, state: _Model) -> str | None:
