@@ -33,8 +33,8 @@ _STEPS_A_STRETCH, _LEAST_FIRST_GAP = 4, 0.03
 # A gap between blocks counts for at most this many medians.
 _STRAY_GAP = 3.0
 # Once the script has ended this many launches, only the pairs that are needed are timed: while
-# exploring, and while confirming.
-_MOST_SCRIPT_ENDS = 2, 4
+# exploring, while confirming, and while a likely gain would be lost without more.
+_ENDS_TO_EXPLORE, _ENDS_TO_CONFIRM, _ENDS_TO_PROVE = 2, 4, 6
 # In blocks: one for the baseline and each tier, and one to spare.
 _ROOM_FOR_A_ROUND = 5
 _TRIES_PAST_AN_EPOCH = 2
@@ -190,9 +190,13 @@ class Blocks:
         pairs = pairs_for_a_tie(self.noise())
         return min(max(pairs, 1), _MOST_PAIRS[0]) if self.are_cheap() else 1
 
-    def are_cheap(self, to_confirm: bool = False) -> bool:
-        ends, most = self._runner.script_ends, _MOST_SCRIPT_ENDS[to_confirm]
-        return ends < most or (to_confirm and ends == most and self._has_room_for_a_round())
+    def are_cheap(self) -> bool:
+        return self._runner.script_ends < _ENDS_TO_EXPLORE
+
+    def allow_a_round(self, proves_a_gain: bool) -> bool:
+        ends = self._runner.script_ends
+        most = _ENDS_TO_PROVE if proves_a_gain else _ENDS_TO_CONFIRM
+        return ends < most or (ends == most and self._has_room_for_a_round())
 
     def _has_room_for_a_round(self) -> bool:
         """Whether the running job will last, if it is as long as the one before."""
@@ -203,7 +207,7 @@ class Blocks:
         """About how long exploring can go on before the script has ended too often for repeats."""
         runner = self._runner
         launch_s = runner.script_s + (runner.startup_s or 0)
-        return (_MOST_SCRIPT_ENDS[0] - runner.script_ends) * launch_s if self.are_cheap() else 0
+        return (_ENDS_TO_EXPLORE - runner.script_ends) * launch_s if self.are_cheap() else 0
 
     def noise(self) -> float:
         """The standard deviation of a block, relative to the last of the same config."""

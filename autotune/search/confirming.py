@@ -21,8 +21,8 @@ from .space import MIN_GAIN, choice_of
 from .speedups import CLEAR_GAIN
 
 # A config is given up when it is this many standard errors short of a provable gain: sooner, if
-# more rounds would overrun the first estimate. A runner-up must then be beyond that gain.
-_ERRORS_TO_GIVE_UP, _ERRORS_WHEN_LATE, _ERRORS_OF_A_LATE_RUNNER_UP = 2.0, 0.5, -0.5
+# more rounds would overrun the first estimate. A likely gain is beyond that one.
+_ERRORS_TO_GIVE_UP, _ERRORS_WHEN_LATE, _ERRORS_OF_A_LIKELY_GAIN = 2.0, 0.5, -0.5
 # Later, while there is nothing to verify and much of the first estimate is left.
 _ERRORS_WHEN_IDLE = 3.5
 # They share one finalist's chance of a false gain.
@@ -163,14 +163,14 @@ class Confirmer:
             return True
         if rounds < USUAL_ROUNDS and not finalist.runner_up:
             return False
-        if not self._blocks.are_cheap(to_confirm=True):
+        likely = self._may_gain(ratio.estimate, rounds, _ERRORS_OF_A_LIKELY_GAIN)
+        if not self._blocks.allow_a_round(proves_a_gain=likely and not finalist.wins):
             return True
         needed_s = self._explorer.forecast.closing_s(rounds=1)
         if finalist.wins:
             # At the round that first proves it, a gain is likely to look larger than it is.
             return ratio.estimate < MIN_GAIN * ratio.low or not budget.is_early(needed_s)
         if finalist.runner_up:
-            likely = self._may_gain(ratio.estimate, rounds, _ERRORS_OF_A_LATE_RUNNER_UP)
             return budget.left_s() <= needed_s or not (likely or budget.is_early())
         on_time = budget.is_early() or not budget.is_late(needed_s)
         return not (on_time or self._may_gain(ratio.estimate, rounds, _ERRORS_WHEN_LATE))

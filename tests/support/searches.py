@@ -28,7 +28,7 @@ def explore(jobs, target, **options):
     try:
         explorer.prepare()
         # One pair for each trial.
-        explorer.blocks.are_cheap = lambda to_confirm=False: False
+        explorer.blocks.are_cheap = lambda: False
         list(explorer.explore())
         for trial in list(explorer.history)[1:]:
             assert trial.state in ("complete", "pruned"), (trial.reason, trial.detail)
