@@ -9,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from . import machine
 from .cuda_memory import CudaMemory
+from .heap import Fragmentation
 from .model import all_modules
 from .observer import Observer, Training
 from .parameters import all_parameters, model_parameters
@@ -43,6 +44,7 @@ class Memory(Observer):
         self._record = MemoryRecord()
         self._size: machine.OwnSize | None = None
         self._host_peak = 0
+        self._heap: Fragmentation | None = None
         self._cuda: CudaMemory | None = None
         self._gradient_bytes: dict[torch.device, int] = {}
         self._before_forward: int | None = None
@@ -63,6 +65,8 @@ class Memory(Observer):
         resident, shared = self._size.read()
         # Pages of a mapped dataset come and go with the page cache: they are no leak.
         step.host_bytes = resident - shared
+        self._heap = self._heap or Fragmentation(step.host_bytes)
+        self._heap.note(step.host_bytes)
         if resident > self._host_peak:
             self._host_peak = resident
         if self._cuda:
@@ -79,6 +83,7 @@ class Memory(Observer):
         record.optimizer_bytes = self._bytes(list(tensors_in(states))) if optimizers else None
         own_peak = max(self._host_peak, machine.peak_resident_bytes())
         record.host_peak_bytes = own_peak + self._workers_bytes()
+        record.fragmented_share = self._heap.share if self._heap else None
         if self._cuda:
             self._cuda.report(record)
         elif device.type == "cpu":

@@ -229,6 +229,8 @@ class MemoryRecord:
     # Of the device; on CPU, of the machine or the container.
     capacity_bytes: int | None = None
     host_peak_bytes: int | None = None
+    # Of the process's growth over the timed steps: the part that is free in malloc's heap.
+    fragmented_share: float | None = None
 
 
 @dataclass(frozen=True)
@@ -307,6 +309,7 @@ class GrowthRecord:
     bytes_per_step: float
     # For a deque with a `maxlen`.
     steps_to_fill: float | None = None
+    keeps_tensors: bool = False
 
 
 @dataclass

@@ -7,6 +7,7 @@ import linecache
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from types import FrameType
 
 import torch
@@ -55,26 +56,29 @@ class Growth:
 
     def records(self, steps: int, files: Iterable[str]) -> list[GrowthRecord]:
         """The heaviest first. `files` are those of the script that have been seen to run."""
-        growing: list[tuple[Path, bool, float, float | None]] = []
+        growing: list[tuple[Path, GrowthRecord]] = []
         for path, value in self._values():
             added = _size(value) - self._sizes.get(path, sys.maxsize)
+            name = next(each for each in reversed(path) if not each.startswith("["))
             if self._has_history(value):
-                growing.append((path, True, 0.0, None))
+                growing.append((path, GrowthRecord(name, None, True, 0.0, keeps_tensors=True)))
             elif added > 0 and added >= steps / 2:
-                keeps_graph, size = _added(value)
+                tensors, size = _added(value)
+                graph = any(private.node_of(each) is not None for each in tensors)
                 limit = value.maxlen if isinstance(value, deque) else None
                 to_fill = limit and (limit - _size(value)) * steps / added
-                growing.append((path, keeps_graph, added * size / steps, to_fill))
+                pace = added * size / steps
+                record = GrowthRecord(name, None, graph, pace, to_fill, keeps_tensors=bool(tensors))
+                growing.append((path, record))
         files = {*files, *(frame.f_code.co_filename for frame in script_frames())}
         additions = [each for file in sorted(files if growing else ()) for each in _additions(file)]
         found = []
-        for path, keeps_graph, pace, to_fill in growing:
-            name = next(each for each in reversed(path) if not each.startswith("["))
-            words = {name, path[-1].strip("[]")}
+        for path, record in growing:
+            words = {record.name, path[-1].strip("[]")}
             lines = dict.fromkeys(line for word, line in additions if word in words)
             # A list that no line of the script adds to may be a framework's, and bounded.
-            places: list[Place | None] = [*map(place_of, lines)] or [None] * keeps_graph
-            found += [GrowthRecord(name, place, keeps_graph, pace, to_fill) for place in places]
+            places: list[Place | None] = [*map(place_of, lines)] or [None] * record.keeps_graph
+            found += [replace(record, place=place) for place in places]
         found.sort(key=lambda each: (each.keeps_graph, each.bytes_per_step), reverse=True)
         return found[:_MOST_GROWING]
 
@@ -126,16 +130,16 @@ def _size(value: object) -> int:
     return len(value) if isinstance(value, _CONTAINERS) else 0
 
 
-def _added(value: object) -> tuple[bool, int]:
-    """Whether what was last added to it keeps a graph, and that one's bytes."""
+def _added(value: object) -> tuple[list[torch.Tensor], int]:
+    """The tensors in what was last added to it, and that one's bytes."""
     if isinstance(value, torch.Tensor):
-        return private.node_of(value) is not None, value.element_size()
+        return [value], value.element_size()
     assert isinstance(value, _CONTAINERS)
     last = deque(value.values() if isinstance(value, dict) else value, maxlen=1)
     leaves = list(_leaves(last[0]))
     sizes = (getattr(each, "nbytes", None) or sys.getsizeof(each) for each in leaves)
-    graph = any(isinstance(each, torch.Tensor) and private.node_of(each) for each in leaves)
-    return graph, sum(size for size in sizes if isinstance(size, int))
+    tensors = [each for each in leaves if isinstance(each, torch.Tensor)]
+    return tensors, sum(size for size in sizes if isinstance(size, int))
 
 
 def _leaves(value: object, depth: int = 3) -> Iterator[object]:

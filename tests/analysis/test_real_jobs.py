@@ -1,5 +1,7 @@
 """The diagnosis of real ranks. Faults are long sleeps, so that a busy machine hides none."""
 
+import platform
+
 import pytest
 
 from autotune.probes.schedule import Window
@@ -35,6 +37,16 @@ def profile(jobs):
 def test_a_planted_fault_is_the_top_finding(profile, flags, kind, ranks, cause):
     top = profile(flags).findings[0]
     assert (top.kind, top.ranks, top.cause) == (kind, ranks, cause)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it shapes glibc's heap")
+@pytest.mark.parametrize(
+    ("mode", "leaks"), [("freed", False), ("lost", True), ("freed, beside kept tensors", True)]
+)
+def test_holes_in_the_heap_are_no_leak_unless_kept_tensors_may_make_them(jobs, mode, leaks):
+    outcome = jobs.launch(SCRIPTS / "heap.py", mode, ranks=1, window=Window(warmup=3, steps=40))
+    summary = summarize_folder(outcome.folder, Environment())
+    assert ("memory_growth" in kinds(summary)) == leaks
 
 
 def test_uneven_sequence_lengths_make_ranks_late_by_turns(profile):

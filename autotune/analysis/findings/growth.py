@@ -75,7 +75,15 @@ def _host_growth(record: RankRecord) -> float | None:
         del sizes[0]
     pace = steady_growth(sizes) or 0
     least = _EXPLAINED_TOTAL_BYTES if _holders(record, pace / 10) else _HOST_TOTAL_BYTES
-    return pace if pace * len(sizes) >= least else None
+    return pace if pace * len(sizes) * (1 - _reusable_share(record)) >= least else None
+
+
+def _reusable_share(record: RankRecord) -> float:
+    """Of its growth. Holes in the heap are filled again, unless what is kept makes ever more."""
+    keeps_tensors = any(each.keeps_tensors for each in record.sampled.growing)
+    if keeps_tensors or _holders(record, _LEAST_KEPT_BYTES) or not record.memory:
+        return 0
+    return record.memory.fragmented_share or 0
 
 
 def _holders(record: RankRecord, least_bytes: float) -> list[GrowthRecord]:
