@@ -56,20 +56,8 @@ class Growth:
 
     def records(self, steps: int, files: Iterable[str]) -> list[GrowthRecord]:
         """The heaviest first. `files` are those of the script that have been seen to run."""
-        growing: list[tuple[Path, GrowthRecord]] = []
-        for path, value in self._values():
-            added = _size(value) - self._sizes.get(path, sys.maxsize)
-            name = next(each for each in reversed(path) if not each.startswith("["))
-            if self._has_history(value):
-                growing.append((path, GrowthRecord(name, None, True, 0.0, keeps_tensors=True)))
-            elif added > 0 and added >= steps / 2:
-                tensors, size = _added(value)
-                graph = any(private.node_of(each) is not None for each in tensors)
-                limit = value.maxlen if isinstance(value, deque) else None
-                to_fill = limit and (limit - _size(value)) * steps / added
-                pace = added * size / steps
-                record = GrowthRecord(name, None, graph, pace, to_fill, keeps_tensors=bool(tensors))
-                growing.append((path, record))
+        growths = ((path, self._growth(path, value, steps)) for path, value in self._values())
+        growing = [(path, record) for path, record in growths if record]
         files = {*files, *(frame.f_code.co_filename for frame in script_frames())}
         additions = [each for file in sorted(files if growing else ()) for each in _additions(file)]
         found = []
@@ -81,6 +69,20 @@ class Growth:
             found += [replace(record, place=place) for place in places]
         found.sort(key=lambda each: (each.keeps_graph, each.bytes_per_step), reverse=True)
         return found[:_MOST_GROWING]
+
+    def _growth(self, path: Path, value: object, steps: int) -> GrowthRecord | None:
+        """Without a place. None if it has not grown."""
+        if self._has_history(value):
+            return GrowthRecord(_last_name(path), None, True, 0.0, keeps_tensors=True)
+        added = _size(value) - self._sizes.get(path, sys.maxsize)
+        if added <= 0 or added < steps / 2:
+            return None
+        tensors, size = _added(value)
+        graph = any(private.node_of(each) is not None for each in tensors)
+        limit = value.maxlen if isinstance(value, deque) else None
+        to_fill = limit and (limit - _size(value)) * steps / added
+        pace = added * size / steps
+        return GrowthRecord(_last_name(path), None, graph, pace, to_fill, bool(tensors))
 
     def _has_history(self, value: object) -> bool:
         """Whether it is a new tensor whose graph reaches back to before the first moment."""
@@ -108,6 +110,10 @@ class Growth:
                 yield path, value
             if depth < _DEPTH:
                 waiting += ((inner, each, depth + 1) for inner, each in _parts(path, value))
+
+
+def _last_name(path: Path) -> str:
+    return next(each for each in reversed(path) if not each.startswith("["))
 
 
 def _parts(path: Path, value: object) -> Iterator[tuple[Path, object]]:
