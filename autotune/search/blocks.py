@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -17,6 +17,7 @@ from .objective import (
     block_window,
     has_long_epochs,
     is_slow_by_chance,
+    mean_budget_ms,
     period_of,
     queued_steps,
     step_series,
@@ -58,6 +59,18 @@ class Block:
     ms: float
     switched: bool
     peak_bytes: int | None
+    # The step budget, as a mean over the ranks.
+    budget_ms: dict[str, float]
+
+    def ms_in(self, parts: Collection[str]) -> float:
+        return sum(self.budget_ms.get(part, 0.0) for part in parts)
+
+
+def speedup_in(parts: Collection[str], before: Block, after: Block) -> float:
+    """Of the step, were the rest of it the same in both blocks."""
+    before_ms, after_ms = before.ms_in(parts), after.ms_in(parts)
+    rest_ms = (before.ms - before_ms + after.ms - after_ms) / 2
+    return (before_ms + rest_ms) / (after_ms + rest_ms)
 
 
 class Blocks:
@@ -105,12 +118,13 @@ class Blocks:
         return measured
 
     def add(self, config: Config, measured: Measurement) -> None:
-        if ms := measured.step_ms:
+        summary, launch, ms = measured.summary, measured.launch, measured.step_ms
+        if summary and ms:
             # A launch's first block is a cold start even if it had to be timed again.
-            switched = any(block.launch == measured.launch for block in self.timed)
-            self.timed.append(Block(config, measured.launch, ms, switched, measured.peak_bytes))
-        if measured.summary:
-            self._note_workers(config, measured.summary)
+            switched = any(block.launch == launch for block in self.timed)
+            budget_ms = mean_budget_ms(summary)
+            self.timed.append(Block(config, launch, ms, switched, measured.peak_bytes, budget_ms))
+            self._note_workers(config, summary)
 
     def _note_workers(self, config: Config, summary: Summary) -> None:
         loaders = [each for each in training_loaders(summary) if each.num_workers]
@@ -209,14 +223,20 @@ class Blocks:
         launch_s = runner.script_s + (runner.startup_s or 0)
         return (_ENDS_TO_EXPLORE - runner.script_ends) * launch_s if self.are_cheap() else 0
 
-    def noise(self) -> float:
-        """The standard deviation of a block, relative to the last of the same config."""
-        last: dict[tuple[str, int], float] = {}
-        gaps = [self._first_gap]
+    def noise(self, parts: Collection[str] = ()) -> float:
+        """The standard deviation of a block, relative to the last of the same config.
+
+        With `parts`, what those add to it.
+        """
+        last: dict[tuple[str, int], Block] = {}
+        share = max(each.ms_in(parts) / each.ms for each in self.timed) if parts else 1
+        gaps = [share * self._first_gap]
         for block in self.timed:
             key = identity(block.config), block.launch
-            gaps += [math.log(block.ms / last[key])] if key in last else []
-            last[key] = block.ms
+            if before := last.get(key):
+                ratio = speedup_in(parts, before, block) if parts else before.ms / block.ms
+                gaps.append(math.log(ratio))
+            last[key] = block
         # From the mean distance, which stray blocks move less than they would the squares.
         most = max(_STRAY_GAP * statistics.median_high(map(abs, gaps)), _LEAST_FIRST_GAP)
         return statistics.fmean(min(abs(gap), most) for gap in gaps) * math.sqrt(math.pi) / 2

@@ -239,7 +239,10 @@ class Decider:
         margin = _MIN_OFFERED_GAIN if tier is Tier.OFFERED else MIN_GAIN
         if lower and ratio and lower.ratio:
             lead = ratio.estimate / lower.ratio.estimate
-            known = self._explorer.pairing.evidence.earlier(lower.config, finalist.config)
+            evidence = self._explorer.pairing.evidence
+            # An offer's gain is all that speaks for it, so the whole step must show that.
+            timed = evidence.of_whole_steps if tier is Tier.OFFERED else evidence.earlier
+            known = timed(lower.config, finalist.config)
             margin = margin if tier is Tier.OFFERED else known.margin
             return lead > 1 and (known.typical if known.ratios else lead) >= margin
         if lower:

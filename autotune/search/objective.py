@@ -35,6 +35,15 @@ def sustained_ms(summary: Summary) -> float:
     return summary.step_ms + restart.mean_ms / steps
 
 
+def mean_budget_ms(summary: Summary) -> dict[str, float]:
+    """Each part of the step, as a mean over the ranks."""
+    means: dict[str, float] = defaultdict(float)
+    for rank in summary.ranks:
+        for part, ms in rank.budget_ms.items():
+            means[part] += (ms or 0) / len(summary.ranks)
+    return means
+
+
 def peak_bytes(summary: Summary) -> int | None:
     """What counts against the memory limit, on the fullest rank."""
     needs = (needed_bytes(each, device) for device in memory_by_device(summary) for each in device)

@@ -91,10 +91,16 @@ class Screening:
         return (config for _, config, _ in self._gains(fixed) if not self._history.find(config))
 
     def _round_around(self, base: Config, thorough: bool) -> Round | None:
-        doubts = [(self._known(each).doubt(thorough), each) for each in self._changes(base)]
+        found = [(self._known(each), each) for each in self._changes(base)]
         plan = Round([], [])
-        for doubt, change in sorted(doubts, key=lambda each: -each[0]):
-            if doubt and len(plan.changes) < self._at_once:
+        for known, change in sorted(found, key=lambda each: -each[0].doubt(thorough)):
+            if not known.doubt(thorough):
+                break
+            if known.by_parts:
+                # A mix would not show which of its changes has shortened a part.
+                if not plan.changes and (alone := self._round(base, [change])):
+                    return alone
+            elif len(plan.changes) < self._at_once:
                 plan = self._round(base, [*plan.changes, change]) or plan
         return plan if plan.changes else None
 

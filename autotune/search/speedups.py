@@ -25,6 +25,8 @@ class Speedups:
     noise: float
     # Halfway between no gain and one that must not be missed.
     margin: float = MIN_GAIN
+    # Whether only the parts of the step that the change acts on were compared.
+    by_parts: bool = False
 
     @property
     def typical(self) -> float:
@@ -38,6 +40,11 @@ class Speedups:
         """For a gain of twice the margin, against none."""
         lead = len(self.ratios) * math.log(self.typical / self.margin)
         return lead * math.log(self.margin) / self.noise**2
+
+    @property
+    def error(self) -> float:
+        """The standard error of `typical`, in logs."""
+        return self.noise * math.sqrt(2 / len(self.ratios))
 
     @property
     def is_clear(self) -> bool:

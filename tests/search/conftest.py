@@ -19,7 +19,7 @@ from autotune.search.objective import block_steps
 from autotune.search.options import Options
 from autotune.search.trial_runner import Measurement
 from autotune.verification.search_verifier import needs_own_draws
-from support.records import GIB, job, summary_of
+from support.records import GIB, USUAL, job, summary_of
 from support.searches import Silent
 
 
@@ -54,6 +54,7 @@ class Machine:
     # Each takes a config.
     is_traced: object = lambda config: True
     compute: object = lambda config: 1.0
+    optimizer_ms: object = lambda config: USUAL["optimizer"]
     fails: object = lambda config: None
     # The same as `fails`, and the update at which it does.
     fails_at: object = lambda config: (None, math.inf)
@@ -94,6 +95,7 @@ class Machine:
         data = max(self.load_ms / workers - 89 * scale, 0.1) if workers else self.load_ms + 0.1
         memory = {f"{name}_bytes": int(size * GIB) for name, size in sizes.items()}
         times = {"data": data, "forward": 30 * scale, "backward": 50 * scale}
+        times["optimizer"] = self.optimizer_ms(config)
         inference = {"inference": self.inference_ms} if self.inference_ms else {}
         stalled = times | {"forward": times["forward"] + self.stall_ms(config)}
         transfer_ms = self.transfer_ms / (2 if "gradient_compression" in config else 1)

@@ -2,12 +2,19 @@
 
 import pytest
 
+from autotune.knobs import KNOBS
 from autotune.launch.local.failures import JobFailure
 from autotune.search.finalist import Finalist
 from autotune.search.intervals import Ratio
 from autotune.search.screening import Screening
 
 KEYS = ["static_graph", "fused_optimizer", "gradient_as_bucket_view"]
+
+
+@pytest.fixture(autouse=True)
+def only_whole_steps_tell(monkeypatch):
+    """A key that acts on compute alone is not timed in mixes."""
+    monkeypatch.setattr(KNOBS["fused_optimizer"], "relieves", ("optimizer", "other"))
 
 
 @pytest.fixture

@@ -77,7 +77,8 @@ def test_pairs_count_for_the_same_change_at_about_the_same_speed():
     def blocks_of(config):
         return [SimpleNamespace(ms=50.0 if "num_workers" in config else 100.0 - 5 * len(config))]
 
-    evidence = Evidence(SimpleNamespace(of=blocks_of, noise=lambda: 0.05), lambda *configs: 1.03)
+    blocks = SimpleNamespace(of=blocks_of, noise=lambda: 0.05, timed=[])
+    evidence = Evidence(blocks, lambda *configs: 1.03)
     evidence.add({}, FUSED, [1.02, 1.04])
     evidence.add(WORKERS, WORKERS | FUSED, [1.1])
     evidence.add_round([STATIC | FUSED, STATIC, {}], [80.0, 100.0, 110.0])
@@ -130,14 +131,16 @@ def test_changes_that_do_the_same_are_not_credited_with_each_others_pairs(machin
 
 
 def test_spare_time_goes_to_a_change_that_lost_to_noise(machine, simulate):
+    key = "gradient_as_bucket_view"
+
     def compute(config):
         runs = machine.runs.count(config)
-        first = sum("fused_optimizer" in run for run in machine.runs) == 1
-        fused = 1.0 if "fused_optimizer" not in config else 1.1 if first else 0.88
-        return (0.83 if "static_graph" in config else 1.0) * fused * (0.96, 1.04)[runs % 2]
+        first = sum(key in run for run in machine.runs) == 1
+        scale = 1.0 if key not in config else 1.1 if first else 0.88
+        return (0.83 if "static_graph" in config else 1.0) * scale * (0.96, 1.04)[runs % 2]
 
     machine.compute, machine.startup_s = compute, 5.0
-    assert simulate(knobs=["static_graph", "fused_optimizer"]).recommended.config == STATIC | FUSED
+    assert simulate(knobs=["static_graph", key]).recommended.config == STATIC | {key: True}
 
 
 def test_on_a_quiet_machine_one_pair_weighs_a_change_that_has_won_its_trial(machine, simulate):
