@@ -110,7 +110,9 @@ class Forecast:
         # Without a clear finding there may be a small gain, which takes more rounds.
         sure = bool(saved >= _SURE_SAVING or finalists)
         rounds = max(pairs, FEWEST_ROUNDS) if sure else USUAL_ROUNDS * pairs
-        rounds = max(rounds, *map(self._rounds_to_prove, history.bests()))
+        for each in history.bests():
+            if_lucky = min(self._rounds_to_prove(each, was_lucky=True), USUAL_ROUNDS * pairs)
+            rounds = max(rounds, self._rounds_to_prove(each), if_lucky)
         rounds_s = self._rounds_s(step_ms, len(in_rounds), rounds) if in_rounds else 0
         chance = 1 if sure else max(1 - (1 - _CHANCE_OF_A_KEY) ** len(names), _LEAST_CHANCE)
         if_deep = (_STEADYING_LAUNCHES + _FLIP_LAUNCHES) / 2
@@ -149,12 +151,15 @@ class Forecast:
             seconds += self._runner.startup_s or 0
         return seconds, pairs
 
-    def _rounds_to_prove(self, best: Entry) -> float:
-        """Were its trial right."""
+    def _rounds_to_prove(self, best: Entry, was_lucky: bool = False) -> float:
+        """Were its trial right, or had each of its changes gained a block's noise by chance."""
         gain = math.log((self._anchor.trial.step_ms or 1) / (best.trial.step_ms or 1))
         if gain <= 0 or not self._space.is_live(best.trial.config):
             return 0
-        return min(2 * (ERRORS_TO_PROVE * self._blocks.noise() / gain) ** 2, ROUNDS_TO_PROVE)
+        noise = self._blocks.noise()
+        gain -= was_lucky * noise * len(choice_of(best.trial.config))
+        rounds = 2 * (ERRORS_TO_PROVE * noise / gain) ** 2 if gain > 0 else math.inf
+        return min(rounds, ROUNDS_TO_PROVE)
 
     def _own_launches(self, most: int) -> list[Config]:
         """Every value that the user tunes gets one. Otherwise a key's first mostly settles it."""

@@ -156,3 +156,14 @@ def test_the_first_estimate_counts_what_blocks_take_beside_their_steps(machine, 
     machine.compute = lambda config: 0.8 if config else 1.0
     result = simulate(knobs=["static_graph"])
     assert result.estimate_s == pytest.approx(result.wall_s, rel=0.3)
+
+
+@pytest.mark.slow
+def test_a_lead_that_may_be_luck_is_left_the_rounds_of_a_small_gain(machine, simulate):
+    machine.startup_s, machine.noise, machine.transfer_ms = 12.0, 0.07, 15.0
+    machine.describe = on_a_cpu
+    machine.congestion_ms = lambda config: machine.draw.uniform(0, 20)
+    machine.optimizer_ms = lambda config: 2.0 if "fused_optimizer" in config else 12.0
+    results = [simulate(seed=seed) for seed in range(30)]
+    assert median(each.wall_s / each.estimate_s for each in results) < 1.22
+    assert sum("fused_optimizer" in each.recommended.config for each in results) >= 28
