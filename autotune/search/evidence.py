@@ -76,10 +76,21 @@ class Evidence:
 
     def nearest(self, before: Config, after: Config) -> Speedups:
         """From these very configs, if their pairs settle it."""
-        same = (each for each in self._comparisons if (each.before, each.after) == (before, after))
-        known = self.of_whole_steps(before, after)
-        own = replace(known, ratios=[speedup for each in same for speedup in each.speedups])
+        own, known = self._own(before, after), self.of_whole_steps(before, after)
         return self._by_parts(before, after, known if own.is_open(gains=False) else own)
+
+    def overall(self, before: Config, after: Config) -> Speedups:
+        """For the size of a gain, which the few pairs that have settled it mostly overstate.
+
+        Other configs' pairs count too, unless they show that the change acts otherwise there.
+        """
+        own, known = self._own(before, after), self.of_whole_steps(before, after)
+        return self._by_parts(before, after, own if own.ratios and _disagree(known, own) else known)
+
+    def _own(self, before: Config, after: Config) -> Speedups:
+        same = (each for each in self._comparisons if (each.before, each.after) == (before, after))
+        ratios = [speedup for each in same for speedup in each.speedups]
+        return Speedups(ratios, self._blocks.noise(), self._margin(before, after))
 
     def _by_parts(self, before: Config, after: Config, whole: Speedups) -> Speedups:
         """Loading and communication may jitter by more than a compute key saves.
@@ -95,8 +106,8 @@ class Evidence:
             return whole
         ratios = [speedup_in(parts, *pair) for pair in pairs]
         found = Speedups(ratios, self._blocks.noise(parts), whole.margin, by_parts=True)
-        agree = abs(math.log(found.typical / whole.typical)) < _ERRORS_TO_DISAGREE * whole.error
-        return found if agree and found.error < _CLEARER * whole.error else whole
+        is_clearer = found.error < _CLEARER * whole.error
+        return found if is_clearer and not _disagree(found, whole) else whole
 
     def _neighbours(self, before: Config, after: Config) -> Iterator[tuple[Block, Block]]:
         """Blocks in a row that differ by this change. None is in two pairs."""
@@ -120,6 +131,10 @@ class Evidence:
             return False  # A resumed search has no blocks of its earlier trials.
         faster_ms, slower_ms = sorted(map(statistics.median, times))
         return slower_ms < CLEAR_GAIN * faster_ms
+
+
+def _disagree(precise: Speedups, rough: Speedups) -> bool:
+    return abs(math.log(precise.typical / rough.typical)) >= _ERRORS_TO_DISAGREE * rough.error
 
 
 def _change(before: Config, after: Config) -> _Change:

@@ -14,8 +14,8 @@ class Finalist:
     source: Entry
     config: Config
     peak_bytes: int | None
-    # By dimension. One that is missing is needed to fit in memory, or was not weighed.
-    worth: dict[str, float] = field(default_factory=dict)
+    # By dimension: the configs without it and with it that trimming has compared.
+    weighed: dict[str, tuple[Config, Config]] = field(default_factory=dict)
     step_ms: float | None = None
     baseline_ms: float | None = None
     ratio: Ratio | None = None

@@ -1,6 +1,5 @@
 """Puts a search's state into `search.json`, and writes the files beside it."""
 
-import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import get_args
@@ -28,8 +27,8 @@ from .exploring import Explorer
 from .families import families
 from .finalist import Finalist
 from .objective import baseline_window
-from .space import choice_of
 from .verdict import has_answer, verdict_of
+from .worth import worth_of
 
 RESULT = "search.json"
 RECOMMENDED = "recommended.yaml"
@@ -94,14 +93,14 @@ def final(explorer: Explorer, decision: Decision, interrupted: bool) -> SearchRe
     if result.trials[0].state == "complete":
         keep.speedup = 1.0
     if decision.winner:
-        result.recommended = _recommendation(explorer, decision.winner)
+        result.recommended = _recommendation(explorer, decision, decision.winner)
     if result.recommended.effect == "lossy":
         if decision.exact:
-            result.best_exact = _recommendation(explorer, decision.exact)
+            result.best_exact = _recommendation(explorer, decision, decision.exact)
         elif result.trials[0].state == "complete":
             result.best_exact = keep
     if decision.offered:
-        result.offered = _recommendation(explorer, decision.offered)
+        result.offered = _recommendation(explorer, decision, decision.offered)
     result.verdict = verdict_of(result, explorer.baseline, explorer.limit)
     result.families = families(explorer, result, finished=decision.complete)
     result.trials = list(_explained(explorer, decision))
@@ -113,14 +112,19 @@ def _explained(explorer: Explorer, decision: Decision) -> Iterator[Trial]:
     """Each with the reason why it is not recommended, if it is the faster."""
     history, winner = explorer.history, decision.winner
     chosen = winner.source.trial if winner else history.entries[0].trial
+    # A trimmed config may have had a slower trial of its own, which is the one that is marked.
+    marked = history.find(winner.config) if winner else None
+    slowest_ms = max(chosen.step_ms or 0, (marked and marked.trial.step_ms) or 0)
     for trial in history:
-        faster = trial.state == "complete" and (trial.step_ms or 0) < (chosen.step_ms or 0)
+        faster = trial.state == "complete" and (trial.step_ms or 0) < slowest_ms
         if winner and trial is chosen and trial.config != winner.config:
             why = "The recommended config is this one, less the changes that were not missed."
-        elif not faster or (winner and trial.config == winner.config):
+        elif not (faster and trial.config) or (winner and trial.config == winner.config):
             why = None
         elif decision.offered and (needs := history.consent.missing(trial.config)):
             why = f"It needs your consent, as it is {format_list(needs)}."
+        elif (trial.step_ms or 0) >= (chosen.step_ms or 0):
+            why = f"The recommended config was trimmed from #{chosen.number}, which is faster."
         elif not history.beats(trial, chosen):
             margin = history.margin(chosen.config, trial.config)
             why = f"Its lead is under {100 * (margin - 1):.2g}%."
@@ -187,18 +191,11 @@ def save_configs(folder: Path, result: SearchResult, baseline: Summary) -> None:
             (folder / name).write_text(code, encoding="utf-8")
 
 
-def _recommendation(explorer: Explorer, finalist: Finalist) -> Recommendation:
+def _recommendation(explorer: Explorer, decision: Decision, finalist: Finalist) -> Recommendation:
     config, ratio = finalist.config, finalist.ratio
     verification = explorer.prover.check(config)
-    worth = dict(finalist.worth)
-    for name in choice_of(config) if ratio else ():
-        assert ratio is not None
-        if explorer.space.without(config, name) == {}:
-            # All else depends on it, so it has the share of the gain that those leave.
-            others = (finalist.worth.get(each, 1) for each in choice_of(config) if each != name)
-            worth[name] = ratio.estimate / math.prod(others)
-    if ratio and finalist.wins:
-        worth = {name: min(each, ratio.estimate) for name, each in worth.items()}
+    winners = decision.winners.values()
+    worth = worth_of(finalist, winners, explorer.space, explorer.pairing.evidence)
     flags = [value for name, value in worth.items() if name not in config]
     if len(flags) == len(config.get("script_args", ())) == 1:
         worth["script_args"] = flags[0]

@@ -131,6 +131,10 @@ class Space:
         """Keys that depend on this dimension go with it."""
         return self.config({key: value for key, value in choice_of(config).items() if key != name})
 
+    def dependants(self, config: Config, name: str) -> set[str]:
+        without = self.without(config, name)
+        return set() if without is None else {*choice_of(config)} - {name, *choice_of(without)}
+
     def fixed_part(self, config: Config) -> Config:
         """The keys that a launch must start with, and keep."""
         live = knobs.switchable(config, self._baseline) if self.switches else {}

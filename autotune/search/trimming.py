@@ -1,4 +1,4 @@
-"""Takes the changes that bring nothing out of a finalist, and says what the others are worth."""
+"""Takes the changes that bring nothing out of a finalist."""
 
 import math
 
@@ -29,7 +29,7 @@ class Trimmer:
         The values of `settled` have earned their place already.
         """
         space, choice = self._space, choice_of(finalist.config)
-        needing = {n: {*choice} - {*choice_of(self._without(finalist.config, n))} for n in choice}
+        needing = {name: space.dependants(finalist.config, name) for name in choice}
         for name in sorted(choice, key=lambda n: (-space.tier(n, choice[n]), len(needing[n]))):
             config, without = finalist.config, self._without(finalist.config, name)
             # The rounds against the baseline will say what the last change is worth.
@@ -44,14 +44,10 @@ class Trimmer:
             weighed = earlier if costly else self._weigh(config, without)
             if weighed is None or (costly and len(weighed.ratios) < USUAL_PAIRS):
                 continue
-            worth = weighed.typical
             # Where noise leaves it open, it costs less to keep an idle change than to lose a gain.
             spared = tier is not Tier.OFFERED and weighed.is_open(gains=True)
-            if worth >= (1 if spared else weighed.margin):
-                dependants = needing[name] - {name}
-                finalist.worth[name] = worth / math.prod(
-                    finalist.worth.get(n, 1) for n in dependants
-                )
+            if weighed.typical >= (1 if spared else weighed.margin):
+                finalist.weighed[name] = without, config
             else:
                 self.drop(finalist, name)
 
