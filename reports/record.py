@@ -42,8 +42,9 @@ class Record(Struct, kw_only=True):
     world_size: int
     # How many were asked for. The script may have ended sooner.
     updates: int
-    # See `Request.fixed_seeds`.
+    # See `Request` for both.
     fixed_seeds: bool = False
+    seeds_by_rank: bool = False
     # Of all its runs but two.
     steadying: Steadying = Steadying()
     # The largest distance of a gradient from that of the script's own repeat, relative to its size.

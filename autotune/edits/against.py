@@ -20,7 +20,8 @@ from .timing import TimingRunner, describe_speedup, speedup
 def against(stored: Stored, runner: Runner, config: Config) -> Verification:
     record, timed = stored.record, TimingRunner(runner, config)
     cache = RunCache(timed.run, {}, record.updates)
-    cache.fixes_seeds, cache.locates_dropout = record.fixed_seeds, True
+    cache.fixes_seeds, cache.seeds_by_rank = record.fixed_seeds, record.seeds_by_rank
+    cache.locates_dropout = True
     blank = Verification(
         passed=False,
         updates=0,

@@ -28,7 +28,7 @@ class RunCache:
     def __init__(self, launch: Launch, reference: Config, updates: int) -> None:
         self.reference = dict(reference)
         self.updates = updates
-        self.fixes_seeds = False
+        self.fixes_seeds = self.seeds_by_rank = False
         # No config moves a dropout layer, but an edit may.
         self.locates_dropout = False
         # Of the config that is being checked: see `Knob.updates_to_react`.
@@ -47,6 +47,7 @@ class RunCache:
     def request(self, draws: Draws, nudge: int = 0, start: int = 0) -> Request:
         request = Request(self.updates + self.to_react, draws, nudge, self.fixes_seeds, start=start)
         request.dropout_sites = self.locates_dropout and draws == "pinned" and not (nudge or start)
+        request.seeds_by_rank = self.seeds_by_rank
         request.float32, request.smooth = self.steadying.float32, self.steadying.smooth
         return request
 
@@ -94,8 +95,18 @@ class RunCache:
     def make_streams_repeatable(self) -> None:
         reference = self.reference_run("natural")
         if any(reference.streams) and not self.fixes_seeds:
-            check = structure.samples(reference, self.reference_run("natural", nudge=1))
-            self.fixes_seeds = bool(check and not check.passed)
+            self.fix_seeds_unless_repeated(self.reference_run("natural", nudge=1), "natural")
+
+    def fix_seeds_unless_repeated(self, run: Run, draws: Draws) -> None:
+        """`run` leaves the streams alone, so one that gives it other samples seeds itself."""
+        check = structure.samples(self.reference_run(draws), run)
+        if self.fixes_seeds or not check or check.passed:
+            return
+        # Ranks may rely on a shared seed, so they keep one unless it gives them the same samples.
+        self.fixes_seeds = True
+        if (shared := self.reference_run(draws)).ranks_alike:
+            self.seeds_by_rank = True
+            self._runs = {key: each for key, each in self._runs.items() if each is not shared}
 
 
 def title_of(subject: str, request: Request) -> str:

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from .. import knobs
 from ..knobs.base import Config
 from ..reports.verification import Verification
-from . import parts, structure, verdicts
+from . import parts, verdicts
 from .numerics import AmplifiedRounding, Inconclusive
 from .run_cache import Launch, RunCache
 from .runner import NoReference
@@ -38,7 +38,6 @@ class SearchVerifier(ConfigChecker):
     def _judge(self, blank: Verification) -> Verification:
         config = blank.config
         if self._starts_fixed(config):
-            self._seed_streams(config)
             try:
                 evidence = self._pair(config).with_draws_fixed()
                 result = verdicts.compared(blank, self._without_autocast(config, evidence))
@@ -57,14 +56,9 @@ class SearchVerifier(ConfigChecker):
             if needs_own_draws(keys) or needs_own_draws(keys, runs.reference_run("fixed")):
                 return False
             runs.outlast_overflows("fixed")
+            if any(runs.reference_run("fixed").streams):
+                runs.fix_seeds_unless_repeated(runs.config_run(config, "fixed"), "fixed")
+            # With fixed seeds too, the ranks may have become alike.
+            return not needs_own_draws(keys, runs.reference_run("fixed"))
         except NoReference:
             return False
-        return True
-
-    def _seed_streams(self, config: Config) -> None:
-        """The config leaves them alone, so one that gives other samples seeds itself."""
-        runs = self._runs
-        reference = runs.reference_run("fixed")
-        if any(reference.streams):
-            check = structure.samples(reference, runs.config_run(config, "fixed"))
-            runs.fixes_seeds |= bool(check and not check.passed)

@@ -52,6 +52,8 @@ class Request:
     float32: bool = False
     # Replace ReLUs and max-pools with smooth functions.
     smooth: bool = False
+    # With `fixed_seeds`: each rank has a seed of its own.
+    seeds_by_rank: bool = False
 
 
 @dataclass

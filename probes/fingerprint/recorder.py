@@ -47,7 +47,7 @@ class Recorder:
         runtime.patcher.on_undo(lambda: THOROUGH.discard(runtime))
         self._streams = Streams(runtime, request)
         if request.fixed_seeds:
-            fix_seeds(runtime.patcher)
+            fix_seeds(runtime.patcher, request.seeds_by_rank)
         self._parameters = Parameters()
         self._copies = WeightCopies()
         self._fingerprint = Fingerprint()

@@ -27,8 +27,9 @@ def seed_by_default() -> None:
     when_imported("torch", _seed_torch)
 
 
-def fix_seeds(patcher: Patcher) -> None:
+def fix_seeds(patcher: Patcher, by_rank: bool) -> None:
     """A seed that comes from the clock looks like any other, so every generator gets the same."""
+    fixed = seed_for("stream") if by_rank else 0
 
     def seed(original: Callable[..., None], generator: Any, /, *args: Any, **kwargs: Any) -> None:
         frame = sys._getframe(2)
@@ -39,7 +40,7 @@ def fix_seeds(patcher: Patcher) -> None:
         if package in sys.stdlib_module_names or package == "autotune":
             original(generator, *args, **kwargs)
         else:
-            original(generator, 0)
+            original(generator, fixed)
 
     patcher.wrap(random.Random, "seed", seed)
 
