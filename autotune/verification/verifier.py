@@ -48,11 +48,24 @@ class _ConfigPair(Pair):
             require_low_floor(comparison.reference, comparison.repeat)
         return comparison, evidence
 
+    def with_draws_fixed(self) -> Evidence:
+        """A floor hardly ever excuses a gradient that has turned, so none is measured for it."""
+        if self._may_turn():
+            reference, run = self.reference_run("fixed"), self.changed_run("fixed")
+            checks = []
+            with contextlib.suppress(Inconclusive):
+                checks = self.checks(Comparison(reference, reference, run))
+            require_no_turn(reference, run, checks)
+        return super().with_draws_fixed()
+
     def _explained(self, comparison: Comparison, evidence: Evidence) -> Evidence:
-        may_smooth = self._runs.may_steady and not self._runs.steadying.smooth
-        if may_smooth and self.lossy and parts.lowers_precision(self._config):
+        if self._may_turn():
             require_no_turn(comparison.reference, evidence.run, evidence.checks)
         return super()._explained(comparison, evidence)
+
+    def _may_turn(self) -> bool:
+        may_smooth = self._runs.may_steady and not self._runs.steadying.smooth
+        return may_smooth and self.lossy and parts.lowers_precision(self._config)
 
 
 class ConfigChecker:

@@ -103,14 +103,14 @@ def test_a_floor_that_rises_after_the_first_update_hides_nothing(verifier, fault
     assert "smoothed" in result.verdict
 
 
-def test_bf16_passes_on_a_deep_net_in_four_launches_of_a_search(search_check, jobs):
+def test_bf16_passes_on_a_deep_net_in_three_launches_of_a_search(search_check, jobs):
     result, launches = search_check(jobs.target(DEEP, ranks=None), BF16)
 
     assert (result.outcome, result.effect) == ("same", "lossy"), result.verdict
     assert "a gradient that this precision moves by" in result.verdict
     gradient = next(check for check in result.checks if check.name == "gradient")
     assert gradient.error < gradient.tolerance <= 0.25
-    assert ["smoothed" in title for title in launches] == [False, False, True, True]
+    assert ["smoothed" in title for title in launches] == [False, True, True]
 
 
 @pytest.mark.slow
