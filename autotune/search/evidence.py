@@ -74,6 +74,10 @@ class Evidence:
         known = self.of_whole_steps(before, after)
         return min(known.log_odds, replace(known, ratios=[speedup]).log_odds) >= TO_BE_SURE
 
+    def own(self, before: Config, after: Config) -> Speedups:
+        """From these very configs alone."""
+        return self._by_parts(before, after, self._own(before, after))
+
     def nearest(self, before: Config, after: Config) -> Speedups:
         """From these very configs, if their pairs settle it."""
         own, known = self._own(before, after), self.of_whole_steps(before, after)

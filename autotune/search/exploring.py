@@ -220,6 +220,8 @@ class Explorer:
         is_last = not self._waiting()
         trials = min(len(self.history) + _TRIALS_AFTER_SCREENING, self.options.trials)
         while self.blocks.are_cheap():
+            if self.budget.is_late(self.forecast.whole_s(len(self.history))):
+                break
             is_early = self.budget.is_early(self.forecast.whole_s(trials))
             plan = self._screening.next_round(fixed, thorough=is_last and is_early)
             if not (plan and self._has_time(len(plan.pairs) * self.forecast.trial_s())):

@@ -103,7 +103,8 @@ class Forecast:
         trials = min(firsts + self._proposer.patience_left(len(names)) / 2, room)
         wanted = {key: value for each in remedies for key, value in each.config.items()}
         finalists, to_come = self._finalists(), self._winners_to_come(wanted, names & untried)
-        exploring_s, pairs = self._exploring(step_ms, firsts, trials, to_come if untried else [])
+        to_weigh = to_come if untried else finalists
+        exploring_s, pairs = self._exploring(step_ms, firsts, trials, to_weigh)
         # A winner to come is confirmed in rounds only if a job can switch to it.
         in_rounds = finalists or (to_come if names else [])
         configs = [*in_rounds, *apart[:1]]

@@ -40,8 +40,11 @@ class Trimmer:
             costly = tier is Tier.LOSSLESS and not self._blocks.are_cheap()
             if known or apart or not (self._has_time() and self._fits(without)):
                 continue
-            earlier = self._explorer.pairing.evidence.earlier(without, config)
-            weighed = earlier if costly else self._weigh(config, without)
+            evidence = self._explorer.pairing.evidence
+            if costly:
+                weighed: Speedups | None = evidence.earlier(without, config)
+            else:
+                weighed = self._settled(config, without) or self._weigh(config, without)
             if weighed is None or (costly and len(weighed.ratios) < USUAL_PAIRS):
                 continue
             # Where noise leaves it open, it costs less to keep an idle change than to lose a gain.
@@ -75,6 +78,13 @@ class Trimmer:
         without = self._without(finalist.config, name)
         if without and self._fits(without):
             finalist.config, finalist.peak_bytes = without, self._peak(without)
+
+    def _settled(self, config: Config, other: Config) -> Speedups | None:
+        """What earlier pairs say, if that is enough. When late, other configs' count too."""
+        evidence, is_late = self._explorer.pairing.evidence, self._explorer.spare_s() < 0
+        known = (evidence.earlier if is_late else evidence.own)(other, config)
+        is_enough = len(known.ratios) >= USUAL_PAIRS and not known.is_open(gains=True)
+        return known if is_enough else None
 
     def _weigh(self, config: Config, other: Config) -> Speedups | None:
         """The config's speed-ups over the other. None if the other does not run, or not in time."""

@@ -73,6 +73,7 @@ class Machine:
     runs: list = field(default_factory=list)
     # Of each run.
     windows: list = field(default_factory=list)
+    titles: list = field(default_factory=list)
     verified: list = field(default_factory=list)
     draw: random.Random = field(default_factory=lambda: random.Random(0))
 
@@ -147,6 +148,7 @@ def simulate(machine, tmp_path, monkeypatch):
                 self.start()
             machine.runs.append(config)
             machine.windows.append(window)
+            machine.titles.append(title)
             graph = config.get("compile"), config.get("precision")
             compile_s = machine.compile_s * bool(graph[0] and graph not in self.graphs)
             self.graphs.add(graph)

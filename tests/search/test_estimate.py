@@ -167,3 +167,22 @@ def test_a_lead_that_may_be_luck_is_left_the_rounds_of_a_small_gain(machine, sim
     results = [simulate(seed=seed) for seed in range(30)]
     assert median(each.wall_s / each.estimate_s for each in results) < 1.22
     assert sum("fused_optimizer" in each.recommended.config for each in results) >= 28
+
+
+@pytest.mark.slow
+def test_a_small_gain_beside_large_ones_does_not_make_a_search_late(machine, simulate):
+    machine.startup_s, machine.noise, machine.updates = 5.0, 0.04, 150
+    machine.transfer_ms, machine.micro_batches, machine.describe = 80.0, 4, on_a_cpu
+    machine.compute = lambda config: 0.95 if "bucket_cap_mb" in config else 1.0
+    knobs = ["bucket_cap_mb", "defer_gradient_sync", "gradient_compression"]
+    results = [simulate(knobs=knobs, accept=["lossy"], seed=seed) for seed in range(30)]
+    assert sum(each.estimate_s < 0.7 * each.wall_s for each in results) <= 3
+    assert sum("bucket_cap_mb" in each.recommended.config for each in results) >= 24
+
+
+@pytest.mark.parametrize("late", [False, True])
+def test_a_search_that_is_very_late_leaves_changes_in_doubt(machine, simulate, monkeypatch, late):
+    monkeypatch.setattr(Budget, "is_late", lambda *arguments: late)
+    machine.noise = 0.08
+    simulate(knobs=["static_graph", "gradient_as_bucket_view", "align_gc"])
+    assert ("Timing the changes in doubt" in machine.titles) is not late
