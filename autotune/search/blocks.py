@@ -23,7 +23,7 @@ from .objective import (
     step_series,
 )
 from .options import Options
-from .space import Space, identity
+from .space import MIN_GAIN, Space, identity
 from .speedups import USUAL_PAIRS, Speedups, pairs_for_a_tie
 from .trial_runner import Config, Measurement, TrialRunner
 
@@ -199,9 +199,9 @@ class Blocks:
         pairs = self.usual_pairs() + spare_s / 2 / (2 * self.seconds(step_ms))
         return min(max(pairs, _MOST_PAIRS[0]), _MOST_PAIRS[1])
 
-    def usual_pairs(self) -> float:
+    def usual_pairs(self, margin: float = MIN_GAIN) -> float:
         """For a change that makes no difference."""
-        pairs = pairs_for_a_tie(self.noise())
+        pairs = pairs_for_a_tie(self.noise(), margin)
         return min(max(pairs, 1), _MOST_PAIRS[0]) if self.are_cheap() else 1
 
     def are_cheap(self) -> bool:

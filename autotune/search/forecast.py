@@ -16,7 +16,7 @@ from .history import History
 from .intervals import ERRORS_TO_PROVE, FEWEST_ROUNDS, ROUNDS_TO_PROVE, USUAL_ROUNDS
 from .journal import Entry
 from .proposals import Proposer
-from .space import Space, choice_of, identity
+from .space import SMALL_GAIN, Space, choice_of, identity
 from .trial_runner import Config, TrialRunner
 
 # To export and read a trace, and to end a launch.
@@ -110,6 +110,8 @@ class Forecast:
         configs = [*in_rounds, *apart[:1]]
         # Without a clear finding there may be a small gain, which takes more rounds.
         sure = bool(saved >= _SURE_SAVING or finalists)
+        if sure and firsts:
+            exploring_s += self._small_gains_s((names & untried) - wanted.keys(), step_ms, to_weigh)
         rounds = max(pairs, FEWEST_ROUNDS) if sure else USUAL_ROUNDS * pairs
         for each in history.bests():
             if_lucky = min(self._rounds_to_prove(each, was_lucky=True), USUAL_ROUNDS * pairs)
@@ -151,6 +153,14 @@ class Forecast:
         if trials and not self._blocks.has_job():
             seconds += self._runner.startup_s or 0
         return seconds, pairs
+
+    def _small_gains_s(self, names: set[str], step_ms: float, winners: list[Config]) -> float:
+        """On top of a winner some keys have half the margin, and so take more pairs."""
+        keys = sum(KNOBS[name].leaves_draws for name in names & KNOBS.keys())
+        pairs = self._blocks.usual_pairs(SMALL_GAIN) - self._blocks.usual_pairs()
+        # One that gains is timed on the next winner too.
+        tiers = 1 + _LEAST_CHANCE * (len(winners) > 1)
+        return keys * tiers * pairs * 2 * self._blocks.seconds(step_ms)
 
     def _rounds_to_prove(self, best: Entry, was_lucky: bool = False) -> float:
         """Were its trial right, or had each of its changes gained a block's noise by chance."""

@@ -64,6 +64,6 @@ class Speedups:
         return max(TO_BE_SURE - abs(self.log_odds), 0) if pairs and wanted else 0
 
 
-def pairs_for_a_tie(noise: float) -> float:
+def pairs_for_a_tie(noise: float, margin: float) -> float:
     """How many it takes to show that a change makes no difference."""
-    return _TO_BEAR_OUT * (noise / math.log(MIN_GAIN)) ** 2
+    return _TO_BEAR_OUT * (noise / math.log(margin)) ** 2

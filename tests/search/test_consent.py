@@ -137,7 +137,8 @@ def test_each_family_is_accounted_for(two_faults, simulate):
     assert list(families) == ["buckets", "workers", "precision", "sharding", "accumulation"]
     assert families["workers"][0] == families["accumulation"][0] == "tried"
     assert "defer_gradient_sync: true is recommended" in families["accumulation"][1]
-    assert families["precision"] == ("tried", "precision: bf16, tf32; it brought no reliable gain")
+    tried = "precision: bf16, tf32, fp16; it brought no reliable gain"
+    assert families["precision"] == ("tried", tried)
     tuned = said(simulate(tune={"precision": ["bf16", "fp16"]}))
     assert tuned["precision"][1].startswith("precision: bf16, fp16;")
     assert families["sharding"] == ("skipped", "by the diagnosis, it could save under 3% of a step")

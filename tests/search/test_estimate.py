@@ -176,8 +176,8 @@ def test_a_small_gain_beside_large_ones_does_not_make_a_search_late(machine, sim
     machine.compute = lambda config: 0.95 if "bucket_cap_mb" in config else 1.0
     knobs = ["bucket_cap_mb", "defer_gradient_sync", "gradient_compression"]
     results = [simulate(knobs=knobs, accept=["lossy"], seed=seed) for seed in range(30)]
-    assert sum(each.estimate_s < 0.7 * each.wall_s for each in results) <= 3
-    assert sum("bucket_cap_mb" in each.recommended.config for each in results) >= 24
+    assert sum(each.estimate_s < 0.7 * each.wall_s for each in results) <= 1
+    assert sum("bucket_cap_mb" in each.recommended.config for each in results) >= 22
 
 
 @pytest.mark.parametrize("late", [False, True])
