@@ -56,7 +56,9 @@ def run_script(path, *words):
     return printed.getvalue()
 
 
-def document_of(command):
+def document_of(command, words=()):
+    if command == "verify" and "--record" in words:
+        return {"noise_floor": 0}
     if command == "verify":
         return Verification(passed=True, updates=5, verdict="", outcome="same")
     if command != "search":
@@ -81,18 +83,18 @@ def python(step, *words, may_fail=False):
         return "passed"
     command, *words = words[3:]
     typer.main.get_command(app).commands[command].make_context(command, list(words))
-    if command == "verify":
+    if command == "verify" and "--config" in words:
         assert load_config(words[words.index("--config") + 1])
     script = next((index for index, word in enumerate(words) if word.endswith(".py")), None)
     printed = "" if script is None else run_script(*words[script:])
-    return printed if command == "run" else msgspec.json.encode(document_of(command))
+    return printed if command == "run" else msgspec.json.encode(document_of(command, words))
 
 
 @pytest.mark.filterwarnings("ignore:FSDP2-wrapped module")
 def test_every_part_reaches_its_end(modules, tmp_path):
     for name, (check, limit_s) in modules["PARTS"].items():
         part = modules["Part"](name, tmp_path, MACHINE, limit_s)
-        part.python = python
+        part.python, part.read = python, lambda path, kind: document_of("profile")
         part.carry_out(check)
         results = json.loads((tmp_path / f"{name}.json").read_text())
         assert "error" not in results
@@ -100,9 +102,9 @@ def test_every_part_reaches_its_end(modules, tmp_path):
 
 
 def test_the_parts_fit_their_time(modules):
-    limits_s = [limit_s for _, limit_s in modules["PARTS"].values()]
-    assert max(limits_s) < 8 * 60
-    assert sum(limits_s) <= 25 * 60
+    limits_s = {name: limit_s for name, (_, limit_s) in modules["PARTS"].items()}
+    assert max(limits_s.values()) < 8 * 60
+    assert sum(limits_s[name] for name in modules["BY_DEFAULT"]) <= 25 * 60
 
 
 def test_a_part_that_runs_out_of_time_keeps_what_it_has(modules, tmp_path):

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from harness import Part, describe_machine
-from parts import PARTS
+from parts import BY_DEFAULT, PARTS
 
 
 def main():
@@ -23,7 +23,7 @@ def main():
         parser.error(f"no part {min(unknown)}: the parts are {', '.join(PARTS)}")
     machine = describe_machine(args.cpu)
     passed = []
-    for name in args.parts or PARTS:
+    for name in args.parts or BY_DEFAULT:
         check, limit_s = PARTS[name]
         passed.append(Part(name, args.output.resolve(), machine, limit_s).carry_out(check))
     return 0 if all(passed) else 1

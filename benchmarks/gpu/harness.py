@@ -86,6 +86,9 @@ class Part:
         except msgspec.DecodeError:
             raise Failed(f"{step} printed no result: {self._log_end(step)}") from None
 
+    def read(self, path, kind):
+        return msgspec.json.decode(path.read_bytes(), type=kind)
+
     def python(self, step, *words, may_fail=False):
         """What it has printed on stdout."""
         print(f"{self._name}: {step} ...", flush=True)

@@ -90,6 +90,45 @@ def keys(part):
         part.check(f"{name}: the outcome is `{expected}`", result.outcome == expected)
 
 
+def edits(part):
+    """`verify --against` passes the same batch in other micro-batches, and fails a smaller one."""
+    target = _target(part, "transformer", "nccl", 1, "--batch-size", 8)
+    record = part.autotune("record", dict, "verify", "--record", *target)
+    part.note("noise_floor", record["noise_floor"])
+    cases = {"same": ["--batch-size", 16, "--accumulate", 1], "different": ["--accumulate", 1]}
+    for name, edit in cases.items():
+        words = ["verify", "--against", part.folder / "record", *target, *edit]
+        result = part.autotune(name, Verification, *words)
+        part.note(name, {"verdict": result.verdict, "speedup": result.speedup})
+        part.check(f"{name}: the outcome is `{name}`", result.outcome == name)
+
+
+def watch(part):
+    """A watched run has the script's own step time, and names a leak on the device."""
+    folder = part.folder / "watched"
+    target = _target(part, "transformer", "nccl", 1, "--batch-size", 8, "--steps", 800, "--leak")
+    printed = part.python("run", "-P", "-m", "autotune", "run", "--watch", "-o", folder, *target)
+    own_ms = json.loads(printed.splitlines()[-1])["step_ms"]
+    summary = part.read(folder / "summary.json", Summary)
+    findings = {each.kind: each.message for each in summary.findings}
+    part.note("watch", {"own_ms": own_ms, "step_ms": summary.step_ms, "findings": findings})
+    part.check("the step time is the script's own", _near(summary.step_ms, own_ms), timed=True)
+    part.check("the leak is named", "memory_growth" in findings)
+
+
+def memory(part):
+    """A search makes a job fit that runs out of the GPU's memory."""
+    target = _target(part, "transformer", "nccl", 1, "--batch-size", 32, "--free-gib", 4)
+    keys = ["--knobs", "accumulation_steps,activation_checkpointing", "--trials", 4, "--steps", 3]
+    result = part.autotune("search", SearchResult, "search", *keys, *target)
+    trials = [[each.config, each.state, each.peak_bytes, each.reason] for each in result.trials]
+    part.note("search", {"verdict": result.verdict, "launches": result.launches, "trials": trials})
+    part.check("the script does not fit", result.trials[0].state == "out_of_memory", timed=True)
+    words = ["run", "--config", part.folder / "search" / "recommended.yaml", *target, "--steps", 10]
+    real = json.loads(part.python("run", "-P", "-m", "autotune", *words).splitlines()[-1])
+    part.check("the loss falls", real["last_loss"] < real["first_loss"])
+
+
 def tests(part):
     """Some of the `gpu` tests. `make test-gpu` runs them all."""
     only = [] if part.on_gpu else ["--collect-only"]
@@ -151,4 +190,9 @@ PARTS = {
     "clock": (clock, 180),
     "keys": (keys, 390),
     "tests": (tests, 300),
+    "edits": (edits, 200),
+    "watch": (watch, 100),
+    "memory": (memory, 240),
 }
+# The others run only when they are named.
+BY_DEFAULT = "nccl", "gloo", "clock", "keys", "tests"

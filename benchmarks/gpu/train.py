@@ -79,6 +79,8 @@ def parse_args():
     parser.add_argument("--steps", type=int, default=100_000)
     parser.add_argument("--dropout", type=float, default=0.0)
     parser.add_argument("--fsdp2", action="store_true")
+    parser.add_argument("--leak", action="store_true", help="keep 4 MiB on the device each step")
+    parser.add_argument("--free-gib", type=int, help="fill the GPU but for this much")
     return parser.parse_args()
 
 
@@ -93,6 +95,10 @@ def main():
     if args.device == "cuda":
         torch.cuda.set_device(0)
     dist.init_process_group(args.backend)
+    kept = []
+    if args.free_gib and args.device == "cuda":
+        size = torch.cuda.mem_get_info()[0] - (args.free_gib << 30)
+        kept.append(torch.empty(size, dtype=torch.uint8, device="cuda"))
     torch.manual_seed(0)
     model = build(args.model, args.width, args.depth, args.dropout).to(args.device)
     if args.fsdp2:
@@ -115,6 +121,8 @@ def main():
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
+        if args.leak:
+            kept.append(torch.ones(1 << 20, device=args.device))
         if step in (1, half, args.steps):
             losses.append(loss.item())
             times.append(time.perf_counter())
