@@ -75,7 +75,6 @@ class Explorer:
         self.pairing = Pairing(self.blocks, history.margin, self._has_time)
         if first:
             self.blocks.add(anchor.trial.config, first)
-            self._measure_noise(anchor.trial.config)
         self.prover = Prover(runner, self.space, history, self.blocks, self.options)
         self.compile_time = CompileTime(history, self.blocks)
         self._proposer = Proposer(
@@ -160,8 +159,11 @@ class Explorer:
         self.space.declined += entry.declined
         self.journal.amend(entry)
 
-    def _measure_noise(self, anchor: Config) -> None:
+    def measure_noise(self) -> None:
         """Blocks differ by more than the steps of one do, and that sets what a search costs."""
+        if not self.blocks.timed:
+            return  # It has resumed, and no job is running.
+        anchor = self.blocks.timed[0].config
         quick = self.blocks.seconds(self.baseline.step_ms) <= _QUICK_BLOCK_S
         switches = self.space.switches and self.blocks.can_switch()
         if anchor or not (quick and switches and self.options.trials > 1):

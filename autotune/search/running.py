@@ -41,6 +41,7 @@ def search(
             raise
         decider, interrupted = Decider(explorer), False
         try:
+            explorer.measure_noise()
             reporter.follow(explorer)
             with contextlib.suppress(OutOfTime):
                 decider.decide()
@@ -70,6 +71,7 @@ def outlook(
     """What a search would do. To know that takes one short run of the script as it is."""
     with _explorer(target, options, folder, listener, budget) as explorer:
         explorer.prepare()
+        explorer.measure_noise()
         return outlook_of(explorer)
 
 

@@ -338,3 +338,17 @@ def test_each_trial_that_is_faster_than_the_winner_says_why_it_is_not_that(two_f
     faster = [t for t in result.trials if t.step_ms < result.recommended.step_ms - 1e-6]
     assert faster
     assert all("consent" in trial.passed_over for trial in faster)
+
+
+def test_ctrl_c_right_after_the_baseline_keeps_it(machine, simulate):
+    def interrupt(count):
+        if count == 2:
+            raise KeyboardInterrupt
+
+    machine.on_run = interrupt
+    result = simulate("out")
+    assert (result.interrupted, len(result.trials), result.estimate_s) == (True, 1, None)
+    assert result.baseline.step_ms == pytest.approx(result.trials[0].step_ms)
+
+    machine.on_run = lambda count: None
+    assert simulate("out").trials[0].step_ms == result.trials[0].step_ms
