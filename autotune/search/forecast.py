@@ -103,20 +103,15 @@ class Forecast:
         trials = min(firsts + self._proposer.patience_left(len(names)) / 2, room)
         wanted = {key: value for each in remedies for key, value in each.config.items()}
         finalists, to_come = self._finalists(), self._winners_to_come(wanted, names & untried)
-        to_weigh = to_come if untried else finalists
-        exploring_s, pairs = self._exploring(step_ms, firsts, trials, to_weigh)
-        # A winner to come is confirmed in rounds only if a job can switch to it.
-        in_rounds = finalists or (to_come if names else [])
-        configs = [*in_rounds, *apart[:1]]
-        # Without a clear finding there may be a small gain, which takes more rounds.
+        # A winner to come is weighed and confirmed in rounds only if a job can switch to it.
+        winners = finalists or (to_come if names else [])
+        exploring_s, pairs = self._exploring(step_ms, firsts, trials, winners)
+        configs = [*winners, *apart[:1]]
         sure = bool(saved >= _SURE_SAVING or finalists)
         if sure and firsts:
-            exploring_s += self._small_gains_s((names & untried) - wanted.keys(), step_ms, to_weigh)
-        rounds = max(pairs, FEWEST_ROUNDS) if sure else USUAL_ROUNDS * pairs
-        for each in history.bests():
-            if_lucky = min(self._rounds_to_prove(each, was_lucky=True), USUAL_ROUNDS * pairs)
-            rounds = max(rounds, self._rounds_to_prove(each), if_lucky)
-        rounds_s = self._rounds_s(step_ms, len(in_rounds), rounds) if in_rounds else 0
+            exploring_s += self._small_gains_s((names & untried) - wanted.keys(), step_ms, winners)
+        rounds = self._rounds_to_come(pairs, sure) if winners else 0
+        rounds_s = self._rounds_s(step_ms, len(winners), rounds)
         chance = 1 if sure else max(1 - (1 - _CHANCE_OF_A_KEY) ** len(names), _LEAST_CHANCE)
         if_deep = (_STEADYING_LAUNCHES + _FLIP_LAUNCHES) / 2
         launches = chance * self._launches_to_verify(configs, if_deep) + len(apart)
@@ -161,6 +156,14 @@ class Forecast:
         # One that gains is timed on the next winner too.
         tiers = 1 + _LEAST_CHANCE * (len(winners) > 1)
         return keys * tiers * pairs * 2 * self._blocks.seconds(step_ms)
+
+    def _rounds_to_come(self, pairs: float, sure: bool) -> float:
+        """Unless a gain is `sure` there may be a small one, which takes more."""
+        rounds = max(pairs, FEWEST_ROUNDS) if sure else USUAL_ROUNDS * pairs
+        for each in self._history.bests():
+            if_lucky = min(self._rounds_to_prove(each, was_lucky=True), USUAL_ROUNDS * pairs)
+            rounds = max(rounds, self._rounds_to_prove(each), if_lucky)
+        return rounds
 
     def _rounds_to_prove(self, best: Entry, was_lucky: bool = False) -> float:
         """Were its trial right, or had each of its changes gained a block's noise by chance."""
