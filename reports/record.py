@@ -44,7 +44,7 @@ class Record(Struct, kw_only=True):
     updates: int
     # See `Request` for both.
     fixed_seeds: bool = False
-    seeds_by_rank: bool = False
+    kept_seeds: list[int] | None = None
     # Of all its runs but two.
     steadying: Steadying = Steadying()
     # The largest distance of a gradient from that of the script's own repeat, relative to its size.

@@ -20,7 +20,7 @@ from .timing import TimingRunner, describe_speedup, speedup
 def against(stored: Stored, runner: Runner, config: Config) -> Verification:
     record, timed = stored.record, TimingRunner(runner, config)
     cache = RunCache(timed.run, {}, record.updates)
-    cache.fixes_seeds, cache.seeds_by_rank = record.fixed_seeds, record.seeds_by_rank
+    cache.fixes_seeds, cache.kept_seeds = record.fixed_seeds, record.kept_seeds
     cache.locates_dropout = True
     blank = Verification(
         passed=False,
@@ -36,6 +36,11 @@ def against(stored: Stored, runner: Runner, config: Config) -> Verification:
             timed.complete()
     except RunFailed as error:
         return verdicts.did_not_run(blank, error.failure)
+    if result.passed and record.fixed_seeds and record.kept_seeds is None and record.world_size > 1:
+        result.verdict += (
+            " The record gave all ranks one seed, which may hide a wrong gradient sync: "
+            "record the script again."
+        )
     ratio = speedup(record.timing, timed.timing)
     if ratio or result.passed:
         result.verdict += f" {describe_speedup(ratio, record.timing, timed.timing)}"

@@ -51,7 +51,7 @@ def record(runner: Runner, config: Config, updates: int) -> Record:
         world_size=reference.world_size,
         updates=cache.updates,
         fixed_seeds=cache.fixes_seeds,
-        seeds_by_rank=cache.seeds_by_rank,
+        kept_seeds=cache.kept_seeds,
         steadying=found.way,
         noise_floor=_noise_floor(reference, runs[Key("natural", 1)]),
         timing=timed.timing,

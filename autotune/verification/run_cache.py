@@ -28,7 +28,9 @@ class RunCache:
     def __init__(self, launch: Launch, reference: Config, updates: int) -> None:
         self.reference = dict(reference)
         self.updates = updates
-        self.fixes_seeds = self.seeds_by_rank = False
+        # See `Request` for both.
+        self.fixes_seeds = False
+        self.kept_seeds: list[int] | None = None
         # No config moves a dropout layer, but an edit may.
         self.locates_dropout = False
         # Of the config that is being checked: see `Knob.updates_to_react`.
@@ -47,7 +49,7 @@ class RunCache:
     def request(self, draws: Draws, nudge: int = 0, start: int = 0) -> Request:
         request = Request(self.updates + self.to_react, draws, nudge, self.fixes_seeds, start=start)
         request.dropout_sites = self.locates_dropout and draws == "pinned" and not (nudge or start)
-        request.seeds_by_rank = self.seeds_by_rank
+        request.kept_seeds = self.kept_seeds
         request.float32, request.smooth = self.steadying.float32, self.steadying.smooth
         return request
 
@@ -99,14 +101,11 @@ class RunCache:
 
     def fix_seeds_unless_repeated(self, run: Run, draws: Draws) -> None:
         """`run` leaves the streams alone, so one that gives it other samples seeds itself."""
-        check = structure.samples(self.reference_run(draws), run)
-        if self.fixes_seeds or not check or check.passed:
-            return
-        # Ranks may rely on a shared seed, so they keep one unless it gives them the same samples.
-        self.fixes_seeds = True
-        if (shared := self.reference_run(draws)).ranks_alike:
-            self.seeds_by_rank = True
-            self._runs = {key: each for key, each in self._runs.items() if each is not shared}
+        reference = self.reference_run(draws)
+        check = structure.samples(reference, run)
+        if check and not (check.passed or self.fixes_seeds):
+            # A seed that comes again is not the clock's, and the ranks may rely on sharing it.
+            self.fixes_seeds, self.kept_seeds = True, sorted(reference.seeds & run.seeds)
 
 
 def title_of(subject: str, request: Request) -> str:

@@ -80,10 +80,12 @@ class Run:
     near_copies_pace: float | None = None
     # Whether fixing the draws is known to have taken nothing but dropout out of the model.
     only_dropout: bool = False
-    # Whether several ranks all had the same samples, and so have no gradients to tell apart.
+    # Whether several ranks had the same samples in some update, and so the same gradients.
     ranks_alike: bool = False
     # By update, on rank 0. An older record has none.
     backward_passes: list[int] = field(default_factory=list)
+    # See `Fingerprint.seeds`. Of all ranks.
+    seeds: set[int] = field(default_factory=set)
 
     @property
     def autocasts(self) -> bool:
@@ -128,13 +130,16 @@ def join(ranks: Sequence[Fingerprint]) -> Run:
         only_dropout=all(rank.model_noise is False for rank in ranks),
         ranks_alike=_are_alike(ranks),
         backward_passes=[update.backward_passes for update in ranks[0].updates],
+        seeds={seed for rank in ranks for seed in rank.seeds},
     )
 
 
 def _are_alike(ranks: Sequence[Fingerprint]) -> bool:
     samples = ([sorted(each.fetched + each.inputs) for each in rank.updates] for rank in ranks)
-    first = next(samples)
-    return len(ranks) > 1 and all(each == first for each in samples)
+    alike = (
+        all(each == first for each in others) for first, *others in zip(*samples, strict=False)
+    )
+    return len(ranks) > 1 and any(alike)
 
 
 def _dropout_sites(ranks: Sequence[Fingerprint]) -> list[list[DropoutSite]] | None:

@@ -33,7 +33,7 @@ class Request:
     # Move the first weights in their last bits, to see how far rounding carries in this script.
     # -1 moves each the other way than 1 does.
     nudge: int = 0
-    # Give each `random.Random` the same seed, for a stream that seeds its shuffle by the clock.
+    # Give each `random.Random` a fixed seed, for a stream that seeds its shuffle by the clock.
     fixed_seeds: bool = False
     # At the end, go on reading the streams that were trained on, for this long and this many.
     epoch_seconds: float = 0.0
@@ -52,8 +52,9 @@ class Request:
     float32: bool = False
     # Replace ReLUs and max-pools with smooth functions.
     smooth: bool = False
-    # With `fixed_seeds`: each rank has a seed of its own.
-    seeds_by_rank: bool = False
+    # With `fixed_seeds`: the digests of the seeds that stay. Each rank has its own for the others.
+    # None is for a record in which all became 0.
+    kept_seeds: list[int] | None = None
 
 
 @dataclass
@@ -139,6 +140,8 @@ class Fingerprint:
     dropout_sites: list[list[DropoutSite]] | None = None
     saves: list[Save] = field(default_factory=list)
     streams: list[Stream] = field(default_factory=list)
+    # With streams: the digests of the seeds that a `random.Random` got, outside loader workers.
+    seeds: list[int] = field(default_factory=list)
     # How many of the script's optimizers have not stepped in these updates.
     idle_optimizers: int = 0
     # How far copies of the weights have moved, over how far those have: 0 without any.

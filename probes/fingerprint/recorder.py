@@ -27,7 +27,7 @@ from .nudging import nudge_gradients, nudge_weight, shift_weight
 from .parameters import Named, Parameters
 from .samples import Samples
 from .saves import describe_save
-from .seeding import fix_seeds
+from .seeding import watch_seeds
 from .sketch import sketch, sketch_state
 from .smoothing import smooth
 from .straggler import plant_straggler
@@ -46,8 +46,7 @@ class Recorder:
         THOROUGH.add(runtime)
         runtime.patcher.on_undo(lambda: THOROUGH.discard(runtime))
         self._streams = Streams(runtime, request)
-        if request.fixed_seeds:
-            fix_seeds(runtime.patcher, request.seeds_by_rank)
+        self._seeds = watch_seeds(runtime.patcher, request)
         self._parameters = Parameters()
         self._copies = WeightCopies()
         self._fingerprint = Fingerprint()
@@ -103,6 +102,7 @@ class Recorder:
         fingerprint.rank, fingerprint.world_size = self._peers.rank, self._peers.world_size
         fingerprint.ended, fingerprint.arithmetic = ended, sorted(self._arithmetic)
         fingerprint.streams = self._streams.describe()
+        fingerprint.seeds = sorted(self._seeds) if fingerprint.streams else []
         fingerprint.idle_optimizers = len(self._idle_optimizers)
         fingerprint.copies_pace = self._copies.pace()
         fingerprint.near_copies_pace = self._copies.pace(near=True)

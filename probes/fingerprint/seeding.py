@@ -1,6 +1,7 @@
 """Gives a script that sets no seed the same one in every run. Importable without torch."""
 
 import os
+import pickle
 import random
 import sys
 import zlib
@@ -9,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from ..runtime.patching import Patcher, when_imported
+from .format import Request
 
 
 def seed_for(*parts: object) -> int:
@@ -27,22 +29,31 @@ def seed_by_default() -> None:
     when_imported("torch", _seed_torch)
 
 
-def fix_seeds(patcher: Patcher, by_rank: bool) -> None:
-    """A seed that comes from the clock looks like any other, so every generator gets the same."""
-    fixed = seed_for("stream") if by_rank else 0
+def watch_seeds(patcher: Patcher, request: Request) -> set[int]:
+    """Gathers digests of the seeds that the script gives a `random.Random`, and may fix them."""
+    given: set[int] = set()
+    kept = {*(request.kept_seeds or ())}
+    # With one seed, ranks that differ by their clocks alone would have the same samples.
+    fixed = 0 if request.kept_seeds is None else seed_for("stream")
 
-    def seed(original: Callable[..., None], generator: Any, /, *args: Any, **kwargs: Any) -> None:
+    def seed(
+        original: Callable[..., None], generator: Any, a: Any = None, version: int = 2
+    ) -> None:
         frame = sys._getframe(2)
         while frame.f_globals is vars(random) and frame.f_back:
             frame = frame.f_back
         package = str(frame.f_globals.get("__name__")).partition(".")[0]
         # Temporary files need names of their own, and so do our workers' seeds.
-        if package in sys.stdlib_module_names or package == "autotune":
-            original(generator, *args, **kwargs)
-        else:
-            original(generator, fixed)
+        if package not in sys.stdlib_module_names and package != "autotune":
+            digest = zlib.crc32(pickle.dumps(a, protocol=4))
+            if a is not None:
+                given.add(digest)
+            if request.fixed_seeds and digest not in kept:
+                a = fixed
+        original(generator, a, version)
 
     patcher.wrap(random.Random, "seed", seed)
+    return given
 
 
 def _seed_numpy(module: ModuleType) -> None:

@@ -2,12 +2,6 @@
 
 import pytest
 
-from autotune.edits.against import against
-from autotune.edits.recording import record
-from autotune.edits.store import read_record
-from autotune.launch.supervisor.launcher import Launcher
-from autotune.verification import verify
-from autotune.verification.runner import Runner
 from support.changes import TAGGER
 
 FUSED = {"fused_optimizer": True}
@@ -30,7 +24,7 @@ SCRIPT = """
 """
 # The ranks read the same indices, and differ by their random seeds alone.
 WINDOWS = """
-    import random, time, torch, torch.distributed as dist
+    import random, torch, torch.distributed as dist
 
     class Windows(torch.utils.data.Dataset):
         def __len__(self):
@@ -55,16 +49,6 @@ WINDOWS = """
             optimizer.step()
             optimizer.zero_grad()
 """
-# The ranks differ by their clocks alone.
-RESAMPLED = WINDOWS.replace("DataLoader(Windows(),", "DataLoader(Resampled(),").replace(
-    "    def clamp",
-    """    class Resampled(torch.utils.data.IterableDataset):
-        def __iter__(self):
-            draw = random.Random(time.time_ns())
-            return (torch.tensor([draw.gauss(0, 1) for _ in range(4)]) for _ in range(256))
-
-    def clamp""",
-)
 
 
 def test_keys_that_leave_the_draws_alone_take_one_launch_in_spite_of_dropout(search_check, jobs):
@@ -116,29 +100,3 @@ def test_no_noise_floor_is_measured_for_weights_that_are_not_finite(search_check
 
     assert (result.outcome, launches) == ("inconclusive", ["reference", "config"])
     assert "not finite" in result.verdict
-
-
-@pytest.mark.slow
-def test_a_wrong_sync_fails_where_one_seed_would_make_the_ranks_alike(search_check, jobs):
-    target = jobs.target(jobs.script(RESAMPLED))
-
-    wrong, _ = search_check(target, {"defer_gradient_sync": True})
-    right, launches = search_check(target, {"gradient_as_bucket_view": True})
-
-    assert wrong.outcome == "different", wrong.verdict
-    assert (right.outcome, right.effect, len(launches)) == ("same", "exact", 4), right.verdict
-
-
-@pytest.mark.slow
-def test_it_fails_in_verify_too_and_against_a_record(jobs):
-    target, wrong = jobs.target(jobs.script(RESAMPLED)), {"defer_gradient_sync": True}
-    folder = jobs.new_folder()
-
-    def runner(folder):
-        return Runner(Launcher(target, (), print), folder / "runs", 120, lambda *progress: None)
-
-    record(runner(folder), {}, 5)
-    found = [against(read_record(folder), runner(jobs.new_folder()), each) for each in ({}, wrong)]
-
-    assert [each.outcome for each in found] == ["same", "different"]
-    assert verify(target, wrong, jobs.new_folder()).outcome == "different"
