@@ -47,7 +47,7 @@ class Change(Struct, kw_only=True):
     effect: Effect
     # The edit to the script that does the same.
     hand_edit: str
-    # The step time without this key, divided by the step time with it. At most the whole speed-up.
+    # The step time without this key, divided by the step time with it: 1 to the whole speed-up.
     worth: float | None = None
     # What may stop a long run that a short trial could not see.
     warning: str | None = None

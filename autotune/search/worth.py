@@ -26,5 +26,7 @@ def worth_of(
             continue
         # It has the share that is left by the changes which need it.
         worth[name] = gain / math.prod(worth.get(n, 1) for n in space.dependants(config, name))
-    most = ratio.estimate if ratio and finalist.wins else math.inf
-    return {name: min(each, most) for name, each in worth.items()}
+    if not (ratio and finalist.wins):
+        return worth
+    # Noise may put a change that was kept outside that range.
+    return {name: min(max(each, 1.0), ratio.estimate) for name, each in worth.items()}
